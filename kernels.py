@@ -1,0 +1,1052 @@
+"""The ops of a diffusion transformer, each as a NumPy twin and as Triton kernels.
+
+The twin says what an op computes, in the plainest way. The kernels compute the same on a GPU, in
+bfloat16 with float32 sums. The type of the arrays picks the path: NumPy or CuPy.
+
+    import numpy as np, kernels
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 100, 4, 64))
+    out, lse = kernels.attention(q, k, v)
+    dqkv = kernels.attention_backward(np.ones_like(out), q, k, v, out, lse)
+
+Every op reads in the same order: the twin, the twin's backward, the kernels, and the functions
+that launch them. A backward takes dy, the gradient of the loss with respect to the op's output y,
+and returns the gradients with respect to its inputs.
+
+A Triton kernel is a function that runs once for each point of a grid. One run, a *program*, asks
+where it is (`tl.program_id`), loads a tile of each input into the chip, computes on whole tiles
+as NumPy would, and stores a tile. A tile's sides are powers of two, so a mask cuts off what hangs
+over an edge. Memory is slow and arithmetic is fast: each kernel here exists to save trips to
+memory. No two programs add to one address, so every result repeats bit for bit.
+
+Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width   V vocabulary
+         H query heads   G key/value heads   E elements in a head
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+if find_spec("cupy"):
+    import cupy as cp
+if find_spec("triton"):
+    import triton
+    import triton.language as tl
+    from triton import jit as _jit
+    from triton.language import tensor as _Pointer  # the address of an array's first element
+    from triton.language import tensor as _Tile  # a small array inside the chip
+    from triton.language import tensor_descriptor as _Tiled  # an array and a tile shape: _tiled
+else:
+
+    def _jit(kernel: Any) -> Any:
+        """Without Triton the kernels are only there to be read."""
+        return kernel
+
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+
+_EPS = 1e-6  # keeps the norm of a zero vector away from zero
+_LOG2_E = math.log2(math.e)  # the chip has exp2, and exp(x) = exp2(x * log2(e))
+_SAFE = 50.0  # exp(x) for |x| below this can be summed and multiplied within float32's range
+
+
+def array_module(x: Array) -> Any:
+    """`numpy` or `cupy`, whichever x belongs to."""
+    return cp if _on_gpu(x) else np
+
+
+def for_products(x: Array) -> Array:
+    """x in the type that large products take: bfloat16 on a GPU, and unchanged on a CPU."""
+    return x.astype(ml_dtypes.bfloat16) if _on_gpu(x) else x
+
+
+def _on_gpu(x: Array) -> bool:
+    return not isinstance(x, np.ndarray)
+
+
+def _sizes(pattern: str, *arrays: Array) -> list[int]:
+    """Check shapes against a pattern such as "ND DF", and return the letters' sizes: [N, D, F]."""
+    sizes: dict[str, int] = {}
+    for letters, x in zip(pattern.split(), arrays, strict=True):
+        if tuple(map(sizes.setdefault, letters, x.shape)) != x.shape or x.ndim != len(letters):
+            raise ValueError(f"expected shapes {pattern}, got {[x.shape for x in arrays]}")
+    return list(sizes.values())
+
+
+def _flat(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+# ---- Matrix product: y = x @ w -------------------------------------------------------------------
+
+
+def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) -> Array:
+    """x @ w, for one matrix w or a stack of them. cuBLAS does it on a GPU, with float32 sums.
+
+    `wide` keeps those sums in float32, and `add_to` adds the product to an array in place.
+    """
+    if w.ndim == 2 and x.ndim > 2 and add_to is None:
+        return matmul(_flat(x), w, wide).reshape(*x.shape[:-1], -1)
+    if _on_gpu(x):
+        return _cublas_matmul(x, w, wide, add_to)
+    return x @ w if add_to is None else np.add(add_to, x @ w, out=add_to)
+
+
+def matmul_backward(dy: Array, x: Array, w: Array) -> tuple[Array, Array]:
+    """y[n, j] = sum_i x[n, i] w[i, j]. Each factor's gradient is dy times the other factor,
+    summed over the index that it lacks: j for dx, and n for dw."""
+    return matmul(dy, w.T), matmul(_flat(x).T, _flat(dy), wide=True)
+
+
+# ---- Embedding: y[n] = table[ids[n]] -------------------------------------------------------------
+
+
+def embed_numpy(table: Array, ids: Array) -> Array:
+    """An id outside the table gives a row of zeros, which is how callers pad."""
+    inside = (ids >= 0) & (ids < len(table))
+    return np.where(inside[..., None], table[ids * inside], 0)
+
+
+def embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
+    """A row of the table collects the gradient of every place that it was copied to."""
+    inside = (ids >= 0) & (ids < vocab)
+    dtable = np.zeros((vocab, dy.shape[-1]), dy.dtype)
+    np.add.at(dtable, ids[inside], dy[inside])
+    return dtable
+
+
+def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
+    """Rows and columns of a tile that holds whole rows, and about this many elements."""
+    cols = triton.next_power_of_2(width)
+    return max(1, elements // cols), cols
+
+
+# A first kernel. Each program copies ROWS rows. A pointer plus a tile of offsets is a tile of
+# addresses. Offsets are int64 in every kernel, since an array can pass 2^31 elements.
+@_jit
+def _embed_kernel(
+    table: _Pointer, ids: _Pointer, y: _Pointer,
+    N: int, V: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
+    col = tl.arange(0, COLS)[None, :]  # (1, COLS)
+    source = tl.load(ids + row, mask=row < N, other=-1).to(tl.int64)
+    tile = tl.load(table + source * D + col, (source >= 0) & (source < V) & (col < D), other=0.0)
+    tl.store(y + row * D + col, tile, (row < N) & (col < D))
+
+
+def embed(table: Array, ids: Array) -> Array:
+    if not _on_gpu(table):
+        return embed_numpy(table, ids)
+    V, D = table.shape
+    y = _empty((*ids.shape, D), table.dtype)
+    rows, cols = _row_tile(D)
+    _launch(_embed_kernel, [_cdiv(ids.size, rows)], table, ids, y, ids.size, V, D, rows, cols)
+    return y
+
+
+# Backward, many rows add to one. Sorted by id, the rows of each id form a run, and one program can
+# sum it. But half of all tokens are the mask, and that one run would keep the whole chip waiting.
+# So a first kernel sums every PIECE sorted rows, and a long run is summed from those pieces.
+@_jit
+def _sum_rows(
+    x: _Pointer, order: _Pointer, start: int, stop: int,
+    D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> _Tile:  # fmt: skip
+    """x[order[start:stop]].sum(0), or x[start:stop].sum(0) if there is no order."""
+    col = tl.arange(0, COLS)[None, :]
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    for first in range(start, stop, ROWS):
+        at = first + tl.arange(0, ROWS)[:, None]
+        row = at if order is None else tl.load(order + at, at < stop, other=0)
+        total += tl.load(x + row.to(tl.int64) * D + col, (at < stop) & (col < D), other=0.0)
+    return tl.sum(total, 0)
+
+
+@_jit
+def _embed_pieces_kernel(
+    dy: _Pointer, order: _Pointer, pieces: _Pointer,
+    N: int, PIECE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    piece, col = tl.program_id(0), tl.arange(0, COLS)
+    total = _sum_rows(dy, order, piece * PIECE, tl.minimum(piece * PIECE + PIECE, N), D, ROWS, COLS)
+    tl.store(pieces + piece.to(tl.int64) * D + col, total, col < D)
+
+
+@_jit
+def _embed_backward_kernel(
+    dy: _Pointer, order: _Pointer, pieces: _Pointer, runs: _Pointer, dtable: _Pointer,
+    PIECE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, col = tl.program_id(0), tl.arange(0, COLS)
+    start, stop = tl.load(runs + token), tl.load(runs + token + 1)
+    first, last = tl.cdiv(start, PIECE), stop // PIECE  # the pieces that lie wholly in this run
+    total = _sum_rows(dy, order, start, tl.minimum(first * PIECE, stop), D, ROWS, COLS)
+    if first <= last:
+        total += _sum_rows(pieces, None, first, last, D, ROWS, COLS)
+        total += _sum_rows(dy, order, last * PIECE, stop, D, ROWS, COLS)
+    tl.store(dtable + token.to(tl.int64) * D + col, total, col < D)
+
+
+def embed_backward(dy: Array, ids: Array, order: Array, vocab: int) -> Array:
+    """`order` is the argsort of the flattened ids. The host can sort while the GPU works."""
+    if not _on_gpu(dy):
+        return embed_backward_numpy(dy, ids, vocab)
+    (N, D), piece = _sizes("ND N N", _flat(dy), ids.ravel(), order), 128
+    runs = cp.searchsorted(ids.ravel()[order], cp.arange(vocab + 1, dtype=ids.dtype))
+    pieces, dtable = _empty((_cdiv(N, piece), D), np.float32), _empty((vocab, D), np.float32)
+    tile = (piece, D, *_row_tile(D))
+    _launch(_embed_pieces_kernel, [len(pieces)], dy, order, pieces, N, *tile)
+    _launch(_embed_backward_kernel, [vocab], dy, order, pieces, runs, dtable, *tile)
+    return dtable
+
+
+# ---- Gated residual, then RMSNorm with AdaLN modulation ------------------------------------------
+#
+#     x = x + gate * branch                          ends one branch of a residual network
+#     h = x / rms(x) * gain * (1 + scale) + shift    begins the next
+#
+# gain is a weight, (D,). gate, scale and shift are (B, D): they carry each sequence's noise level.
+
+
+def _inv_rms(x: Array) -> Array:
+    return 1 / np.sqrt((x * x).mean(-1, keepdims=True) + _EPS)
+
+
+def _unit_backward(dunit: Array, x: Array) -> Array:
+    """For unit = x / rms(x). Stretching x leaves unit alone, so dx is dunit with its component
+    along x removed, over rms(x)."""
+    inv_rms = _inv_rms(x)
+    unit = x * inv_rms
+    return inv_rms * (dunit - unit * (dunit * unit).mean(-1, keepdims=True))
+
+
+def adaln_norm_numpy(
+    x: Array, branch: Array, gate: Array, gain: Array, scale: Array, shift: Array
+) -> tuple[Array, Array]:
+    x = x + gate[:, None] * branch  # (B, L, D)
+    return x, x * _inv_rms(x) * (gain * (1 + scale))[:, None] + shift[:, None]
+
+
+def adaln_norm_backward_numpy(
+    dx: Array, dh: Array, x: Array, branch: Array, gate: Array, gain: Array, scale: Array
+) -> tuple[Array, ...]:
+    """x is the forward's result. It went two ways, on down the network and into h, so its two
+    gradients add. Whatever was broadcast over tokens has its gradient summed over them."""
+    dx = dx + _unit_backward(dh * (gain * (1 + scale))[:, None], x)
+    dfactor = (dh * x * _inv_rms(x)).sum(1)  # (B, D), for factor = gain * (1 + scale)
+    dgain, dscale = (dfactor * (1 + scale)).sum(0), dfactor * gain
+    return dx, dx * gate[:, None], (dx * branch).sum(1), dgain, dscale, dh.sum(1)
+
+
+# The twin passes over the activations seven times. The kernel reads two arrays and writes two.
+@_jit
+def _load(address: _Tile, mask: _Tile) -> _Tile:
+    return tl.load(address, mask, other=0.0).to(tl.float32)
+
+
+@_jit
+def _adaln_norm_kernel(
+    x_in: _Pointer, branch: _Pointer, gate: _Pointer, gain: _Pointer, scale: _Pointer,
+    shift: _Pointer, x_out: _Pointer, h: _Pointer,
+    L: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EPS: tl.constexpr = _EPS,
+) -> None:  # fmt: skip
+    seq, col = tl.program_id(1).to(tl.int64), tl.arange(0, COLS)[None, :]
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    at, inside, mod = (seq * L + token) * D + col, (token < L) & (col < D), seq * D + col
+    x = _load(x_in + at, inside) + _load(gate + mod, col < D) * _load(branch + at, inside)
+    unit = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
+    factor = _load(gain + col, col < D) * (1 + _load(scale + mod, col < D))
+    tl.store(x_out + at, x, inside)
+    tl.store(h + at, unit * factor + _load(shift + mod, col < D), inside)
+
+
+def adaln_norm(
+    x: Array, branch: Array, gate: Array, gain: Array, scale: Array, shift: Array
+) -> tuple[Array, Array]:
+    """Returns the new x, and h."""
+    inputs = x, branch, gate, gain, scale, shift
+    B, L, D = _sizes("BLD BLD BD D BD BD", *inputs)
+    if not _on_gpu(x):
+        return adaln_norm_numpy(*inputs)
+    x_out, h = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
+    rows, cols = _row_tile(D, 2048)
+    _launch(_adaln_norm_kernel, [_cdiv(L, rows), B], *inputs, x_out, h, L, D, rows, cols)
+    return x_out, h
+
+
+# The sums over tokens cross programs. Each program sums its own SPAN tokens and stores that part.
+@_jit
+def _adaln_norm_backward_kernel(
+    dx_out: _Pointer, dh_out: _Pointer, x_out: _Pointer, branch: _Pointer, gates: _Pointer,
+    gains: _Pointer, scales: _Pointer, dx_in: _Pointer, dbranch: _Pointer, parts: _Pointer,
+    L: int, D: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    EPS: tl.constexpr = _EPS,
+) -> None:  # fmt: skip
+    span, seq, col = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, COLS)[None, :]
+    gate, gain = _load(gates + seq * D + col, col < D), _load(gains + col, col < D)
+    scale = _load(scales + seq * D + col, col < D)
+    dgate = tl.zeros((ROWS, COLS), tl.float32)
+    dfactor, dshift = dgate, dgate
+    for first in range(0, SPAN, ROWS):
+        token = span * SPAN + first + tl.arange(0, ROWS)[:, None]
+        at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
+        x, y = _load(x_out + at, inside), _load(branch + at, inside)
+        dx, dh = _load(dx_out + at, inside), _load(dh_out + at, inside)
+        inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
+        unit, dunit = x * inv_rms, dh * (gain * (1 + scale))
+        dx += inv_rms * (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / D))
+        tl.store(dx_in + at, dx, inside)
+        tl.store(dbranch + at, dx * gate, inside)
+        dgate, dfactor, dshift = dgate + dx * y, dfactor + dh * unit, dshift + dh
+    part = parts + (span * 4 * tl.num_programs(1) + seq) * D + col  # parts is (spans, 4, B, D)
+    step, dfactor = tl.num_programs(1) * D, tl.sum(dfactor, 0, keep_dims=True)
+    tl.store(part, tl.sum(dgate, 0, keep_dims=True), col < D)
+    tl.store(part + step, dfactor * (1 + scale), col < D)
+    tl.store(part + 2 * step, dfactor * gain, col < D)
+    tl.store(part + 3 * step, tl.sum(dshift, 0, keep_dims=True), col < D)
+
+
+def adaln_norm_backward(
+    dx: Array, dh: Array, x: Array, branch: Array, gate: Array, gain: Array, scale: Array
+) -> tuple[Array, ...]:
+    """Returns the gradients of x, branch, gate, gain, scale and shift."""
+    inputs = dx, dh, x, branch, gate, gain, scale
+    (B, L, D), span = _sizes("BLD BLD BLD BLD BD D BD", *inputs), 64
+    if not _on_gpu(x):
+        return adaln_norm_backward_numpy(*inputs)
+    dx, dbranch = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
+    parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
+    tile = span, *_row_tile(max(D, 32), 2048)
+    _launch(_adaln_norm_backward_kernel, [len(parts), B], *inputs, dx, dbranch, parts, L, D, *tile)
+    dgate, dgain, dscale, dshift = _sum_parts(parts)
+    return dx, dbranch, dgate, _sum_parts(dgain), dscale, dshift
+
+
+def _sum_parts(parts: Array) -> Array:
+    """parts.sum(0), as a product with a row of ones: cuBLAS is several times faster than CuPy."""
+    ones = cp.ones((1, len(parts)), parts.dtype)
+    return matmul(ones, parts.reshape(len(parts), -1)).reshape(parts.shape[1:])
+
+
+# ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)  # 1 / (1 + exp(-x)), without its overflow
+
+
+def silu(x: Array) -> Array:
+    return x * _sigmoid(x)
+
+
+def silu_backward(dy: Array, x: Array) -> Array:
+    """The product rule, with sigmoid' = sigmoid * (1 - sigmoid)."""
+    sigmoid = _sigmoid(x)
+    return dy * sigmoid * (1 + x * (1 - sigmoid))
+
+
+def swiglu_numpy(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
+    gate, up = np.split(x @ w_gate_up, 2, axis=1)  # (N, F) each
+    return (silu(gate) * up) @ w_down, (gate, up)
+
+
+def swiglu_backward_numpy(
+    dy: Array, x: Array, w_gate_up: Array, w_down: Array, saved: tuple[Array, Array]
+) -> tuple[Array, Array, Array]:
+    gate, up = saved
+    dact, dw_down = matmul_backward(dy, silu(gate) * up, w_down)
+    dgate_up = np.concatenate([silu_backward(dact * up, gate), dact * silu(gate)], axis=1)
+    return *matmul_backward(dgate_up, x, w_gate_up), dw_down
+
+
+# Kernels that multiply matrices take `_Tiled` arrays: the chip's copy engine fetches a tile by its
+# corner, pads it with zeros past an edge, and works ahead of the arithmetic. The best tile depends
+# on the chip. A table, unlike a search at run time, makes every run sum in the same order.
+_TILES = {  # rows, columns, warps of 32 threads, and stages: how many tiles are fetched ahead
+    #                       H100              any chip with 99 KiB of shared memory
+    "swiglu":              [(128, 64, 4, 3),  (128, 64, 4, 2)],
+    "swiglu_backward":     [(128, 64, 4, 3),  (128, 64, 4, 2)],
+    "attention":           [(128, 64, 4, 3),  (64, 64, 4, 2)],
+    "attention_dq":        [(128, 64, 8, 3),  (64, 32, 4, 2)],
+    "attention_dkv":       [(64, 128, 4, 2),  (64, 32, 4, 2)],
+    "logits":              [(128, 128, 4, 3), (128, 128, 4, 2)],
+}  # fmt: skip
+_DEPTH = 64  # a product advances along its summed index by this much
+
+
+def _tile(kernel: str, head_dim: int = 0) -> tuple[int, int, dict[str, int]]:
+    rows, cols, warps, stages = _TILES[kernel][0 if _chip() == 90 and head_dim <= 64 else 1]
+    return rows, cols, {"num_warps": warps, "num_stages": stages}
+
+
+# The activation is applied to the products' tiles before they leave the chip. And `up` is never
+# stored, because the backward can do without it: act = silu(gate) * up gives
+#     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
+@_jit
+def _swiglu_kernel(
+    x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled, D: int
+) -> None:
+    row, col = tl.program_id(1) * acts.block_shape[0], tl.program_id(0) * acts.block_shape[1]
+    gate, up = tl.full(acts.block_shape, 0, tl.float32), tl.full(acts.block_shape, 0, tl.float32)
+    for depth in range(0, D, x.block_shape[1]):
+        tile = x.load([row, depth])
+        gate = tl.dot(tile, w_gate.load([depth, col]), gate)
+        up = tl.dot(tile, w_up.load([depth, col]), up)
+    gate = tl.where(tl.abs(gate) < 1e-20, 1e-20, gate)  # so that act / gate is never 0 / 0
+    gates.store([row, col], gate.to(gates.dtype))
+    acts.store([row, col], (gate * tl.sigmoid(gate) * up).to(acts.dtype))
+
+
+def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
+    """w_gate_up is Wgate and Wup side by side. Returns y, and what the backward wants."""
+    N, D, F = _sizes("ND DF DF FD", x, *np.split(w_gate_up, 2, axis=1), w_down)
+    if not _on_gpu(x):
+        return swiglu_numpy(x, w_gate_up, w_down)
+    gate, act = _empty((N, F), x.dtype), _empty((N, F), x.dtype)
+    rows, cols, options = _tile("swiglu")
+    weights = _tiled(_DEPTH, cols, w_gate_up[:, :F], w_gate_up[:, F:])
+    arrays = *_tiled(rows, _DEPTH, x), *weights, *_tiled(rows, cols, gate, act)
+    _launch(_swiglu_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
+    return matmul(act, w_down), (gate, act)
+
+
+@_jit
+def _product(a: _Tiled, b: _Tiled, row: int, col: int, D: int) -> _Tile:
+    """The tile of a @ b.T whose corner is (row, col)."""
+    total = tl.full((a.block_shape[0], b.block_shape[0]), 0, tl.float32)
+    for depth in range(0, D, a.block_shape[1]):
+        total = tl.dot(a.load([row, depth]), b.load([col, depth]).T, total)
+    return total
+
+
+@_jit
+def _swiglu_backward_kernel(
+    dy: _Tiled, w_down: _Tiled, gates: _Tiled, acts: _Tiled, dgates: _Tiled, dups: _Tiled, D: int
+) -> None:
+    row, col = tl.program_id(1) * acts.block_shape[0], tl.program_id(0) * acts.block_shape[1]
+    dact = _product(dy, w_down, row, col, D)
+    gate, act = gates.load([row, col]).to(tl.float32), acts.load([row, col]).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    dups.store([row, col], (dact * gate * sigmoid).to(dups.dtype))
+    dgates.store([row, col], (dact * (act / gate + act * (1 - sigmoid))).to(dgates.dtype))
+
+
+def swiglu_backward(
+    dy: Array, x: Array, w_gate_up: Array, w_down: Array, saved: tuple[Array, Array]
+) -> tuple[Array, Array, Array]:
+    """Returns the gradients of x, w_gate_up and w_down."""
+    N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
+    if not _on_gpu(x):
+        return swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
+    (gate, act), dgate_up = saved, _empty((N, 2 * F), x.dtype)
+    rows, cols, options = _tile("swiglu_backward")
+    results = _tiled(rows, cols, gate, act, dgate_up[:, :F], dgate_up[:, F:])
+    arrays = *_tiled(rows, _DEPTH, dy), *_tiled(cols, _DEPTH, w_down), *results
+    _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
+    return *matmul_backward(dgate_up, x, w_gate_up), matmul(act.T, dy, wide=True)
+
+
+# ---- QK-norm and RoPE: q, k = rotate(q / rms(q) * gain), rotate(k / rms(k) * gain) ---------------
+#
+# RoPE turns elements i and i + E/2 of a head, as a point in a plane, by an angle proportional to
+# the token's position. A product q . k then depends on how far apart two tokens are.
+# qkv is (B, L, H + 2G, E): the heads of q, k and v side by side. gains is (2, E), for q and for k.
+
+
+def rope_table(positions: Array, head_dim: int, theta: float = 50_000.0) -> Array:
+    """The cosines, then the sines, of each position's E/2 angles: (L, E)."""
+    angles = positions[:, None] * theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def _rotate(x: Array, rope: Array, direction: int) -> Array:
+    (a, b), (cos, sin) = np.split(x, 2, axis=-1), np.split(rope[:, None], 2, axis=-1)
+    return np.concatenate([a * cos - b * (direction * sin), b * cos + a * (direction * sin)], -1)
+
+
+def qk_norm_rope_numpy(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
+    q, k, v = split_heads(qkv, heads)
+    q, k = q * _inv_rms(q) * gains[0], k * _inv_rms(k) * gains[1]
+    return _rotate(q, rope, 1), _rotate(k, rope, 1), v
+
+
+def qk_norm_rope_backward_numpy(
+    dqkv: Array, qkv: Array, gains: Array, rope: Array, heads: int
+) -> tuple[Array, Array]:
+    """The transpose of a rotation is the rotation back. The rest is RMSNorm's backward."""
+    (q, k, _), (dq, dk, dv) = split_heads(qkv, heads), split_heads(dqkv, heads)
+    dq, dk = _rotate(dq, rope, -1), _rotate(dk, rope, -1)
+    dgains = [_flat(dq * q * _inv_rms(q)).sum(0), _flat(dk * k * _inv_rms(k)).sum(0)]
+    dq, dk = _unit_backward(dq * gains[0], q), _unit_backward(dk * gains[1], k)
+    return np.concatenate([dq, dk, dv], axis=2), np.stack(dgains)
+
+
+def split_heads(qkv: Array, heads: int) -> list[Array]:
+    """Views of q, k and v."""
+    return np.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
+
+
+# One read and one write. A program takes ROWS tokens through all query heads, or through all key
+# heads, so it loads their angles once. It holds a head as two halves, a and b.
+@_jit
+def _halves(address: _Tile, inside: _Tile, E: tl.constexpr) -> tuple[_Tile, _Tile]:
+    return _load(address, inside), _load(address + E // 2, inside)
+
+
+@_jit
+def _qk_norm_rope_kernel(
+    qkv: _Pointer, gains: _Pointer, rope: _Pointer, qk: _Pointer, N: int, L: int,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr = _EPS,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    keys, col, inside = tl.program_id(1), tl.arange(0, E // 2)[None, :], row < N  # keys is 0 or 1
+    cos, sin = _halves(rope + row % L * E + col, inside, E)
+    gain_a, gain_b = _halves(gains + keys * E + col, col < E, E)
+    for head in range(keys * H, H + keys * G):
+        a, b = _halves(qkv + (row * (H + 2 * G) + head) * E + col, inside, E)
+        inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
+        a, b = a * inv_rms * gain_a, b * inv_rms * gain_b
+        out = qk + (row * (H + G) + head) * E + col
+        tl.store(out, a * cos - b * sin, inside)
+        tl.store(out + E // 2, b * cos + a * sin, inside)
+
+
+def qk_norm_rope(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
+    """Returns q (B, L, H, E), and k and v (B, L, G, E)."""
+    q, _, v = split_heads(qkv, heads)
+    B, L, H, E, G = _sizes("BLHE BLGE E E LE", q, v, *gains, rope)
+    if not _on_gpu(qkv):
+        return qk_norm_rope_numpy(qkv, gains, rope, heads)
+    qk, rows = _empty((B, L, H + G, E), qkv.dtype), 2048 // _head_size(E)
+    grid = [_cdiv(B * L, rows), 2]
+    _launch(_qk_norm_rope_kernel, grid, qkv, gains, rope, qk, B * L, L, H, G, E, rows)
+    return qk[:, :, :H], qk[:, :, H:], v
+
+
+def _head_size(size: int) -> int:
+    if size not in (16, 32, 64, 128):
+        raise ValueError(f"the kernels take heads of size 16, 32, 64 or 128, not {size}")
+    return size
+
+
+@_jit
+def _qk_norm_rope_backward_kernel(
+    dqkv: _Pointer, qkv: _Pointer, gains: _Pointer, rope: _Pointer, parts: _Pointer, N: int, L: int,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr = _EPS,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    keys, col, inside = tl.program_id(1), tl.arange(0, E // 2)[None, :], row < N
+    cos, sin = _halves(rope + row % L * E + col, inside, E)
+    gain_a, gain_b = _halves(gains + keys * E + col, col < E, E)
+    dgain_a, dgain_b = tl.zeros((ROWS, E // 2), tl.float32), tl.zeros((ROWS, E // 2), tl.float32)
+    for head in range(keys * H, H + keys * G):
+        at = (row * (H + 2 * G) + head) * E + col
+        a, b = _halves(qkv + at, inside, E)
+        da, db = _halves(dqkv + at, inside, E)
+        inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
+        a, b = a * inv_rms, b * inv_rms
+        da, db = da * cos + db * sin, db * cos - da * sin
+        dgain_a, dgain_b = dgain_a + da * a, dgain_b + db * b
+        da, db = da * gain_a, db * gain_b
+        along = tl.sum(da * a + db * b, 1, keep_dims=True) / E
+        tl.store(dqkv + at, inv_rms * (da - a * along), inside)
+        tl.store(dqkv + at + E // 2, inv_rms * (db - b * along), inside)
+    part = parts + (tl.program_id(0) * 2 + keys) * E + col
+    tl.store(part, tl.sum(dgain_a, 0, keep_dims=True))
+    tl.store(part + E // 2, tl.sum(dgain_b, 0, keep_dims=True))
+
+
+def qk_norm_rope_backward(
+    dqkv: Array, qkv: Array, gains: Array, rope: Array, heads: int
+) -> tuple[Array, Array]:
+    """Returns the gradients of qkv and gains. On a GPU the first overwrites dqkv."""
+    B, L, all_heads, E = _sizes("BLAE BLAE E E LE", dqkv, qkv, *gains, rope)
+    if not _on_gpu(qkv):
+        return qk_norm_rope_backward_numpy(dqkv, qkv, gains, rope, heads)
+    rows = 2048 // _head_size(E)
+    parts = _empty((_cdiv(B * L, rows), 2, E), np.float32)
+    sizes = B * L, L, heads, (all_heads - heads) // 2, E, rows
+    _launch(_qk_norm_rope_backward_kernel, [len(parts), 2], dqkv, qkv, gains, rope, parts, *sizes)
+    return dqkv, _sum_parts(parts)
+
+
+# ---- Attention: out = softmax(q @ k.T / sqrt(E)) @ v ---------------------------------------------
+#
+# Every token sees every token. Query head h reads key/value head h // (H / G). The forward also
+# returns lse, the logarithm of each softmax's denominator: (B, H, L). With it, any probability is
+# exp(score - lse), which can be recomputed alone.
+
+
+def _logsumexp(x: Array) -> Array:
+    peak = x.max(-1)
+    return peak + np.log(np.exp(x - peak[..., None]).sum(-1))
+
+
+def _by_head(heads: int, *arrays: Array) -> list[Array]:
+    """From (B, L, H or G, E) to (B, H, L, E)."""
+    return [x.swapaxes(1, 2).repeat(heads // x.shape[2], axis=1) for x in arrays]
+
+
+def attention_numpy(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    q, k, v = _by_head(q.shape[2], q, k, v)
+    scores = q @ k.mT / math.sqrt(q.shape[-1])  # (B, H, L, L)
+    lse = _logsumexp(scores)
+    return (np.exp(scores - lse[..., None]) @ v).swapaxes(1, 2), lse
+
+
+def attention_backward_numpy(
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array
+) -> Array:
+    """Two products, with a softmax between them. Raising one score takes probability from the
+    whole row, so dscore = p * (dp - sum(p * dp)). That sum, delta, is also dout . out."""
+    (B, L, H, E), G = q.shape, k.shape[2]
+    dout, q, k, v, out = _by_head(H, dout, q, k, v, out)
+    p = np.exp(q @ k.mT / math.sqrt(E) - lse[..., None])  # (B, H, L, L)
+    delta = (dout * out).sum(-1, keepdims=True)
+    dscores = p * (dout @ v.mT - delta) / math.sqrt(E)
+    dk, dv = (d.reshape(B, G, H // G, L, E).sum(2) for d in (dscores.mT @ q, p.mT @ dout))
+    return np.concatenate([dscores @ k, dk, dv], axis=1).swapaxes(1, 2)
+
+
+# FlashAttention: the L x L scores never reach memory. A program holds a tile of queries, walks
+# over the keys, sums exp(score) and exp(score) * v, and divides at the end. To keep exp in range
+# it can subtract the largest score so far, and shrink both sums whenever that peak rises. That is
+# a fifth of the work, and normalised heads rarely need it. So it walks without the peak first,
+# and again with it only if a sum came out too large or too small to trust.
+@_jit
+def _get(x: _Tiled, seq: int, head: int, token: int) -> _Tile:
+    return x.load([seq, head, token, 0]).reshape(x.block_shape[2], x.block_shape[3])
+
+
+@_jit
+def _put(x: _Tiled, seq: int, head: int, token: int, tile: _Tile) -> None:
+    x.store([seq, head, token, 0], tile.to(x.dtype).reshape(x.block_shape))
+
+
+@_jit
+def _scores(q: _Tile, k: _Tile, key: int, keys: int, RAGGED: tl.constexpr) -> _Tile:
+    """q @ k.T for the tile of keys that starts at `key`. Its padding gets minus infinity."""
+    scores = tl.dot(q, k.T)
+    if RAGGED:
+        scores = tl.where(key + tl.arange(0, k.shape[0])[None, :] < keys, scores, -float("inf"))
+    return scores
+
+
+@_jit
+def _walk_keys(
+    q: _Tile, ks: _Tiled, vs: _Tiled, seq: int, group: int, keys: int,
+    SCALE: tl.constexpr, RAGGED: tl.constexpr, TRACK_PEAK: tl.constexpr,
+) -> tuple[_Tile, _Tile]:  # fmt: skip
+    """Returns the output and lse of a tile of queries. Scores and lse are in powers of two."""
+    out, total = tl.zeros(q.shape, tl.float32), tl.zeros((q.shape[0],), tl.float32)
+    peak = total - 1e30 if TRACK_PEAK else total
+    for key in range(0, keys, ks.block_shape[2]):
+        scores = _scores(q, _get(ks, seq, group, key), key, keys, RAGGED) * SCALE
+        if TRACK_PEAK:
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shrink, peak = tl.exp2(peak - new_peak), new_peak
+            out, total, scores = out * shrink[:, None], total * shrink, scores - peak[:, None]
+        p = tl.exp2(scores)
+        total += tl.sum(p, 1)
+        out = tl.dot(p.to(q.dtype), _get(vs, seq, group, key), out)
+    return out / total[:, None], peak + tl.log2(total)
+
+
+@_jit
+def _attention_kernel(
+    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, lses: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
+) -> None:  # fmt: skip
+    query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
+    q, group = _get(qs, seq, head, query), head // SHARING
+    out, lse = _walk_keys(q, ks, vs, seq, group, keys, SCALE * LOG2_E, RAGGED, False)
+    if tl.max(tl.abs(lse)) > SAFE * LOG2_E:
+        out, lse = _walk_keys(q, ks, vs, seq, group, keys, SCALE * LOG2_E, RAGGED, True)
+    _put(outs, seq, head, query, out)
+    row = query + tl.arange(0, qs.block_shape[2])
+    tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
+
+
+def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
+    """(B, L, heads, E) arrays, cut into tiles of `tokens` tokens of one head."""
+    return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
+
+
+def _sharing(heads: int, groups: int) -> int:
+    if heads % groups:
+        raise ValueError(f"{heads} query heads cannot share {groups} key/value heads evenly")
+    return heads // groups
+
+
+def attention(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
+    B, L, H, E, keys, G = _sizes("BLHE BKGE BKGE", q, k, v)
+    constants = _sharing(H, G), E**-0.5
+    if not _on_gpu(q):
+        return attention_numpy(q, k, v)
+    out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
+    rows, cols, options = _tile("attention", E)
+    arrays = *_tiled_heads(rows, q), *_tiled_heads(cols, k, v), *_tiled_heads(rows, out), lse
+    grid = [_cdiv(L, rows), H, B]
+    _launch(_attention_kernel, grid, *arrays, L, keys, *constants, keys % cols > 0, **options)
+    return out, lse
+
+
+# dq sums over keys, and dk and dv sum over queries. So there are two kernels, each holding the side
+# that it sums into and walking over the other. Both recompute p.
+@_jit
+def _attention_dq_kernel(
+    qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled,
+    lses: _Pointer, deltas: _Pointer, L: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    LOG2_E: tl.constexpr = _LOG2_E,
+) -> None:  # fmt: skip
+    query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
+    q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
+    row = query + tl.arange(0, qs.block_shape[2])
+    at = (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row
+    delta = tl.sum(dout.to(tl.float32) * _get(outs, seq, head, query).to(tl.float32), 1)
+    tl.store(deltas + at, delta, row < L)  # for the next kernel
+    lse, dq = _load(lses + at, row < L), tl.zeros(q.shape, tl.float32)
+    for key in range(0, L, ks.block_shape[2]):
+        k, v = _get(ks, seq, head // SHARING, key), _get(vs, seq, head // SHARING, key)
+        p = tl.exp2(_scores(q, k, key, L, RAGGED) * (SCALE * LOG2_E) - lse[:, None])
+        dscores = p * (tl.dot(dout, v.T) - delta[:, None])
+        dq = tl.dot(dscores.to(k.dtype), k, dq)
+    _put(dqs, seq, head, query, dq * SCALE)
+
+
+@_jit
+def _attention_dkv_kernel(
+    ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled,
+    lses: _Pointer, deltas: _Pointer, L: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+) -> None:  # fmt: skip
+    key, group, seq = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
+    k, v = _get(ks, seq, group, key), _get(vs, seq, group, key)
+    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    for member in range(SHARING):
+        head = group * SHARING + member
+        first = (seq.to(tl.int64) * tl.num_programs(1) * SHARING + head) * L
+        for query in range(0, L, qs.block_shape[2]):  # padding has q = dout = 0, and adds nothing
+            q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
+            row = query + tl.arange(0, qs.block_shape[2])
+            lse, delta = _load(lses + first + row, row < L), _load(deltas + first + row, row < L)
+            p = tl.exp2(tl.dot(k, q.T) * (SCALE * LOG2_E) - lse[None, :])  # (keys, queries)
+            dscores = p * (tl.dot(v, dout.T) - delta[None, :])
+            dv = tl.dot(p.to(k.dtype), dout, dv)
+            dk = tl.dot(dscores.to(k.dtype), q, dk)
+    _put(dks, seq, group, key, dk * SCALE)
+    _put(dvs, seq, group, key, dv)
+
+
+def attention_backward(dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array) -> Array:
+    """Returns the gradients of q, k and v side by side, (B, L, H + 2G, E): see `split_heads`."""
+    B, L, H, E, G = _sizes("BLHE BLHE BLGE BLGE BLHE BHL", dout, q, k, v, out, lse)
+    constants = L, _sharing(H, G), E**-0.5
+    if not _on_gpu(q):
+        return attention_backward_numpy(dout, q, k, v, out, lse)
+    dqkv = _empty((B, L, H + 2 * G, E), q.dtype)
+    (dq, dk, dv), per_query = split_heads(dqkv, H), (lse * _LOG2_E, _empty(lse.shape, np.float32))
+    rows, cols, options = _tile("attention_dq", E)
+    arrays = *_tiled_heads(rows, q, dout, out, dq), *_tiled_heads(cols, k, v), *per_query
+    grid = [_cdiv(L, rows), H, B]
+    _launch(_attention_dq_kernel, grid, *arrays, *constants, L % cols > 0, **options)
+    rows, cols, options = _tile("attention_dkv", E)
+    arrays = *_tiled_heads(rows, k, v, dk, dv), *_tiled_heads(cols, q, dout), *per_query
+    _launch(_attention_dkv_kernel, [_cdiv(L, rows), G, B], *arrays, *constants, **options)
+    return dqkv
+
+
+# ---- The head: loss[n] = -log softmax(x[n] @ table.T)[targets[n]] --------------------------------
+
+
+def cross_entropy_numpy(logits: Array, targets: Array) -> Array:
+    return _logsumexp(logits) - logits[np.arange(len(logits)), targets]  # (N,)
+
+
+def cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -> Array:
+    """The gradient of logsumexp is the softmax, and the target's own logit adds -1."""
+    error = np.exp(logits - _logsumexp(logits)[:, None])
+    error[np.arange(len(logits)), targets] -= 1
+    return error * dloss[:, None]
+
+
+# The logits are the largest array of a step, and a softmax would read and write them all again.
+# But softmax - onehot = (exp(logits) - total * onehot) / total. So the product stores exp(logits)
+# and sums it on the way out, one element a row is corrected, and the division by total is left to
+# the small arrays that multiply this one. A tile whose exp would leave the safe range subtracts
+# its peak first, and only the rows where that happened are passed over a second time.
+@_jit
+def _exp_logits_kernel(
+    x: _Tiled, table: _Tiled, exps: _Tiled, peaks: _Pointer, totals: _Pointer,
+    N: int, V: int, D: int, SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
+) -> None:  # fmt: skip
+    row, col = tl.program_id(0) * exps.block_shape[0], tl.program_id(1) * exps.block_shape[1]
+    logits = _product(x, table, row, col, D)
+    if col + exps.block_shape[1] > V:
+        cols = col + tl.arange(0, exps.block_shape[1])[None, :]
+        logits = tl.where(cols < V, logits, -float("inf"))
+    peak = tl.max(logits, 1)
+    peak = tl.where(tl.abs(peak) < SAFE, 0.0, peak)
+    exp = tl.exp2(logits * LOG2_E - (peak * LOG2_E)[:, None])
+    exps.store([row, col], exp.to(exps.dtype))
+    rows = row + tl.arange(0, exps.block_shape[0])
+    tl.store(peaks + tl.program_id(1) * N + rows, peak, rows < N)  # (tiles, N)
+    tl.store(totals + tl.program_id(1) * N + rows, tl.sum(exp, 1), rows < N)
+
+
+@_jit
+def _softmax_error_kernel(
+    x: _Pointer, table: _Pointer, targets: _Pointer, exps: _Pointer, peaks: _Pointer,
+    totals: _Pointer, losses: _Pointer, inv_totals: _Pointer, N: int, V: int, tiles: int,
+    D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col, exps = tl.arange(0, COLS)[None, :], exps + row * tl.cdiv(V, 64) * 64
+    target = tl.load(targets + row, row < N, other=0).to(tl.int64)
+    known = (row < N) & (target >= 0) & (target < V)
+    own = _load(table + target * D + col, known & (col < D))
+    logit = tl.sum(_load(x + row * D + col, known & (col < D)) * own, 1, keep_dims=True)
+
+    tile = tl.minimum(col, tiles - 1) * N + tl.minimum(row, N - 1)
+    tile_peaks = tl.load(peaks + tile)
+    peak = tl.max(tile_peaks, 1, keep_dims=True)
+    shares = _load(totals + tile, col < tiles) * tl.exp(tile_peaks - peak)
+    total = tl.sum(shares, 1, keep_dims=True)
+    if tl.max(peak - tile_peaks) > 0:  # bring all of a row's tiles to its one peak
+        for i in range(tiles):
+            cols = i * WIDTH + tl.arange(0, WIDTH)[None, :]
+            shrink, inside = tl.exp(_load(peaks + i * N + row, row < N) - peak), known & (cols < V)
+            tl.store(exps + cols, _load(exps + cols, inside) * shrink, inside)
+        tl.debug_barrier()  # the store below must come after those
+    total = tl.where(known, total, float("nan"))  # a target outside the table has no loss
+    tl.store(exps + target, tl.exp(logit - peak) - total, known)
+    tl.store(losses + row, peak - logit + tl.log(total), row < N)
+    tl.store(inv_totals + row, 1 / total, row < N)
+
+
+def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """Returns the losses, and their gradient by the logits as two factors: (N, V), and (N,)."""
+    N, D, V = _sizes("ND VD N", x, table, targets)
+    if not _on_gpu(x):
+        logits, ones = x @ table.T, np.ones(N, x.dtype)
+        error = cross_entropy_backward_numpy(ones, logits, targets)
+        return cross_entropy_numpy(logits, targets), error, ones
+    rows, width, options = _tile("logits")
+    tiles = _cdiv(V, width)
+    error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # padded with zeros: cuBLAS likes round sizes
+    parts = _empty((tiles, N), np.float32), _empty((tiles, N), np.float32)
+    arrays = *_tiled(rows, _DEPTH, x), *_tiled(width, _DEPTH, table), *_tiled(rows, width, error)
+    _launch(_exp_logits_kernel, [_cdiv(N, rows), tiles], *arrays, *parts, N, V, D, **options)
+    loss, inv_total = _empty((N,), np.float32), _empty((N,), np.float32)
+    rows, cols = _row_tile(max(D, tiles, 128))
+    arrays = x, table, targets, error, *parts, loss, inv_total
+    _launch(_softmax_error_kernel, [_cdiv(N, rows)], *arrays, N, V, tiles, D, width, rows, cols)
+    return loss, error, inv_total
+
+
+def _chunks(rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def chunked_linear_loss(x: Array, table: Array, targets: Array, chunk: int) -> Array:
+    """Each row's cross-entropy, with at most `chunk` rows of logits in memory at a time."""
+    losses = [_softmax_error(x[part], table, targets[part])[0] for part in _chunks(len(x), chunk)]
+    return np.concatenate(losses)
+
+
+def chunked_linear_loss_backward(
+    dloss: Array, x: Array, table: Array, targets: Array, chunk: int
+) -> tuple[Array, Array, Array]:
+    """Returns the losses, and the gradients of x and table. The loss is the last op, so dloss,
+    each row's weight, is known beforehand: one pass does the forward and the backward."""
+    xp, V = array_module(x), len(table)
+    padded = embed(table, xp.arange(_cdiv(V, 64) * 64)) if _on_gpu(x) else table
+    losses, dx = xp.empty_like(dloss), xp.zeros_like(x)
+    dtable = xp.zeros(padded.shape, np.promote_types(x.dtype, np.float32))
+    for part in _chunks(len(x), chunk):
+        losses[part], error, factor = _softmax_error(x[part], table, targets[part])
+        factor = (factor * dloss[part])[:, None]
+        xp.multiply(matmul(error, padded), factor, out=dx[part])
+        matmul(error.T, xp.multiply(x[part], factor, out=xp.empty_like(x[part])), add_to=dtable)
+        del error  # before the next chunk's is made
+    return losses, dx, dtable[:V]
+
+
+# ==== The first reading ends here. What follows connects Triton and cuBLAS to CuPy. ===============
+
+
+def _empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    return cp.empty(shape, dtype)
+
+
+def _chip() -> int:
+    """The compute capability: 90 for an H100."""
+    return int(cp.cuda.Device().compute_capability)
+
+
+def _pointer(x: Array) -> Any:
+    """All that Triton asks of an array."""
+    return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
+
+
+def _tiled(rows: int, cols: int, *arrays: Array) -> list[Any]:
+    """Triton's tensor descriptors, for tiles of rows x cols in the last two axes."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    descriptors = []
+    for x in arrays:
+        base, strides = _pointer(x), [stride // x.itemsize for stride in x.strides]
+        if x.dtype != ml_dtypes.bfloat16:
+            raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
+        if base.data_ptr() % 16 or strides[-1] != 1 or any(s % 8 or s < 0 for s in strides[:-1]):
+            raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")
+        block = [1] * (x.ndim - 2) + [rows, cols]
+        descriptors.append(TensorDescriptor(base, list(x.shape), strides, block))
+    return descriptors
+
+
+@functools.cache
+def _driver() -> Any:
+    """Triton asks PyTorch for the device and the stream. This driver asks CuPy."""
+    from triton.backends.nvidia import driver
+
+    class CupyDriver(driver.CudaDriver):
+        def __init__(self) -> None:
+            self.utils, self.launcher_cls = driver.CudaUtils(), driver.CudaLauncher
+            self.get_current_device = cp.cuda.runtime.getDevice
+            self.get_current_stream = lambda device: cp.cuda.get_current_stream().ptr
+            self.get_device_capability = lambda device: divmod(_chip(), 10)
+
+    return CupyDriver()
+
+
+def _launch(kernel: Any, grid: list[int], *args: Any, **options: int) -> None:
+    if any(hasattr(x, "flags") and not x.flags.c_contiguous for x in args):
+        raise ValueError(f"{kernel.__name__} takes contiguous arrays: pass a copy of the view")
+    drivers = triton.runtime.driver
+    previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
+    drivers.set_active(_driver())
+    try:
+        kernel[tuple(grid)](*(_pointer(x) if hasattr(x, "flags") else x for x in args), **options)
+    finally:
+        drivers.set_active(previous)
+
+
+@functools.cache
+def _cublas(device: int) -> Callable[..., None]:
+    """Calls into cuBLAS on a handle of our own. CuPy's cannot be recorded in a graph."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library, handle = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path), ctypes.c_void_p()
+    workspace = cp.cuda.Memory(32 << 20)
+
+    def check(status: int) -> None:
+        if status:
+            raise RuntimeError(f"cuBLAS failed with status {status}")
+
+    def call(name: str, *args: Any) -> None:
+        check(library.cublasSetStream_v2(handle, ctypes.c_void_p(cp.cuda.get_current_stream().ptr)))
+        size = ctypes.c_size_t(workspace.size)
+        check(library.cublasSetWorkspace_v2(handle, ctypes.c_void_p(workspace.ptr), size))
+        check(getattr(library, name)(handle, *args))
+
+    check(library.cublasCreate_v2(ctypes.byref(handle)))
+    check(library.cublasSetMathMode(handle, 16))  # partial sums stay in float32 too
+    return call
+
+
+def _cublas_matrix(x: Array) -> tuple[bool, tuple[Any, ...]]:
+    """Whether x is stored transposed, and its address, type, row stride and stack stride."""
+    kinds = {"float32": 0, "float16": 2, "bfloat16": 14}
+    (rows, cols), (down, across) = x.shape[-2:], (s // x.itemsize for s in x.strides[-2:])
+    plain = (across == 1 or cols == 1) and (down >= cols or rows == 1)
+    transposed = (down == 1 or rows == 1) and across >= rows
+    if x.dtype.name not in kinds or x.ndim > 3 or not (plain or transposed):
+        raise ValueError(f"cuBLAS cannot take {x.dtype} of shape {x.shape}, strides {x.strides}")
+    lead = max(down, cols) if plain else across
+    stack = ctypes.c_longlong(x.strides[0] // x.itemsize if x.ndim == 3 else 0)
+    return not plain, (ctypes.c_void_p(x.data.ptr), kinds[x.dtype.name], lead, stack)
+
+
+def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Array:
+    """cuBLAS stores columns where we store rows, so it is asked for y.T = w.T @ x.T."""
+    stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    shape = (*stack, x.shape[-2], w.shape[-1])
+    y = _empty(shape, np.float32 if wide else x.dtype) if add_to is None else add_to
+    (flip_w, w_args), (flip_x, x_args), (flip_y, y_args) = map(_cublas_matrix, (w, x, y))
+    if x.shape[-1] != w.shape[-2] or y.shape != shape or flip_y or x.dtype != w.dtype:
+        raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {w.dtype} {w.shape}")
+    one, keep = (ctypes.byref(ctypes.c_float(value)) for value in (1, add_to is not None))
+    float32_sums, default_algorithm = 68, -1
+    _cublas(x.device.id)(
+        "cublasGemmStridedBatchedEx", flip_w, flip_x, shape[-1], shape[-2], x.shape[-1],
+        one, *w_args, *x_args, keep, *y_args, math.prod(stack), float32_sums, default_algorithm,
+    )  # fmt: skip
+    return y
+
+
+class Graphs:
+    """Records the launches of a function once, as a CUDA graph, and replays them in one go.
+
+    Python needs longer to launch a small kernel than the GPU needs to run it. A recording holds
+    addresses, so the functions work in a pool of memory that is never handed back. They share it:
+    a result is good until the next call. Make another stream than the default one current first.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[Any] = []
+        self._pool = cp.cuda.MemoryPool(self._reserve)
+        self._recordings: dict[Any, tuple[Any, list[Any], Any]] = {}
+        _cublas(cp.cuda.runtime.getDevice())  # a handle cannot be made during a recording
+
+    def _reserve(self, size: int) -> Any:
+        self._blocks.append(cp.cuda.MemoryPointer(cp.cuda.Memory(size), 0))
+        return self._blocks[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.mem.size for block in self._blocks)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Lends the pool to code that runs between replays."""
+        with cp.cuda.using_allocator(self._pool.malloc):
+            yield
+
+    def replay(self, function: Callable[..., Any], *args: Any) -> Any:
+        """function(*args), with NumPy arrays copied to the GPU. Other shapes, or other values of
+        the remaining arguments, get a recording of their own."""
+        key = function, *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in args)
+        args = tuple(cp.asarray(x) if isinstance(x, np.ndarray) else x for x in args)
+        if key not in self._recordings:
+            stream = cp.cuda.get_current_stream()
+            stream.begin_capture()
+            try:
+                with self.scratch():
+                    result = function(*args)
+            finally:
+                graph = stream.end_capture()
+            self._recordings[key] = graph, list(args), result
+        graph, inputs, result = self._recordings[key]
+        for recorded, new in zip(inputs, args, strict=True):
+            if isinstance(new, cp.ndarray) and new is not recorded:
+                recorded[...] = new
+        graph.launch()
+        return result

@@ -1,0 +1,374 @@
+"""A masked diffusion language model: its weights, forward, backward and objective.
+
+The model is shown a text in which some tokens are replaced by a mask, and guesses them, looking
+both ways. Trained on every amount of masking, from one token to all, it can write: start from
+masks alone, and fill them in a few at a time.
+
+    import numpy as np, mdlm
+    config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["tiny"])
+    weights = mdlm.select_band(mdlm.init_weights(config, seed=0), band=0)
+    rows = np.random.default_rng(0).integers(256, size=(4, config.seq_len))
+    counts = mdlm.mask_counts(config, band=0, batch_size=4, seed=0, step=0)
+    batch = mdlm.corrupt(config, rows, counts, seeds=[(0, row) for row in range(4)], batch_size=4)
+    grads = {name: np.zeros_like(w) for name, w in weights.items()}
+    loss = mdlm.loss_and_grads(weights, grads, config, batch, mdlm.full_mix(config, weights))
+
+Read from the top. Each function is followed by its backward, which is the same lines read upward,
+with dx, the gradient of the loss with respect to x, in the place of x. Shapes are named as in
+kernels.py. Everything runs on NumPy arrays or, with the weights on a GPU, on CuPy arrays.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import kernels
+from kernels import Array, matmul, matmul_backward
+
+Weights: TypeAlias = dict[str, Array]
+
+# ---- The model's size, and its weights -----------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class Config:
+    """The range of noise is cut into `diff_blocks_num` equal bands, band 0 the noisiest. Each has
+    its own stack of `layers_per_block` layers, and a sequence passes through one stack only."""
+
+    vocab_size: int  # counts the mask, which is the last id
+    seq_len: int
+    dim: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_dim: int
+    diff_blocks_num: int
+    layers_per_block: int
+
+    @property
+    def mask_id(self) -> int:
+        return self.vocab_size - 1
+
+
+_SIZES = "seq_len dim heads kv_heads head_dim mlp_dim diff_blocks_num layers_per_block".split()
+PRESETS = {
+    "tiny": dict(zip(_SIZES, (64, 128, 2, 2, 64, 352, 1, 2), strict=True)),
+    "small": dict(zip(_SIZES, (256, 384, 6, 6, 64, 1024, 1, 6), strict=True)),
+    "base": dict(zip(_SIZES, (2048, 512, 8, 8, 64, 1408, 3, 6), strict=True)),
+}
+
+
+def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """The weights of one layer. Matrices are (in, out). A vector's name ends in gain or bias."""
+    D, F, H, G, E = config.dim, config.mlp_dim, config.heads, config.kv_heads, config.head_dim
+    return {
+        "ada": (6, D, D),  # from the noise level to two shifts, two scales and two gates
+        "ada_bias": (6, 1, D),
+        "mix_gain": (D,),
+        "qkv": (D, (H + 2 * G) * E),  # Wq, Wk and Wv side by side
+        "qk_gain": (2, E),
+        "out": (H * E, D),
+        "mlp_gain": (D,),
+        "gate_up": (D, 2 * F),  # Wgate and Wup side by side
+        "down": (F, D),
+    }
+
+
+def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """All weights. "band1.qkv" stacks the qkv of every layer of band 1 along a first axis."""
+    V, D = config.vocab_size, config.dim
+    shared = {"embedding": (V, D), "time1": (D, D), "time2": (D, D), "final_gain": (D,)}
+    return shared | {
+        f"band{band}.{name}": (config.layers_per_block, *shape)
+        for band in range(config.diff_blocks_num)
+        for name, shape in layer_shapes(config).items()
+    }
+
+
+def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
+    """float32, on the CPU. AdaLN starts at zero, so every gate is shut and every layer's gradient
+    is zero. Tests and benchmarks therefore `randomise`, which opens the gates."""
+    rng, weights = np.random.default_rng(seed), {}
+    for name, shape in weight_shapes(config).items():
+        noise = rng.standard_normal(shape, np.float32)
+        if name == "embedding":
+            weights[name] = 0.02 * noise
+        elif name.endswith(("gain", "bias")):
+            weights[name] = name.endswith("gain") + noise * (0.2 * randomise)
+        else:
+            size = 0.2 * randomise if name.endswith("ada") else 1.0
+            weights[name] = noise * (size / math.sqrt(shape[-2]))
+    return weights
+
+
+def select_band(weights: Weights, band: int) -> Weights:
+    """The weights that one band uses, under names without a band: what `forward` takes."""
+    prefix = f"band{band}."
+    return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
+
+
+def for_products(weights: Weights) -> Weights:
+    """A band's weights with the large matrices in bfloat16, if they are on a GPU."""
+    large = "embedding", "qkv", "out", "gate_up", "down"
+    return {name: kernels.for_products(w) if name in large else w for name, w in weights.items()}
+
+
+def hidden_matrices(config: Config, weights: Weights) -> tuple[Weights, Weights]:
+    """Part a band's weights, or gradients, into those for Muon and the rest. Muon must see each
+    matrix alone, so the ones that are stored side by side come as separate views."""
+    rest, edges = dict(weights), np.cumsum([config.heads, config.kv_heads]) * config.head_dim
+    q, k, v = np.split(rest.pop("qkv"), edges.tolist(), axis=-1)
+    gate, up = np.split(rest.pop("gate_up"), 2, axis=-1)
+    out, down = rest.pop("out"), rest.pop("down")
+    return {"q": q, "k": k, "v": v, "out": out, "gate": gate, "up": up, "down": down}, rest
+
+
+# ---- The noise level t, the share of tokens that are masked, as a vector c -----------------------
+
+
+def _time_embedding(w: Weights, t: Array) -> tuple[Array, Any]:
+    half, xp = len(w["time1"]) // 2, kernels.array_module(t)
+    angles = t[:, None] * 10_000.0 ** (xp.arange(half, dtype=t.dtype) / -half)
+    waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)  # (B, D)
+    hidden = matmul(waves, w["time1"])
+    return matmul(kernels.silu(hidden), w["time2"]), (waves, hidden)
+
+
+def _time_embedding_backward(dc: Array, w: Weights, saved: Any) -> Weights:
+    waves, hidden = saved
+    dact, dtime2 = matmul_backward(dc, kernels.silu(hidden), w["time2"])
+    return {"time1": matmul(waves.T, kernels.silu_backward(dact, hidden)), "time2": dtime2}
+
+
+# ---- The two branches of a layer: one works on each token alone, one mixes tokens ----------------
+
+
+def _mlp(w: Weights, h: Array) -> tuple[Array, Any]:
+    rows = h.reshape(-1, h.shape[-1])
+    y, saved = kernels.swiglu(rows, w["gate_up"], w["down"])
+    return y.reshape(h.shape), (rows, saved)
+
+
+def _mlp_backward(dy: Array, w: Weights, saved: Any) -> tuple[Array, Weights]:
+    (rows, inner), matrices = saved, (w["gate_up"], w["down"])
+    dh, dgate_up, ddown = kernels.swiglu_backward(dy.reshape(rows.shape), rows, *matrices, inner)
+    return dh.reshape(dy.shape), {"gate_up": dgate_up, "down": ddown}
+
+
+class Mix(NamedTuple):
+    """The only place where tokens meet, and so the only one that knows about positions."""
+
+    forward: Callable[[Weights, Array], tuple[Array, Any]]  # w, h -> y, saved
+    backward: Callable[[Array, Weights, Any], tuple[Array, Weights]]  # dy, w, saved -> dh, dw
+
+
+def full_mix(config: Config, weights: Weights) -> Mix:
+    """Attention in which every token sees every token, for rows of up to `seq_len` tokens."""
+    like, H, E = weights["final_gain"], config.heads, config.head_dim
+    table = kernels.rope_table(np.arange(config.seq_len), E)
+    rope = kernels.array_module(like).asarray(table.astype(like.dtype))
+
+    def forward(w: Weights, h: Array) -> tuple[Array, Any]:
+        B, L, _ = h.shape
+        qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)
+        q, k, v = kernels.qk_norm_rope(qkv, w["qk_gain"], rope[:L], H)
+        out, lse = kernels.attention(q, k, v)
+        return matmul(out.reshape(B, L, -1), w["out"]), (h, qkv, q, k, v, out, lse)
+
+    def backward(dy: Array, w: Weights, saved: Any) -> tuple[Array, Weights]:
+        (h, qkv, q, k, v, out, lse), (B, L, _), dw = saved, dy.shape, {}
+        dout, dw["out"] = matmul_backward(dy, out.reshape(B, L, -1), w["out"])
+        dqkv = kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse)
+        dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(dqkv, qkv, w["qk_gain"], rope[:L], H)
+        dh, dw["qkv"] = matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
+        return dh, dw
+
+    return Mix(forward, backward)
+
+
+# ---- A layer: x += gate1 * mix(norm(x)), then x += gate2 * mlp(norm(x)) --------------------------
+#
+# An addition and the norm after it are one op. So the residual stream passes from layer to layer
+# as a sum that is still to be done: the triple (x, y, gate) stands for x + gate * y.
+
+_Stream: TypeAlias = tuple[Array, Array, Array]
+
+
+def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix) -> tuple[_Stream, Any]:
+    shift1, scale1, gate1, shift2, scale2, gate2 = matmul(c, w["ada"]) + w["ada_bias"]  # (B, D)
+    x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)
+    y1, mixed = mix.forward(w, h)
+    x2, h = kernels.adaln_norm(x1, y1, gate1, w["mlp_gain"], scale2, shift2)
+    y2, inner = _mlp(w, h)
+    norm1, norm2 = (x1, *stream[1:], w["mix_gain"], scale1), (x2, y1, gate1, w["mlp_gain"], scale2)
+    return (x2, y2, gate2), (norm1, mixed, norm2, inner)
+
+
+def _layer_backward(
+    dstream: _Stream, w: Weights, c: Array, mix: Mix, saved: Any
+) -> tuple[_Stream, Array, Weights]:
+    """Returns the gradients of the incoming stream, of c, and of the layer's weights."""
+    (dx, dy, dgate2), (norm1, mixed, norm2, inner) = dstream, saved
+    dh, dw = _mlp_backward(dy, w, inner)
+    dx, dy, dgate1, dw["mlp_gain"], dscale2, dshift2 = kernels.adaln_norm_backward(dx, dh, *norm2)
+    dh, dw_mix = mix.backward(dy, w, mixed)
+    dx, dy, dgate, dw["mix_gain"], dscale1, dshift1 = kernels.adaln_norm_backward(dx, dh, *norm1)
+    dmod = np.stack([dshift1, dscale1, dgate1, dshift2, dscale2, dgate2])  # (6, B, D)
+    dw["ada"], dw["ada_bias"] = matmul(c.T, dmod), dmod.sum(1, keepdims=True)
+    return (dx, dy, dgate), matmul(dmod, w["ada"].swapaxes(1, 2)).sum(0), dw | dw_mix
+
+
+# ---- The whole network ---------------------------------------------------------------------------
+
+
+def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
+    return {name: weights[name][index] for name in layer_shapes(config)}
+
+
+def forward(
+    weights: Weights, config: Config, tokens: Array, t: Array, mix: Mix, saved: Any = None
+) -> Array:
+    """From tokens (B, L) and noise levels (B,) to final states (B, L, D). A token's logits are its
+    state times the embedding's transpose. A list passed as `saved` gets what `backward` needs."""
+    c, timed = _time_embedding(weights, t)
+    y, zero = kernels.embed(weights["embedding"], tokens), np.zeros_like(c)
+    stream = np.zeros_like(y), y, zero + math.sqrt(config.dim)
+    for index in range(config.layers_per_block):
+        stream, layer = _layer(_layer_weights(config, weights, index), stream, c, mix)
+        if saved is not None:
+            saved.append(layer)
+    x, states = kernels.adaln_norm(*stream, weights["final_gain"], zero, zero)
+    if saved is not None:
+        saved.append((c, timed, (x, *stream[1:], weights["final_gain"], zero)))
+    return states
+
+
+def backward(
+    dstates: Array,
+    weights: Weights,
+    grads: Weights,
+    config: Config,
+    batch: "Batch",
+    mix: Mix,
+    saved: list[Any],
+    layer_done: Callable[[int], None] | None = None,
+) -> None:
+    """Adds to `grads`. `layer_done` is told of each layer whose gradients are complete."""
+    (c, timed, norm), dc = saved.pop(), 0
+    dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(np.zeros_like(dstates), dstates, *norm)
+    dstream = dx, dy, dgate
+    for index in reversed(range(config.layers_per_block)):
+        w = _layer_weights(config, weights, index)
+        dstream, dc_here, dw = _layer_backward(dstream, w, c, mix, saved.pop())
+        dc = dc + dc_here
+        for name, grad in _layer_weights(config, grads, index).items():
+            grad += dw[name]
+        if layer_done:
+            layer_done(index)
+    dembedding = kernels.embed_backward(dstream[1], batch.tokens, batch.order, config.vocab_size)
+    dshared = _time_embedding_backward(dc, weights, timed)
+    for name, grad in (dshared | {"embedding": dembedding, "final_gain": dgain}).items():
+        grads[name] += grad
+
+
+# ---- The objective -------------------------------------------------------------------------------
+#
+# Reveal the L tokens of a text one by one in a random order, and -log p(text) is the sum of L
+# cross-entropies. When k tokens are still masked, any of them is as likely to come next. So
+#
+#     NELBO per token = mean over k in 1..L of: the mean cross-entropy of k random masked tokens
+#
+# This is an upper bound on -log p(text) / L, and equal to it if the model's guesses in all orders
+# agree with one distribution. It is the usual bound with its weight 1/t, with t integrated out.
+
+
+def band_of(config: Config, masked: Any, length: int) -> Any:
+    """The band for rows of `length` tokens, `masked` of which are masks."""
+    return (length - masked) * config.diff_blocks_num // length
+
+
+def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
+    """k for each row of a step. Each is uniform over the band, and together they cover it evenly.
+
+    Rows come in pairs, one as far from the band's top as the other from its bottom. So any even
+    slice of the batch masks the same number of tokens, and all ranks have equal work.
+    """
+    counts = np.arange(1, config.seq_len + 1)
+    counts = counts[band_of(config, counts, config.seq_len) == band]
+    rng, n = np.random.default_rng([seed, 1, step]), len(counts)
+    pairs = np.append(rng.permutation(batch_size // 2), batch_size // 2)  # an odd row comes last
+    picks = (pairs * n + rng.integers(n)) // batch_size
+    return np.stack([counts[picks], counts[::-1][picks]], axis=1).ravel()[:batch_size]
+
+
+class Batch(NamedTuple):
+    """Noisy rows, and the M places at which they are scored. Places count through (B, L)."""
+
+    tokens: Array  # (B, L)
+    t: Array  # (B,) the share of each row that is masked
+    order: Array  # (B * L,) the places, sorted by token
+    places: Array  # (M,) where the masks are, padded with -1
+    slots: Array  # (B, L) the inverse of `places`, and -1 where there is no mask
+    targets: Array  # (M,) what the masks hide
+    shares: Array  # (M,) the weight of each cross-entropy in the loss
+
+
+def corrupt(
+    config: Config,
+    rows: Array,
+    counts: Array,
+    seeds: Sequence[Any],
+    batch_size: int,
+    dtype: Any = np.float32,
+) -> Batch:
+    """Mask counts[i] tokens of rows[i], at places drawn from seeds[i]. This runs on the CPU.
+
+    The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
+    step's. A short row is padded with the mask id, and such targets get no weight.
+    """
+    L = rows.shape[1]
+    masked = np.stack([np.random.default_rng(s).permutation(L) for s in seeds]) < counts[:, None]
+    tokens = np.where(masked, config.mask_id, rows).astype(np.int32)
+    slots = np.where(masked, masked.cumsum().reshape(masked.shape) - 1, -1).astype(np.int32)
+    places = np.flatnonzero(masked).astype(np.int32)
+    places = np.pad(places, (0, -len(places) % 128), constant_values=-1)  # so shapes recur
+    scored = (places >= 0) & (rows.ravel()[places] != config.mask_id)
+    targets = (rows.ravel()[places] * scored).astype(np.int32)
+    shares = (scored / (batch_size * counts[places // L])).astype(dtype)
+    order = np.argsort(tokens, axis=None, kind="stable").astype(np.int32)
+    return Batch(tokens, (counts / L).astype(dtype), order, places, slots, targets, shares)
+
+
+def loss_and_grads(
+    weights: Weights,
+    grads: Weights,
+    config: Config,
+    batch: Batch,
+    mix: Mix,
+    chunk: int = 16_384,
+    layer_done: Callable[[int], None] | None = None,
+) -> Array:
+    """Returns the loss and adds its gradients to `grads`. Only masked tokens get logits, `chunk`
+    of them at a time, and the mask itself, the embedding's last row, is no candidate."""
+    saved: list[Any] = []
+    states = forward(weights, config, batch.tokens, batch.t, mix, saved)
+    x = kernels.embed(states.reshape(-1, config.dim), batch.places)  # (M, D)
+    losses, dx, dtable = kernels.chunked_linear_loss_backward(
+        batch.shares, x, weights["embedding"][:-1], batch.targets, chunk
+    )
+    grads["embedding"][:-1] += dtable
+    backward(kernels.embed(dx, batch.slots), weights, grads, config, batch, mix, saved, layer_done)
+    return (losses * batch.shares).sum()
+
+
+def masked_losses(
+    weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
+) -> Array:
+    """The terms of the loss, one for each of the batch's places, with no backward."""
+    states = forward(weights, config, batch.tokens, batch.t, mix)
+    x = kernels.embed(states.reshape(-1, config.dim), batch.places)
+    table = weights["embedding"][:-1]
+    return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares

@@ -1,0 +1,138 @@
+"""Muon and AdamW, gradient clipping, and the learning-rate schedule, on NumPy or CuPy arrays.
+
+Weights, gradients and state are dictionaries of arrays, and every step works in place.
+
+    import numpy as np, optim
+    weights = {"w": np.ones((4, 8))}
+    state = optim.muon_state(weights)
+    for step in range(100):
+        grads = {"w": weights["w"] - np.eye(4, 8)}
+        optim.muon_step(weights, grads, state, 0.1 * optim.schedule(step, 100, warmup=5))
+
+A rate may be a number or an array with no axes. As an array it can change between two replays of
+a CUDA graph, and nothing here waits for the GPU.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+Arrays: TypeAlias = dict[str, Array]
+
+
+def schedule(step: int, total: int, warmup: int) -> float:
+    """The share of the full rate: a straight rise, then half a cosine down to a tenth."""
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / max(1, total - 1 - warmup)
+    return 0.55 + 0.45 * math.cos(math.pi * progress)
+
+
+def clip(grads: Array, max_norm: float = 1.0) -> Array:
+    """Shrink one flat array of all gradients to at most this norm. Returns the norm that it had."""
+    norm = np.sqrt((grads * grads).sum())
+    grads *= max_norm / np.maximum(norm, max_norm)
+    return norm
+
+
+@functools.cache
+def _fused(formula: Callable[..., Any]) -> Callable[..., Any]:
+    import cupy
+
+    return cupy.fuse(formula)
+
+
+def _elementwise(formula: Callable[..., Any], *args: Any) -> Any:
+    """formula(*args). On a GPU, CuPy makes one kernel of it, so each array is read only once."""
+    return (formula if isinstance(args[0], np.ndarray) else _fused(formula))(*args)
+
+
+# ---- AdamW: each element moves by its mean gradient over its root-mean-square gradient -----------
+
+
+def adamw_state(weights: Arrays) -> Arrays:
+    """Each weight counts its own steps, since a step may train only some of them."""
+    state = {}
+    for name, w in weights.items():
+        state[f"{name}.mean"], state[f"{name}.square"] = np.zeros_like(w), np.zeros_like(w)
+        state[f"{name}.steps"] = np.zeros_like(w, shape=(1,))
+    return state
+
+
+def _adamw(w: Array, grad: Array, mean: Array, square: Array, n: Array, lr: Any, decay: Any) -> None:
+    mean += 0.1 * (grad - mean)  # beta1 = 0.9
+    square += 0.05 * (grad * grad - square)  # beta2 = 0.95
+    # Both averages began at zero, so after n steps they are too small by a factor 1 - beta^n.
+    direction = mean / (1 - 0.9**n) / ((square / (1 - 0.95**n)) ** 0.5 + 1e-8)
+    w -= lr * (direction + decay * w)
+
+
+def adamw_step(weights: Arrays, grads: Arrays, state: Arrays, lr: Any, decay: float = 0.0) -> None:
+    for name, w in weights.items():
+        mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
+        steps += 1
+        _elementwise(_adamw, w, grads[name], mean, square, steps, lr, decay)
+
+
+# ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
+
+
+def newton_schulz(x: Array, matmul: Callable[[Array, Array], Array] = np.matmul) -> Array:
+    """For each matrix U S V^T of a stack (matrices, rows, columns), roughly U V^T.
+
+    p(X) = aX + b(XX^T)X + c(XX^T)^2 X keeps U and V, and takes each singular value s to
+    as + bs^3 + cs^5. Dividing by the Frobenius norm puts every s below 1. Five rounds of this
+    steep polynomial then bring all but the smallest to between 0.68 and 1.21, which is enough.
+    """
+    if x.shape[1] > x.shape[2]:  # XX^T is cheaper for the wide one of X and X^T
+        return newton_schulz(x.swapaxes(1, 2), matmul).swapaxes(1, 2)
+    a, b, c = 3.4445, -4.7750, 2.0315
+    x = x / (np.sqrt((x * x).sum(2).sum(1)) + 1e-12)[:, None, None]
+    if not isinstance(x, np.ndarray):
+        x = x.astype(np.float16)  # as fast as bfloat16, with three more bits; all values are small
+    eye = np.diag(np.ones_like(x[0, :, 0]))
+    a_eye, b_eye = a * eye, b * eye
+    for _ in range(5):
+        gram = matmul(x, x.swapaxes(1, 2))
+        x = matmul(a_eye + matmul(gram, b_eye + c * gram), x)
+    return x
+
+
+def muon_state(weights: Arrays) -> Arrays:
+    return {f"{name}.momentum": np.zeros_like(w, order="C") for name, w in weights.items()}
+
+
+def _nesterov(momentum: Array, grad: Array) -> Array:
+    """Update the running average, and return where it will be if this gradient comes again."""
+    momentum += 0.05 * (grad - momentum)
+    return momentum + 0.05 * (grad - momentum)
+
+
+def _descend(w: Array, direction: Array, stretch: Any, lr: Any, decay: Any) -> None:
+    w -= lr * (stretch * direction + decay * w)
+
+
+def muon_step(
+    weights: Arrays,
+    grads: Arrays,
+    state: Arrays,
+    lr: Any,
+    decay: float = 0.0,
+    matmul: Callable[[Array, Array], Array] = np.matmul,
+) -> None:
+    """The last two axes of a weight are a matrix (in, out), and any others stack such matrices."""
+    by_shape: dict[tuple[int, int], list[str]] = {}
+    for name, w in weights.items():
+        by_shape.setdefault(w.shape[-2:], []).append(name)
+    for (fan_in, fan_out), names in by_shape.items():  # equal shapes share their products
+        ahead = [_elementwise(_nesterov, state[f"{name}.momentum"], grads[name]) for name in names]
+        stack = np.concatenate([x.reshape(-1, fan_in, fan_out) for x in ahead])
+        directions, stretch = newton_schulz(stack, matmul), math.sqrt(max(1, fan_out / fan_in))
+        for name in names:
+            w, count = weights[name], math.prod(weights[name].shape[:-2])
+            _elementwise(_descend, w, directions[:count].reshape(w.shape), stretch, lr, decay)
+            directions = directions[count:]

@@ -1,0 +1,973 @@
+"""The evidence that the mathematics is right, and a lesson in checking a backward pass.
+
+    python test_gradcheck.py             # all that this machine can run
+    python test_gradcheck.py gradients   # or some parts: gradients maths contract limits
+
+gradients  Every backward against central differences, for every element of every input.
+maths      The objective is the bound that it claims to be, and the optimizers are their formulas.
+contract   Every kernel against its twin: on a GPU, or else in Triton's interpreter.
+limits     Every kernel compiles for six chips and fits them. This needs Triton, but no GPU.
+
+A check that cannot fail proves nothing, so each part also plants faults that it must catch.
+A new op needs one row in `OPS`, and the run fails until it has one.
+"""
+
+import ast
+import contextlib
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import SkipTest, mock
+
+import ml_dtypes
+import numpy as np
+
+import kernels as K
+import mdlm
+import optim
+
+# ---- The ops, one row each -----------------------------------------------------------------------
+
+
+class Op(NamedTuple):
+    """`forward` maps the inputs to a tuple of outputs. `backward` takes the outputs' gradients and
+    then the inputs, and returns a gradient for each float input. Cases give the letters' sizes."""
+
+    name: str
+    inputs: Callable  # (draw, **sizes) -> {name: array}
+    forward: Callable
+    backward: Callable
+    kernels: str  # the kernels that those two launch
+    cases: str  # the first is the gradient check's; then size one, tile edges and odd sizes
+    long: tuple = ()  # for sums: a case, and {input: axis} along which to repeat it
+    huge: tuple = ()  # the same, and the elements a repeat adds to the largest array
+
+    def make(self, case, seed=0):
+        rng = np.random.default_rng(seed)
+        draw = SimpleNamespace(normal=lambda *shape: rng.normal(size=shape), ids=rng.integers)
+        sizes = {name: int(size) for name, size in (pair.split("=") for pair in case.split())}
+        return self.inputs(draw, **sizes)
+
+    def each_case(self):
+        return [case.strip() for case in self.cases.split("|")]
+
+
+def embed_inputs(draw, N, V, D, masks=50):
+    ids = np.where(draw.ids(100, size=N) < masks, V - 1, draw.ids(-1, V, N))
+    return {"table": draw.normal(V, D), "ids": np.append(ids[1:], V - 1).astype(np.int32)}
+
+
+def embed_backward(dy, table, ids):
+    return (K.embed_backward(dy, ids, ids.argsort(), len(table)),)
+
+
+def adaln_inputs(draw, B, L, D):
+    shapes = dict(x=(B, L, D), branch=(B, L, D), gate=(B, D), gain=(D,), scale=(B, D), shift=(B, D))
+    return {name: draw.normal(*shape) for name, shape in shapes.items()}
+
+
+def adaln_backward(dx, dh, x, branch, gate, gain, scale, shift):
+    x, _ = K.adaln_norm(x, branch, gate, gain, scale, shift)
+    return K.adaln_norm_backward(dx, dh, x, branch, gate, gain, scale)
+
+
+def swiglu_inputs(draw, N, D, F, shut=0):
+    w_gate_up = draw.normal(D, 2 * F) / D**0.5
+    w_gate_up[:, :shut] = 0  # gates of exactly zero, which the kernel's backward divides by
+    return {"x": draw.normal(N, D), "w_gate_up": w_gate_up, "w_down": draw.normal(F, D) / F**0.5}
+
+
+def swiglu_backward(dy, *inputs):
+    return K.swiglu_backward(dy, *inputs, K.swiglu(*inputs)[1])
+
+
+def rope_inputs(draw, B, L, H, G, E):
+    qkv, rope = draw.normal(B, L, H + 2 * G, E), K.rope_table(np.arange(L) * 7, E)
+    return {"qkv": qkv, "gains": draw.normal(2, E), "rope": rope, "heads": H}
+
+
+def rope_backward(dq, dk, dv, *inputs):
+    return K.qk_norm_rope_backward(np.concatenate([dq, dk, dv], axis=2), *inputs)
+
+
+def attention_inputs(draw, B, L, H, G, E, offset=0):
+    qkv = draw.normal(B, L, H + 2 * G, E)
+    if offset:  # moves every score by this much: too far for exp without the running peak
+        qkv[:, :, :H, 0], qkv[:, :, H : H + G, 0] = offset * E**0.5, 1
+    return {"qkv": qkv, "heads": H}
+
+
+def attention_forward(qkv, heads):
+    return K.attention(*K.split_heads(qkv, heads))[:1]
+
+
+def attention_backward(dout, qkv, heads):
+    q, k, v = K.split_heads(qkv, heads)
+    return (K.attention_backward(dout, q, k, v, *K.attention(q, k, v)),)
+
+
+def head_inputs(draw, N, V, D, chunk, spread=1):
+    targets = np.append([V - 1, 0], draw.ids(V, size=N))[:N].astype(np.int32)
+    table = draw.normal(V, D) * spread / D**0.5  # a wide spread takes exp out of its safe range
+    return {"x": draw.normal(N, D), "table": table, "targets": targets, "chunk": chunk}
+
+
+OPS = [
+    Op(
+        "matmul",
+        lambda draw, N, D, F: {"x": draw.normal(N, D), "w": draw.normal(D, F)},
+        lambda x, w: (K.matmul(x, w),),
+        lambda dy, x, w: K.matmul_backward(dy, x, w),
+        kernels="",
+        cases="N=5 D=3 F=7 | N=1 D=1 F=1 | N=1 D=8 F=3 | N=9 D=1 F=4 | N=129 D=64 F=1",
+        long=("N=64 D=64 F=72", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
+        "embed",
+        embed_inputs,
+        lambda table, ids: (K.embed(table, ids),),
+        embed_backward,
+        kernels="embed embed_pieces embed_backward",
+        cases="N=11 V=5 D=3 | N=1 V=1 D=1 | N=256 V=3 D=64 masks=100 | N=1001 V=37 D=100",
+        long=("N=64 V=300 D=64", {"ids": 0}),
+        huge=("N=67 V=300 D=2048", {"ids": 0}, 67 * 2048),
+    ),
+    Op(
+        "adaln_norm",
+        adaln_inputs,
+        lambda *inputs: K.adaln_norm(*inputs),
+        adaln_backward,
+        kernels="adaln_norm adaln_norm_backward",
+        cases="B=2 L=3 D=5 | B=1 L=1 D=8 | B=2 L=64 D=128 | B=3 L=65 D=100",
+        long=("B=1 L=64 D=128", {"x": 1, "branch": 1}),
+        huge=("B=2 L=67 D=512", {"x": 1, "branch": 1}, 2 * 67 * 512),
+    ),
+    Op(
+        "swiglu",
+        swiglu_inputs,
+        lambda *inputs: K.swiglu(*inputs)[:1],
+        swiglu_backward,
+        kernels="swiglu swiglu_backward",
+        cases="N=5 D=3 F=7 | N=1 D=8 F=8 | N=128 D=64 F=128 shut=9 | N=131 D=72 F=136",
+        long=("N=64 D=64 F=128", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
+        "qk_norm_rope",
+        rope_inputs,
+        lambda *inputs: K.qk_norm_rope(*inputs),
+        rope_backward,
+        kernels="qk_norm_rope qk_norm_rope_backward",
+        cases="B=2 L=3 H=4 G=2 E=6 | B=1 L=1 H=1 G=1 E=16 | B=2 L=32 H=2 G=2 E=64"
+        "| B=3 L=23 H=3 G=1 E=32 | B=1 L=17 H=4 G=2 E=128",
+        long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 0}),
+        huge=("B=1 L=67 H=4 G=2 E=128", {"qkv": 0}, 67 * 6 * 128),
+    ),
+    Op(
+        "attention",
+        attention_inputs,
+        attention_forward,
+        attention_backward,
+        kernels="attention attention_dq attention_dkv",
+        cases="B=2 L=5 H=4 G=2 E=3 | B=1 L=1 H=1 G=1 E=16 | B=1 L=256 H=2 G=2 E=64"
+        "| B=1 L=129 H=3 G=1 E=32 | B=1 L=97 H=2 G=1 E=128 | B=1 L=150 H=1 G=1 E=64 offset=100"
+        "| B=1 L=150 H=1 G=1 E=64 offset=-100 | B=2 L=67 H=4 G=2 E=64",
+        long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 1}),
+        huge=("B=3 L=67 H=8 G=8 E=64", {"qkv": 0}, 3 * 67 * 8 * 64),
+    ),
+    Op(
+        "chunked_linear_loss",
+        head_inputs,
+        lambda *inputs: (K.chunked_linear_loss(*inputs),),
+        lambda *args: K.chunked_linear_loss_backward(*args)[1:],
+        kernels="exp_logits softmax_error embed",
+        cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
+        "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3 | N=131 V=257 D=72 chunk=100",
+        long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
+        huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
+    ),
+]
+CONSTANTS = {"rope"}  # float inputs that have no gradient
+WIDE = {"gate", "gain", "gains", "scale", "shift", "rope"}  # float32 on a GPU, as are vectors
+
+
+def is_float(x):
+    return hasattr(x, "dtype") and x.dtype.kind not in "iub"
+
+
+def variables(inputs):
+    return [name for name, x in inputs.items() if is_float(x) and name not in CONSTANTS]
+
+
+def upstream(op, inputs):
+    """A random gradient for each output."""
+    rng = np.random.default_rng(1)
+    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values())]
+
+
+def worst_error(got, want):
+    """The largest error, as a share of the tensor's largest element. NaN passes no bound."""
+    assert got.shape == want.shape, f"shape {got.shape}, expected {want.shape}"
+    assert want.any(), "the reference is all zero, so it would pass a dead gradient"
+    return np.abs(got - want).max() / np.abs(want).max()
+
+
+def within(bound, name, got, want):
+    """One row of the table: what, how many elements, and the worst error."""
+    error = worst_error(np.asarray(got, np.float64), np.asarray(want, np.float64))
+    assert error <= bound, f"{name}: error {error:.1e} is over {bound:.1e}"
+    return name, np.size(want), error
+
+
+def caught(check, *args):
+    """A planted fault: the check has to fail."""
+    try:
+        list(check(*args))
+    except AssertionError as error:
+        return [(f"caught: {str(error).splitlines()[0][:44]}", 0, 0.0)]
+    raise AssertionError("the planted fault went unnoticed")
+
+
+def op_named(name):
+    return next(op for op in OPS if op.name == name)
+
+
+def defined(module):
+    """The name and first line of every function in a module, nested ones too."""
+    nodes = ast.walk(ast.parse(Path(module.__file__).read_text("utf-8")))
+    return {(node.name, node.lineno) for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+# ---- Gradients -----------------------------------------------------------------------------------
+#
+# A gradient says how the loss moves when one element does. So move the element, by +h and by -h,
+# and look: (f(x + h) - f(x - h)) / 2h is the slope, with an error of order h^2 from the curve and
+# of order 1e-16 / h from rounding. In float64, h = 1e-5 leaves about ten good digits.
+
+
+def differences(loss, x, h=1e-5):
+    slopes = np.empty_like(x)
+    for at in np.ndindex(x.shape):
+        value = x[at]
+        x[at] = value + h
+        above = loss()
+        x[at] = value - h
+        slopes[at] = (above - loss()) / (2 * h)
+        x[at] = value
+    return slopes
+
+
+def check_op(op, case=None):
+    """An op has many outputs. Weighting them at random makes one loss of them, and those weights
+    are then the upstream gradient. Weights of one would hide errors that cancel in a sum."""
+    inputs = op.make(case or op.each_case()[0])
+    douts = upstream(op, inputs)
+
+    def loss():
+        return sum((y * dy).sum() for y, dy in zip(op.forward(*inputs.values()), douts, strict=True))
+
+    for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
+        yield within(1e-6, name, grad, differences(loss, inputs[name]))
+
+
+SMALLEST = mdlm.Config(7, 6, 6, 4, 2, 4, 5, diff_blocks_num=3, layers_per_block=2)
+
+
+def model_case(config, band, batch_size=3, randomise=True):
+    """Weights in float64, and a batch whose last row is short."""
+    weights = mdlm.select_band(mdlm.init_weights(config, 0, randomise), band)
+    weights = {name: w.astype(np.float64) for name, w in weights.items()}
+    weights["embedding"] *= 50 / config.dim**0.5  # logits of about one
+    rows = np.random.default_rng(0).integers(config.mask_id, size=(batch_size, config.seq_len))
+    rows[-1, -2:] = config.mask_id
+    counts = mdlm.mask_counts(config, band, batch_size, seed=0, step=0)
+    return weights, mdlm.corrupt(config, rows, counts, range(batch_size), batch_size, np.float64)
+
+
+def model_grads(config, weights, batch):
+    grads, mix = {n: np.zeros_like(w) for n, w in weights.items()}, mdlm.full_mix(config, weights)
+    return mdlm.loss_and_grads(mdlm.for_products(weights), grads, config, batch, mix, 100), grads
+
+
+def check_model(band, config=SMALLEST):
+    weights, batch = model_case(config, band)
+    (loss, grads), mix = model_grads(config, weights, batch), mdlm.full_mix(config, weights)
+
+    def forward_only():
+        return mdlm.masked_losses(weights, config, batch, mix).sum()
+
+    yield within(1e-12, "loss", loss, forward_only())
+    for name, w in weights.items():
+        yield within(1e-6, name, grads[name], differences(forward_only, w))
+
+
+def check_shut_gates():
+    """Here zero is right: a new model's gates hide its layers. This is why tests randomise."""
+    _, grads = model_grads(SMALLEST, *model_case(SMALLEST, 0, randomise=False))
+    alive = {name for name, grad in grads.items() if grad.any()}
+    assert alive == {"embedding", "final_gain", "ada", "ada_bias"}, alive
+    yield "only the gates and the head learn", len(grads), 0.0
+
+
+def check_nothing_unchecked(ops):
+    """Watch which functions the cases above call. The contract checks each row's `kernels`."""
+    called = set()
+    sys.setprofile(lambda at, *_: called.add((at.f_code.co_name, at.f_code.co_firstlineno)))
+    try:
+        for op in ops:
+            inputs = op.make(op.each_case()[0])
+            op.backward(*upstream(op, inputs), *inputs.values())
+        model_grads(SMALLEST, *model_case(SMALLEST, 0))
+    finally:
+        sys.setprofile(None)
+    functions = defined(K) | defined(mdlm)
+    kernels = {name for name, _ in functions if name.endswith("_kernel")}
+    backwards = {f for f in functions if "backward" in f[0] and f[0] not in kernels}
+    listed = {f"_{name}_kernel" for op in ops for name in op.kernels.split()}
+    missing = {name for name, _ in backwards - called} | kernels - listed
+    assert not missing, f"no case for {sorted(missing)}"
+    yield "backward functions", len(backwards), 0.0
+    yield "kernels", len(kernels), 0.0
+
+
+def gradients():
+    op = op_named("swiglu")
+
+    def one_element_off(*args):
+        grads = op.backward(*args)
+        grads[1][2, 3] += 1e-5 * np.abs(grads[1]).max()
+        return grads
+
+    dead = op._replace(
+        forward=lambda x, *_: (0 * x,), backward=lambda _, *inputs: [0 * x for x in inputs]
+    )
+    return [
+        *((op.name, check_op, op) for op in OPS),
+        *((f"model, band {band}", check_model, band) for band in range(3)),
+        ("model, new", check_shut_gates),
+        ("nothing unchecked", check_nothing_unchecked, OPS),
+        ("planted: one element off", caught, check_op, op._replace(backward=one_element_off)),
+        ("planted: a dead op", caught, check_op, dead),
+        ("planted: a row left out", caught, check_nothing_unchecked, OPS[:1] + OPS[2:]),
+    ]
+
+
+# ---- The mathematics -----------------------------------------------------------------------------
+
+
+class Dealt(np.random.Generator):
+    """A generator whose draws are chosen, so that a test can go through all of them."""
+
+    def __init__(self, integer=0, order=None):
+        super().__init__(np.random.PCG64(0))
+        self.integer, self.order = integer, order
+
+    def integers(self, n):
+        return self.integer % n
+
+    def permutation(self, n):
+        return np.arange(n) if self.order is None else np.array(self.order)
+
+
+def sized(**sizes):
+    return mdlm.Config(**vars(SMALLEST) | sizes)
+
+
+def check_uniform_counts():
+    for L, bands, B in itertools.product([3, 7, 12], [1, 3], [1, 2, 3, 4, 7, 16]):
+        config, seen = sized(seq_len=L, diff_blocks_num=bands), np.zeros(L + 1)
+        for band in range(bands):
+            ks = [k for k in range(1, L + 1) if (L - k) * bands // L == band]
+            for r in range(len(ks)):
+                with mock.patch("numpy.random.default_rng", return_value=Dealt(r)):
+                    counts = mdlm.mask_counts(config, band, B, seed=0, step=0)
+                assert set(counts[: B // 2 * 2].reshape(-1, 2).sum(1)) <= {ks[0] + ks[-1]}
+                np.add.at(seen, counts, 1)
+        assert seen.tolist() == [0] + [B] * L, f"L={L}, {bands} bands, B={B}: {seen}"
+    yield "every k equally often", 36, 0.0
+
+
+def check_bound_is_tight(text):
+    """Give the real objective a denoiser that knows a joint distribution, and average over every k
+    and every order of the places. The result must be -log p(text). Id 3 pads a short row."""
+    L, config = len(text), sized(vocab_size=4, seq_len=len(text), dim=4)
+    real = sum(token != 3 for token in text)
+    joint = np.random.default_rng(0).dirichlet(np.ones(3**real)).reshape((3,) * real)
+
+    def oracle(weights, config, tokens, t, mix):
+        given, states = joint, np.zeros((1, L, 4))
+        for place, token in enumerate(tokens[0, :real]):
+            if token != 3:
+                given = given * np.moveaxis(np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place)
+        for place in range(real):
+            states[0, place, :3] = np.log(np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99)
+        return states
+
+    losses = []
+    for k, order in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
+        batch = mdlm.corrupt(config, np.array([text]), np.array([k]), [Dealt(0, order)], 1, float)
+        with mock.patch("mdlm.forward", oracle):
+            losses.append(mdlm.masked_losses({"embedding": np.eye(4)}, config, batch, None).sum())
+    yield within(1e-12, f"NELBO of {text}", L * np.mean(losses), -np.log(joint[text[:real]]))
+
+
+def check_zero_logits():
+    for vocab in (258, 50_258):
+        config, counts = sized(vocab_size=vocab), np.array([1, 6, 3])
+        weights, rows = model_case(config, 0)[0], np.arange(18).reshape(3, 6)
+        weights["final_gain"][:] = 0
+        loss, _ = model_grads(config, weights, mdlm.corrupt(config, rows, counts, [0] * 3, 3, float))
+        yield within(1e-15, f"ln({vocab} - 1)", loss, math.log(vocab - 1))
+
+
+def check_nothing_to_score():
+    rows = np.full((2, 6), SMALLEST.mask_id)
+    batch = mdlm.corrupt(SMALLEST, rows, np.array([2, 5]), [0, 1], 2, float)
+    loss, grads = model_grads(SMALLEST, model_case(SMALLEST, 0)[0], batch)
+    assert loss == 0 and not any(grad.any() for grad in grads.values())
+    yield "zero loss and gradients", len(grads), 0.0
+
+
+def check_any_split():
+    """Compare the gradients themselves: Muon and AdamW would hide a wrong scale."""
+    weights, rows = model_case(SMALLEST, 1)[0], np.random.default_rng(0).integers(7, size=(7, 6))
+    counts = mdlm.mask_counts(SMALLEST, 1, 7, seed=0, step=0)
+
+    def grads(start, stop):
+        part = rows[start:stop], counts[start:stop], range(start, stop)
+        return model_grads(SMALLEST, weights, mdlm.corrupt(SMALLEST, *part, 7, float))[1]
+
+    whole, parts = grads(0, 7), [grads(0, 1), grads(1, 4), grads(4, 7)]
+    rows = [within(1e-12, name, sum(p[name] for p in parts), whole[name]) for name in whole]
+    yield "7 rows as 1 + 3 + 3", sum(row[1] for row in rows), max(row[2] for row in rows)
+
+
+def quintic_by_svd(x):
+    u, s, vt = np.linalg.svd(x / np.linalg.norm(x), full_matrices=False)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    return u * s @ vt
+
+
+def check_newton_schulz():
+    rng = np.random.default_rng(0)
+    for shape in [(8, 24), (24, 8), (1, 5)]:
+        x = rng.normal(size=(3, *shape))
+        got = optim.newton_schulz(x)
+        yield within(1e-9, f"{shape} against an SVD", got, [quintic_by_svd(m) for m in x])
+        assert (abs(np.linalg.svd(got, compute_uv=False) - 0.945) < 0.265).all()
+    for x in (np.zeros((8, 8)), rng.normal(size=(4, 9)) * 1e-20, np.ones((9, 4))):
+        assert abs(optim.newton_schulz(x[None].astype(np.float32))).max() < 1.21
+    yield "finite for zero, 1e-20, rank one", 3, 0.0
+
+
+def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
+    """Five steps beside the formulas as they are usually written. Compare how far a weight went."""
+    rng, lr, decay = np.random.default_rng(0), 0.02, 0.1
+    start = {"wide": rng.normal(size=(2, 16, 48)), "tall": rng.normal(size=(48, 16))}
+    start["twin"] = rng.normal(size=(48, 16))
+    muon, adamw = ({name: put(w) for name, w in start.items()} for _ in range(2))
+    state = optim.muon_state(muon) | optim.adamw_state(adamw)
+    history = [{n: rng.normal(size=w.shape) for n, w in start.items()} for _ in range(5)]
+    for grads in history:
+        grads = {name: put(grad) for name, grad in grads.items()}
+        optim.muon_step(muon, grads, state, lr, decay, K.matmul)
+        optim.adamw_step(adamw, grads, state, lr, decay)
+    for name, w in start.items():
+        by_muon, by_adamw, buffer, m, v = w, w, 0, 0, 0
+        for n, grad in enumerate((grads[name] for grads in history), 1):
+            buffer, m, v = 0.95 * buffer + grad, 0.9 * m + 0.1 * grad, 0.95 * v + 0.05 * grad**2
+            ahead = (grad + 0.95 * buffer).reshape(-1, *w.shape[-2:])
+            update = np.reshape([quintic_by_svd(x) for x in ahead], w.shape)
+            by_muon = by_muon * (1 - lr * decay) - lr * update * (3**0.5 if name == "wide" else 1)
+            update = m / (1 - 0.9**n) / (np.sqrt(v / (1 - 0.95**n)) + 1e-8)
+            by_adamw = by_adamw * (1 - lr * decay) - lr * update
+        yield within(bounds[0], f"Muon, {name}", get(muon[name]) - w, by_muon - w)
+        yield within(bounds[1], f"AdamW, {name}", get(adamw[name]) - w, by_adamw - w)
+
+
+def check_clip_and_schedule():
+    long, short = np.array([3.0, 4.0]), np.array([0.3, 0.4])
+    yield within(1e-15, "norms", [optim.clip(long), optim.clip(short)], [5, 0.5])
+    yield within(1e-15, "clipped", [long, short], [[0.6, 0.8], [0.3, 0.4]])
+    rates = [optim.schedule(step, 105, warmup=4) for step in (0, 3, 4, 54, 104)]
+    yield within(1e-15, "schedule", rates, [0.25, 1, 1, 0.55, 0.1])
+
+
+def check_who_takes_what():
+    muon, adamw = mdlm.hidden_matrices(SMALLEST, model_case(SMALLEST, 0)[0])
+    widths = {"q": 16, "k": 8, "v": 8, "out": 6, "gate": 5, "up": 5, "down": 6}
+    assert {name: w.shape[-1] for name, w in muon.items()} == widths
+    gains = {"final_gain", "mix_gain", "qk_gain", "mlp_gain"}
+    assert set(adamw) == {"embedding", "time1", "time2", "ada", "ada_bias"} | gains
+    yield "the embedding goes to AdamW", len(muon) + len(adamw), 0.0
+
+
+def maths():
+    return [
+        ("mask counts", check_uniform_counts),
+        ("bound, true conditionals", check_bound_is_tight, (2, 0, 1, 1)),
+        ("bound, short row", check_bound_is_tight, (2, 0, 1, 3, 3)),
+        ("zero logits", check_zero_logits),
+        ("nothing to score", check_nothing_to_score),
+        ("any split of a batch", check_any_split),
+        ("Newton-Schulz", check_newton_schulz),
+        ("optimizers", check_optimizers),
+        ("clipping and schedule", check_clip_and_schedule),
+        ("optimizer of each weight", check_who_takes_what),
+    ]
+
+
+# ---- The kernel contract -------------------------------------------------------------------------
+#
+# Results are compared with the float64 twin on the same rounded inputs. Rounding to bfloat16 moves
+# a number by up to 2^-8 of itself, and no op rounds more than four times on the way to a result.
+# The interpreter cannot do bfloat16. It runs in float32, where long sums set the bound.
+
+BFLOAT16_BOUND, FLOAT32_BOUND, GUARD = 4 * 2.0**-8, 1024 * 2.0**-24, 256
+
+
+@functools.cache
+def has_gpu():
+    return bool(find_spec("triton") and find_spec("cupy") and K.cp.cuda.is_available())
+
+
+def need(what, present):
+    if not present:
+        raise SkipTest(f"needs {what}")
+
+
+def without_a_gpu(chip, narrow, **more):
+    """Sends NumPy arrays down the GPU path of kernels.py, with `narrow` standing for bfloat16."""
+
+    def product(x, w, wide, add_to):
+        y = x.astype(np.float32) @ w.astype(np.float32)
+        if add_to is None:
+            return y.astype(np.float32 if wide else x.dtype)
+        return np.add(add_to, y, out=add_to)
+
+    stand_ins = {
+        "cp": np,
+        "ml_dtypes": SimpleNamespace(bfloat16=narrow),
+        "_on_gpu": lambda x: True,
+        "_chip": lambda: chip,
+        "_driver": lambda: None,
+        "_pointer": lambda x: SimpleNamespace(data_ptr=lambda: x.ctypes.data, dtype=x.dtype),
+        "_cublas_matmul": product,
+    }
+    return mock.patch.multiple(K, create=True, **stand_ins | more)
+
+
+@functools.cache
+def start_interpreter():
+    """Triton's interpreter expects PyTorch's tensors, and a NumPy before 2.4."""
+    from triton.runtime import interpreter
+
+    assert isinstance(K._embed_kernel, interpreter.InterpretedFunction), "set TRITON_INTERPRET=1"
+    interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *args: None
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_index_too
+
+
+class Device:
+    """Runs kernels with every array between two guard bands, and every output full of NaN."""
+
+    def __init__(self, chip=90):
+        need("Triton", find_spec("triton"))
+        self.xp, self.narrow = (K.cp, ml_dtypes.bfloat16) if has_gpu() else (np, np.float32)
+        self.bound = BFLOAT16_BOUND if has_gpu() else FLOAT32_BOUND
+        self.chip, self.guards, self.launched = chip, [], set()
+
+    def empty(self, shape, dtype):
+        memory = self.xp.empty(math.prod(shape) + 2 * GUARD, dtype)
+        memory.view(np.uint8).fill(255)  # NaN in any float type
+        self.guards += [memory[:GUARD], memory[-GUARD:]]
+        return memory[GUARD:-GUARD].reshape(shape)
+
+    def round(self, name, x):
+        """x in the type that it has on the device."""
+        return x.astype(np.float32 if name in WIDE or x.ndim < 2 else self.narrow)
+
+    def put(self, name, x):
+        if not isinstance(x, np.ndarray):
+            return x
+        x = self.round(name, x) if is_float(x) else x
+        array = self.empty(x.shape, x.dtype)
+        array[...] = self.xp.asarray(x)
+        return array
+
+    def get(self, x):
+        return (x.get() if has_gpu() else x).astype(np.float64)
+
+    @contextlib.contextmanager
+    def running(self):
+        def launch(kernel, *args, real=K._launch, **options):
+            self.launched.add(kernel.__name__)
+            real(kernel, *args, **options)
+
+        with contextlib.ExitStack() as stack:
+            if not has_gpu():
+                start_interpreter()
+                stack.enter_context(without_a_gpu(self.chip, self.narrow))
+                stack.enter_context(np.errstate(all="ignore"))
+            elif self.chip != 90:  # the tiles of the other chips, on this one
+                stack.enter_context(mock.patch.object(K, "_tile", other_tiles))
+            stack.enter_context(mock.patch.multiple(K, _empty=self.empty, _launch=launch))
+            yield
+        intact = all(self.get(guard.view(np.uint8)).min() == 255 for guard in self.guards)
+        self.guards.clear()
+        assert intact, "a kernel wrote outside its array"
+
+    def case(self, op, case):
+        """Inputs and upstream gradients in float64, at values that the device can hold."""
+        inputs = op.make(case)
+        args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
+        return {n: self.round(n, x).astype(float) if is_float(x) else x for n, x in args.items()}
+
+    def run(self, op, args, change=lambda name, x: x, get=None):
+        with self.running():
+            results = both_ways(op, {n: change(n, self.put(n, x)) for n, x in args.items()})
+            return {name: (get or self.get)(y) for name, y in results.items()}
+
+
+def other_tiles(kernel, head_dim=0, tile=K._tile):
+    return tile(kernel, 128)
+
+
+def both_ways(op, args):
+    """The op's outputs and gradients, by name."""
+    inputs = {name: x for name, x in args.items() if not name.startswith("dout")}
+    outputs = {f"out{i}": y for i, y in enumerate(op.forward(*inputs.values()))}
+    grads = zip(variables(inputs), op.backward(*args.values()), strict=True)
+    return outputs | {f"d{name}": grad for name, grad in grads}
+
+
+def agree(bound, name, got, want):
+    rows = [within(bound, f"{key} at {name}", got[key], want[key]) for key in want]
+    return name, sum(row[1] for row in rows), max(row[2] for row in rows)
+
+
+def gate_non_finite(op):
+    """A NaN in any input spoils exactly the results that it spoils in the twin."""
+    device = Device()
+    args = device.case(op, op.each_case()[-1])
+    for name in variables(args):
+        spoilt = args | {name: args[name].copy()}
+        spoilt[name].flat[-2] = np.nan
+        got, want = device.run(op, spoilt), both_ways(op, spoilt)
+        for key in want:
+            same = np.array_equal(np.isfinite(got[key]), np.isfinite(want[key]))
+            assert same, f"a NaN in {name} spoils other parts of {key}"
+        assert any(np.isnan(y).any() for y in got.values()), f"a NaN in {name} vanished"
+    yield "a NaN in each input", len(variables(args)), 0.0
+
+
+def gate_repeat(op):
+    """Also on the long case, where a GPU has many programs that could race."""
+    device = Device()
+    runs = [(device.case(op, op.each_case()[-1]), lambda name, x: x)]
+    if has_gpu():
+        runs.append((device.case(op, op.long[0]), repeater(op, op.long, 64)))
+    for args, change in runs:
+        first, second = device.run(op, args, change), device.run(op, args, change)
+        assert all(first[key].tobytes() == second[key].tobytes() for key in first), "bits differ"
+    yield "the same bits twice", sum(y.size for y in first.values()), 0.0
+
+
+def gate_shapes(op, chip=90):
+    device = Device(chip)
+    for case in op.each_case()[1:]:
+        args = device.case(op, case)
+        want = both_ways(op, args)
+        yield agree(device.bound, case, device.run(op, args), want)
+    assert device.launched == {f"_{name}_kernel" for name in op.kernels.split()}, device.launched
+
+    def every_other(axis, target, name, x):
+        if name != target:
+            return x
+        return x.repeat(2, axis)[(slice(None),) * (axis % x.ndim) + (slice(0, None, 2),)]
+
+    for name, axis in itertools.product(variables(args) * (chip == 90), (0, -1)):
+        with contextlib.suppress(ValueError):  # to refuse is right too
+            got = device.run(op, args, functools.partial(every_other, axis, name))
+            agree(device.bound, f"strided {name}", got, want)
+
+
+def repeater(op, spec, times):
+    """Repeats a case along the axes in `spec`, and its upstream gradients with it."""
+    axes, inputs = dict(spec[1]), op.make(spec[0])
+    twice = [np.concatenate([x, x], axes[n]) if n in axes else x for n, x in inputs.items()]
+    for i, (y, y2) in enumerate(zip(op.forward(*inputs.values()), op.forward(*twice), strict=True)):
+        axes[f"dout{i}"] = int(np.argmax(np.subtract(y2.shape, y.shape)))
+
+    def repeat(name, x):
+        if name not in axes:
+            return x
+        return np.tile(x, [times if axis == axes[name] else 1 for axis in range(x.ndim)])
+
+    return repeat
+
+
+def gate_sums(op, spec, times):
+    """A small case repeated n times has a known answer at any size: a result for each row repeats,
+    and a sum over rows grows n-fold. Equal terms are also the worst for rounding: they never
+    cancel. The rows of the head's table that are nobody's target get the smallest gradients."""
+    need("a GPU", has_gpu())
+    device = Device()
+    args = device.case(op, spec[0])
+    small = both_ways(op, args)
+    for n in times:
+        results, got, want = device.run(op, args, repeater(op, spec, n), lambda y: y), {}, {}
+        for key, y in small.items():
+            result = results.pop(key)
+            last = tuple(slice(-size, None) for size in y.shape)
+            got[key], want[key] = device.get(result[last]), y * (n if result.size == y.size else 1)
+        if "targets" in args:
+            unused = np.setdiff1d(np.arange(len(args["table"])), args["targets"])
+            got["unused"], want["unused"] = got["dtable"][unused], want["dtable"][unused]
+        yield agree(device.bound, f"{n} x ({spec[0]})", got, want)
+
+
+def gate_huge(ops):
+    """One at a time, since each takes tens of gigabytes."""
+    need("a GPU of 60 GB", has_gpu() and K.cp.cuda.Device().mem_info[1] > 60e9)
+    for op in ops:
+        for _, *figures in gate_sums(op, op.huge, [2**31 // op.huge[2] + 2]):
+            yield op.name, *figures
+        K.cp.get_default_memory_pool().free_all_blocks()
+
+
+def check_model_kernels(band, config=None):
+    """Two layers chain some twenty ops, so the bound is that of four."""
+    device = Device()
+    config = config or mdlm.Config(258, 70, 72, 4, 2, 32, 136, 3, 2)
+    weights, batch = model_case(config, band)
+    loss, want = model_grads(config, weights, batch)
+
+    def put(x):
+        return device.xp.asarray(x.astype(np.float32) if is_float(x) else x)
+
+    with device.running():
+        on_device = {name: put(w) for name, w in weights.items()}, mdlm.Batch(*map(put, batch))
+        got_loss, got = model_grads(config, *on_device)
+    yield within(device.bound / 4, "loss", device.get(got_loss), loss)
+    for name in want:
+        yield within(4 * device.bound, name, device.get(got[name]), want[name])
+
+
+def check_optimizers_on_gpu():
+    need("a GPU", has_gpu())
+    put = functools.partial(K.cp.asarray, dtype=np.float32)
+    yield from check_optimizers(put, K.cp.asnumpy, (BFLOAT16_BOUND, FLOAT32_BOUND))
+    for x in (np.zeros((8, 8)), np.eye(8, 16) * 1e-20, np.ones((16, 8))):
+        assert abs(optim.newton_schulz(put(x[None]), K.matmul).get()).max() < 1.21
+
+
+def planted_faults():
+    """Wrong ops for the gates: the embedding, with one fault each."""
+    op, calls = op_named("embed"), itertools.count()
+
+    def plant(forward=op.forward, backward=op.backward):
+        return op._replace(forward=forward, backward=backward)
+
+    def on_kernels(fault, right):
+        return lambda *args: (fault if K._on_gpu(args[0]) else right)(*args)
+
+    def forward(fault):
+        return plant(forward=on_kernels(lambda *args: (fault(*args),), op.forward))
+
+    def launch(extra_rows, table, ids):
+        (V, D), y = table.shape, K._empty((len(ids), table.shape[1]), table.dtype)
+        rows = len(ids) + extra_rows
+        K._launch(K._embed_kernel, [rows], table, ids, y, rows, V, D, 1, K._row_tile(D)[1])
+        return y
+
+    def one_hot(table, ids):
+        return K.matmul((ids[:, None] == K.cp.arange(len(table))).astype(table.dtype), table)
+
+    def dense(x):
+        return x if x.flags.c_contiguous else x.base.ravel()[: x.size].reshape(x.shape)
+
+    def narrow_sums(dy, table, ids):
+        total = K.cp.zeros_like(table)
+        for rows in K._chunks(len(ids), 64):
+            total += op.backward(dy[rows], table, ids[rows])[0].astype(total.dtype)
+        return (total,)
+
+    def narrow_offsets(table, ids):
+        return K.embed(table, np.where(K.cp.arange(len(ids)) * table.shape[1] < 2**31, ids, -1))
+
+    return [
+        ("a NaN leaks", gate_non_finite, forward(one_hot)),
+        ("a NaN is lost", gate_non_finite, forward(lambda t, i: K.embed(np.where(t == t, t, 0), i))),
+        ("a write past the end", gate_non_finite, forward(functools.partial(launch, 1))),
+        ("a row unwritten", gate_non_finite, forward(functools.partial(launch, -1))),
+        ("runs differ", gate_repeat, forward(lambda *a: K.embed(*a) * (1 + next(calls) / 64))),
+        ("odd sizes", gate_shapes, forward(lambda table, ids: launch(-(len(ids) % 2), table, ids))),
+        ("strides ignored", gate_shapes, forward(lambda table, ids: K.embed(dense(table), ids))),
+        ("bfloat16 sums", gate_sums, plant(backward=on_kernels(narrow_sums, op.backward)), op.long, [1024]),
+        ("32-bit offsets", gate_huge, [forward(narrow_offsets)]),
+    ]
+
+
+def contract():
+    tiled = [op for op in OPS if set(op.kernels.split()) & {"swiglu", "attention", "exp_logits"}]
+    *planted, offsets = planted_faults()
+
+    def huge():
+        yield from gate_huge(OPS)
+        yield from caught(*offsets[1:])
+
+    return [
+        ("4 sums, past 2^31", huge),
+        *((f"1 non-finite, {op.name}", gate_non_finite, op) for op in OPS),
+        *((f"2 repeat, {op.name}", gate_repeat, op) for op in OPS),
+        *((f"3 shapes, {op.name}", gate_shapes, op) for op in OPS),
+        *((f"3 small tiles, {op.name}", gate_shapes, op, 120) for op in tiled),
+        *((f"4 sums, {op.name}", gate_sums, op, op.long, [1, 32, 1024]) for op in OPS),
+        *((f"model on kernels, band {band}", check_model_kernels, band) for band in range(3)),
+        ("optimizers on the GPU", check_optimizers_on_gpu),
+        *((f"planted: {name}", caught, *check) for name, *check in planted),
+    ]
+
+
+# ---- The last gate: limits -----------------------------------------------------------------------
+
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+MATRIX_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
+SHIPPED = {  # the widths of `base`, and the largest head
+    "embed": ["N=64 V=64 D=512"],
+    "adaln_norm": ["B=2 L=64 D=512"],
+    "swiglu": ["N=64 D=512 F=1408"],
+    "qk_norm_rope": ["B=2 L=64 H=8 G=8 E=64"],
+    "attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"],
+    "chunked_linear_loss": ["N=16 V=49151 D=512 chunk=16"],
+}
+
+
+def gate_limits(chip, ops):
+    need("Triton", find_spec("triton"))
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: chip,  # Triton keeps kernels by device: one for each chip
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", chip, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    shared = {}
+
+    def compile_only(kernel, grid, *args, **options):
+        args = [K._pointer(x) if isinstance(x, np.ndarray) else x for x in args]
+        binary, name = kernel.run(*args, grid=grid, warmup=True, **options), kernel.__name__
+        shared[name] = max(shared.get(name, 0), binary.metadata.shared)
+        assert f".target sm_{chip}" in binary.asm["ptx"], f"{name} is for another chip"
+        assert shared[name] <= SHARED_MEMORY[chip], f"{name} needs {shared[name]} bytes"
+        wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
+        assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
+
+    for op in ops:
+        for case in SHIPPED.get(op.name, []):
+            device = SimpleNamespace(narrow=ml_dtypes.bfloat16)
+            inputs = op.make(case)
+            args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
+            args = {n: Device.round(device, n, x) if is_float(x) else x for n, x in args.items()}
+            with without_a_gpu(chip, device.narrow, _launch=compile_only), np.errstate(all="ignore"):
+                both_ways(op, args)
+    assert set(shared) == {f"_{name}_kernel" for op in ops for name in op.kernels.split()}
+    name = max(shared, key=shared.get)
+    yield f"most: {shared[name]:,} bytes, {name}", len(shared), 0.0
+
+
+def with_tiles(tile, chip):
+    with mock.patch.dict(K._TILES, swiglu=[tile, tile]):
+        yield from gate_limits(chip, [op_named("swiglu")])
+
+
+def limits():
+    return [
+        *((f"5 limits, sm_{chip}", gate_limits, chip, OPS) for chip in SHARED_MEMORY),
+        ("planted: a tile too large", caught, with_tiles, (128, 128, 8, 4), 120),
+        ("planted: too few warps", caught, with_tiles, (64, 32, 2, 2), 90),
+    ]
+
+
+# ---- Running it all ------------------------------------------------------------------------------
+
+PARTS = {part.__name__: part for part in (gradients, maths, contract, limits)}
+
+
+def attempt(part, index):
+    name, check, *args = PARTS[part]()[index]
+    try:
+        rows = list(check(*args))
+    except SkipTest as reason:
+        return "skipped", f"{name:36}skipped: {reason}"
+    except Exception:  # reported and counted, so that one failure does not hide the others
+        return "failed", f"{name:36}FAILED\n{traceback.format_exc()}"
+    lines = [f"{name:36}{what:54}{count or '':>9}{error:10.1e}" for what, count, error in rows]
+    return "passed", "\n".join(line.replace("   0.0e+00", "") for line in lines)
+
+
+def run(part):
+    """In fresh processes, since Triton chooses between compiler and interpreter on import."""
+    interpret = str(int(part == "contract" and not has_gpu()))
+    print(f"\n{part:36}{'input':54}{'elements':>9}{'error':>10}")
+    workers, outcomes = min(os.cpu_count(), 12), []
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET=interpret, OPENBLAS_NUM_THREADS="1"),
+        ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
+    ):
+        for outcome, text in pool.map(attempt, itertools.repeat(part), range(len(PARTS[part]()))):
+            print(text, flush=True)
+            outcomes.append(outcome)
+    return outcomes
+
+
+def assert_passes(part):
+    outcomes = run(part)
+    assert "failed" not in outcomes
+    need("Triton", "passed" in outcomes)
+
+
+def test_gradients():
+    assert_passes("gradients")
+
+
+def test_maths():
+    assert_passes("maths")
+
+
+def test_contract():
+    assert_passes("contract")
+
+
+def test_limits():
+    assert_passes("limits")
+
+
+if __name__ == "__main__":
+    if not set(sys.argv[1:]) <= set(PARTS):
+        print(f"usage: python test_gradcheck.py [{' '.join(PARTS)}]", file=sys.stderr)
+        sys.exit(2)
+    outcomes = [outcome for part in sys.argv[1:] or PARTS for outcome in run(part)]
+    print("\n" + ", ".join(f"{outcomes.count(o)} {o}" for o in ("passed", "failed", "skipped")))
+    sys.exit("failed" in outcomes)
