@@ -6,7 +6,7 @@ bfloat16 with float32 sums. The type of the arrays picks the path: NumPy or CuPy
     import numpy as np, kernels
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 100, 4, 64))
     out, lse = kernels.attention(q, k, v)
-    dqkv = kernels.attention_backward(np.ones_like(out), q, k, v, out, lse)
+    dq, dk, dv = kernels.attention_backward(np.ones_like(out), q, k, v, out, lse)
 
 Every op reads in the same order: the twin, the twin's backward, the kernels, and the functions
 that launch them. A backward takes dy, the gradient of the loss with respect to the op's output y,
@@ -86,6 +86,12 @@ def _flat(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
+def _store(out: Array | None, x: Array) -> Array:
+    if out is not None:
+        out[...] = x
+    return x if out is None else out
+
+
 def _cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -138,23 +144,26 @@ def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
 # addresses. Offsets are int64 in every kernel, since an array can pass 2^31 elements.
 @_jit
 def _embed_kernel(
-    table: _Pointer, ids: _Pointer, y: _Pointer,
+    table: _Pointer, table_stride: int, y: _Pointer, y_stride: int, ids: _Pointer,
     N: int, V: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
     col = tl.arange(0, COLS)[None, :]  # (1, COLS)
     source = tl.load(ids + row, mask=row < N, other=-1).to(tl.int64)
-    tile = tl.load(table + source * D + col, (source >= 0) & (source < V) & (col < D), other=0.0)
-    tl.store(y + row * D + col, tile, (row < N) & (col < D))
+    inside = (source >= 0) & (source < V) & (col < D)
+    tile = tl.load(table + source * table_stride + col, inside, other=0.0)
+    tl.store(y + row * y_stride + col, tile, (row < N) & (col < D))
 
 
-def embed(table: Array, ids: Array) -> Array:
+def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
+    """`out` (N, D) takes the result. It and the table may be columns of wider arrays."""
     if not _on_gpu(table):
-        return embed_numpy(table, ids)
-    V, D = table.shape
-    y = _empty((*ids.shape, D), table.dtype)
+        return _store(out, embed_numpy(table, ids))
+    y = _empty((*ids.shape, table.shape[1]), table.dtype) if out is None else out
+    V, D, N = _sizes("VD ND N", table, _flat(y), ids.ravel())
     rows, cols = _row_tile(D)
-    _launch(_embed_kernel, [_cdiv(ids.size, rows)], table, ids, y, ids.size, V, D, rows, cols)
+    arrays = *_strided(table), *_strided(_flat(y)), ids
+    _launch(_embed_kernel, [_cdiv(N, rows)], *arrays, N, V, D, rows, cols)
     return y
 
 
@@ -166,14 +175,14 @@ def _sum_rows(
     x: _Pointer, order: _Pointer, start: int, stop: int,
     D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> _Tile:  # fmt: skip
-    """x[order[start:stop]].sum(0), or x[start:stop].sum(0) if there is no order."""
+    """Adds up x[order[start:stop]], or x[start:stop] if there is no order, into ROWS rows."""
     col = tl.arange(0, COLS)[None, :]
     total = tl.zeros((ROWS, COLS), tl.float32)
     for first in range(start, stop, ROWS):
         at = first + tl.arange(0, ROWS)[:, None]
         row = at if order is None else tl.load(order + at, at < stop, other=0)
         total += tl.load(x + row.to(tl.int64) * D + col, (at < stop) & (col < D), other=0.0)
-    return tl.sum(total, 0)
+    return total
 
 
 @_jit
@@ -183,7 +192,7 @@ def _embed_pieces_kernel(
 ) -> None:  # fmt: skip
     piece, col = tl.program_id(0), tl.arange(0, COLS)
     total = _sum_rows(dy, order, piece * PIECE, tl.minimum(piece * PIECE + PIECE, N), D, ROWS, COLS)
-    tl.store(pieces + piece.to(tl.int64) * D + col, total, col < D)
+    tl.store(pieces + piece.to(tl.int64) * D + col, tl.sum(total, 0), col < D)
 
 
 @_jit
@@ -191,14 +200,14 @@ def _embed_backward_kernel(
     dy: _Pointer, order: _Pointer, pieces: _Pointer, runs: _Pointer, dtable: _Pointer,
     PIECE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, col = tl.program_id(0), tl.arange(0, COLS)
+    token, col = tl.num_programs(0) - 1 - tl.program_id(0), tl.arange(0, COLS)  # the mask first
     start, stop = tl.load(runs + token), tl.load(runs + token + 1)
     first, last = tl.cdiv(start, PIECE), stop // PIECE  # the pieces that lie wholly in this run
     total = _sum_rows(dy, order, start, tl.minimum(first * PIECE, stop), D, ROWS, COLS)
     if first <= last:
         total += _sum_rows(pieces, None, first, last, D, ROWS, COLS)
         total += _sum_rows(dy, order, last * PIECE, stop, D, ROWS, COLS)
-    tl.store(dtable + token.to(tl.int64) * D + col, total, col < D)
+    tl.store(dtable + token.to(tl.int64) * D + col, tl.sum(total, 0), col < D)
 
 
 def embed_backward(dy: Array, ids: Array, order: Array, vocab: int) -> Array:
@@ -208,7 +217,7 @@ def embed_backward(dy: Array, ids: Array, order: Array, vocab: int) -> Array:
     (N, D), piece = _sizes("ND N N", _flat(dy), ids.ravel(), order), 128
     runs = cp.searchsorted(ids.ravel()[order], cp.arange(vocab + 1, dtype=ids.dtype))
     pieces, dtable = _empty((_cdiv(N, piece), D), np.float32), _empty((vocab, D), np.float32)
-    tile = (piece, D, *_row_tile(D))
+    tile = (piece, D, *_row_tile(D, 2048))
     _launch(_embed_pieces_kernel, [len(pieces)], dy, order, pieces, N, *tile)
     _launch(_embed_backward_kernel, [vocab], dy, order, pieces, runs, dtable, *tile)
     return dtable
@@ -301,7 +310,7 @@ def _adaln_norm_backward_kernel(
     scale = _load(scales + seq * D + col, col < D)
     dgate = tl.zeros((ROWS, COLS), tl.float32)
     dfactor, dshift = dgate, dgate
-    for first in range(0, SPAN, ROWS):
+    for first in tl.range(0, SPAN, ROWS):
         token = span * SPAN + first + tl.arange(0, ROWS)[:, None]
         at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
         x, y = _load(x_out + at, inside), _load(branch + at, inside)
@@ -325,12 +334,13 @@ def adaln_norm_backward(
 ) -> tuple[Array, ...]:
     """Returns the gradients of x, branch, gate, gain, scale and shift."""
     inputs = dx, dh, x, branch, gate, gain, scale
-    (B, L, D), span = _sizes("BLD BLD BLD BLD BD D BD", *inputs), 64
+    B, L, D = _sizes("BLD BLD BLD BLD BD D BD", *inputs)
     if not _on_gpu(x):
         return adaln_norm_backward_numpy(*inputs)
     dx, dbranch = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
+    span = 64 if B * L > 32_768 else 16  # long spans store fewer parts; short ones fill the chip
     parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
-    tile = span, *_row_tile(max(D, 32), 2048)
+    tile = span, *_row_tile(max(D, 64), 1024)
     _launch(_adaln_norm_backward_kernel, [len(parts), B], *inputs, dx, dbranch, parts, L, D, *tile)
     dgate, dgain, dscale, dshift = _sum_parts(parts)
     return dx, dbranch, dgate, _sum_parts(dgain), dscale, dshift
@@ -376,21 +386,20 @@ def swiglu_backward_numpy(
 # Kernels that multiply matrices take `_Tiled` arrays: the chip's copy engine fetches a tile by its
 # corner, pads it with zeros past an edge, and works ahead of the arithmetic. The best tile depends
 # on the chip. A table, unlike a search at run time, makes every run sum in the same order.
-_TILES = {  # rows, columns, warps of 32 threads, and stages: how many tiles are fetched ahead
-    #                       H100              any chip with 99 KiB of shared memory
-    "swiglu":              [(128, 64, 4, 3),  (128, 64, 4, 2)],
-    "swiglu_backward":     [(128, 64, 4, 3),  (128, 64, 4, 2)],
-    "attention":           [(128, 64, 4, 3),  (64, 64, 4, 2)],
-    "attention_dq":        [(128, 64, 8, 3),  (64, 32, 4, 2)],
-    "attention_dkv":       [(64, 128, 4, 2),  (64, 32, 4, 2)],
-    "logits":              [(128, 128, 4, 3), (128, 128, 4, 2)],
+_TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, tiles fetched ahead
+    #                    H100                  any chip with 99 KiB of shared memory
+    "swiglu":           [(128, 64, 32, 4, 4),  (128, 64, 32, 4, 3)],
+    "swiglu_backward":  [(64, 64, 64, 4, 3),   (64, 64, 64, 4, 3)],
+    "attention":        [(128, 0, 64, 4, 3),   (64, 0, 64, 4, 2)],  # a tile is one head wide
+    "attention_dq":     [(128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
+    "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 32, 4, 3)],
+    "logits":           [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
 }  # fmt: skip
-_DEPTH = 64  # a product advances along its summed index by this much
 
 
-def _tile(kernel: str, head_dim: int = 0) -> tuple[int, int, dict[str, int]]:
-    rows, cols, warps, stages = _TILES[kernel][0 if _chip() == 90 and head_dim <= 64 else 1]
-    return rows, cols, {"num_warps": warps, "num_stages": stages}
+def _tile(kernel: str, head_dim: int = 0) -> tuple[int, int, int, dict[str, int]]:
+    rows, cols, step, warps, stages = _TILES[kernel][0 if _chip() == 90 and head_dim <= 64 else 1]
+    return rows, cols, step, {"num_warps": warps, "num_stages": stages}
 
 
 # The activation is applied to the products' tiles before they leave the chip. And `up` is never
@@ -417,9 +426,9 @@ def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Arra
     if not _on_gpu(x):
         return swiglu_numpy(x, w_gate_up, w_down)
     gate, act = _empty((N, F), x.dtype), _empty((N, F), x.dtype)
-    rows, cols, options = _tile("swiglu")
-    weights = _tiled(_DEPTH, cols, w_gate_up[:, :F], w_gate_up[:, F:])
-    arrays = *_tiled(rows, _DEPTH, x), *weights, *_tiled(rows, cols, gate, act)
+    rows, cols, step, options = _tile("swiglu")
+    weights = _tiled(step, cols, w_gate_up[:, :F], w_gate_up[:, F:])
+    arrays = *_tiled(rows, step, x), *weights, *_tiled(rows, cols, gate, act)
     _launch(_swiglu_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
     return matmul(act, w_down), (gate, act)
 
@@ -453,9 +462,9 @@ def swiglu_backward(
     if not _on_gpu(x):
         return swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
     (gate, act), dgate_up = saved, _empty((N, 2 * F), x.dtype)
-    rows, cols, options = _tile("swiglu_backward")
+    rows, cols, step, options = _tile("swiglu_backward")
     results = _tiled(rows, cols, gate, act, dgate_up[:, :F], dgate_up[:, F:])
-    arrays = *_tiled(rows, _DEPTH, dy), *_tiled(cols, _DEPTH, w_down), *results
+    arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), *results
     _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
     return *matmul_backward(dgate_up, x, w_gate_up), matmul(act.T, dy, wide=True)
 
@@ -610,16 +619,16 @@ def attention_numpy(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
 
 def attention_backward_numpy(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array
-) -> Array:
+) -> tuple[Array, ...]:
     """Two products, with a softmax between them. Raising one score takes probability from the
     whole row, so dscore = p * (dp - sum(p * dp)). That sum, delta, is also dout . out."""
-    (B, L, H, E), G = q.shape, k.shape[2]
+    (B, keys, G, E), H = k.shape, q.shape[2]
     dout, q, k, v, out = _by_head(H, dout, q, k, v, out)
-    p = np.exp(q @ k.mT / math.sqrt(E) - lse[..., None])  # (B, H, L, L)
+    p = np.exp(q @ k.mT / math.sqrt(E) - lse[..., None])  # (B, H, L, keys)
     delta = (dout * out).sum(-1, keepdims=True)
     dscores = p * (dout @ v.mT - delta) / math.sqrt(E)
-    dk, dv = (d.reshape(B, G, H // G, L, E).sum(2) for d in (dscores.mT @ q, p.mT @ dout))
-    return np.concatenate([dscores @ k, dk, dv], axis=1).swapaxes(1, 2)
+    dk, dv = (d.reshape(B, G, H // G, keys, E).sum(2) for d in (dscores.mT @ q, p.mT @ dout))
+    return tuple(d.swapaxes(1, 2) for d in (dscores @ k, dk, dv))
 
 
 # FlashAttention: the L x L scores never reach memory. A program holds a tile of queries, walks
@@ -668,7 +677,7 @@ def _walk_keys(
 
 @_jit
 def _attention_kernel(
-    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, lses: _Pointer, L: int, keys: int,
+    qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, L: int, keys: int,
     SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
@@ -700,32 +709,33 @@ def attention(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
     if not _on_gpu(q):
         return attention_numpy(q, k, v)
     out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
-    rows, cols, options = _tile("attention", E)
-    arrays = *_tiled_heads(rows, q), *_tiled_heads(cols, k, v), *_tiled_heads(rows, out), lse
+    rows, _, step, options = _tile("attention", E)
+    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse
     grid = [_cdiv(L, rows), H, B]
-    _launch(_attention_kernel, grid, *arrays, L, keys, *constants, keys % cols > 0, **options)
+    _launch(_attention_kernel, grid, *arrays, L, keys, *constants, keys % step > 0, **options)
     return out, lse
 
 
 # dq sums over keys, and dk and dv sum over queries. So there are two kernels, each holding the side
-# that it sums into and walking over the other. Both recompute p.
+# that it sums into and walking over the other. Both recompute p. The first leaves the second each
+# query's lse and delta in `notes`, (B, H, 2, L).
 @_jit
 def _attention_dq_kernel(
-    qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled,
-    lses: _Pointer, deltas: _Pointer, L: int,
-    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
-    LOG2_E: tl.constexpr = _LOG2_E,
+    qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
+    lses: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    RAGGED: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
     q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
     row = query + tl.arange(0, qs.block_shape[2])
-    at = (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row
+    lse = _load(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, row < L) * LOG2_E
     delta = tl.sum(dout.to(tl.float32) * _get(outs, seq, head, query).to(tl.float32), 1)
-    tl.store(deltas + at, delta, row < L)  # for the next kernel
-    lse, dq = _load(lses + at, row < L), tl.zeros(q.shape, tl.float32)
-    for key in range(0, L, ks.block_shape[2]):
+    notes.store([seq, head, 0, query], lse.reshape(notes.block_shape))
+    notes.store([seq, head, 1, query], delta.reshape(notes.block_shape))
+    dq = tl.zeros(q.shape, tl.float32)
+    for key in range(0, keys, ks.block_shape[2]):
         k, v = _get(ks, seq, head // SHARING, key), _get(vs, seq, head // SHARING, key)
-        p = tl.exp2(_scores(q, k, key, L, RAGGED) * (SCALE * LOG2_E) - lse[:, None])
+        p = tl.exp2(_scores(q, k, key, keys, RAGGED) * (SCALE * LOG2_E) - lse[:, None])
         dscores = p * (tl.dot(dout, v.T) - delta[:, None])
         dq = tl.dot(dscores.to(k.dtype), k, dq)
     _put(dqs, seq, head, query, dq * SCALE)
@@ -733,44 +743,46 @@ def _attention_dq_kernel(
 
 @_jit
 def _attention_dkv_kernel(
-    ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled,
-    lses: _Pointer, deltas: _Pointer, L: int,
-    SHARING: tl.constexpr, SCALE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+    ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
+    L: int, SHARING: tl.constexpr, SCALE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     key, group, seq = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
     k, v = _get(ks, seq, group, key), _get(vs, seq, group, key)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     for member in range(SHARING):
         head = group * SHARING + member
-        first = (seq.to(tl.int64) * tl.num_programs(1) * SHARING + head) * L
         for query in range(0, L, qs.block_shape[2]):  # padding has q = dout = 0, and adds nothing
             q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
-            row = query + tl.arange(0, qs.block_shape[2])
-            lse, delta = _load(lses + first + row, row < L), _load(deltas + first + row, row < L)
-            p = tl.exp2(tl.dot(k, q.T) * (SCALE * LOG2_E) - lse[None, :])  # (keys, queries)
-            dscores = p * (tl.dot(v, dout.T) - delta[None, :])
+            scores = tl.dot(k, q.T) * (SCALE * LOG2_E)  # (keys, queries)
+            p = tl.exp2(scores - notes.load([seq, head, 0, query]).reshape(1, q.shape[0]))
+            dp = tl.dot(v, dout.T)  # each note is loaded late, which frees registers
+            dscores = p * (dp - notes.load([seq, head, 1, query]).reshape(1, q.shape[0]))
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot(dscores.to(k.dtype), q, dk)
     _put(dks, seq, group, key, dk * SCALE)
     _put(dvs, seq, group, key, dv)
 
 
-def attention_backward(dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array) -> Array:
-    """Returns the gradients of q, k and v side by side, (B, L, H + 2G, E): see `split_heads`."""
-    B, L, H, E, G = _sizes("BLHE BLHE BLGE BLGE BLHE BHL", dout, q, k, v, out, lse)
-    constants = L, _sharing(H, G), E**-0.5
+def attention_backward(
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, into: Any = None
+) -> tuple[Array, ...]:
+    """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
+    dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
+    B, L, H, E, keys, G = _sizes("BLHE " * 4 + "BKGE " * 4 + "BHL", dout, q, out, dq, k, v, dk, dv, lse)
+    constants = _sharing(H, G), E**-0.5
     if not _on_gpu(q):
-        return attention_backward_numpy(dout, q, k, v, out, lse)
-    dqkv = _empty((B, L, H + 2 * G, E), q.dtype)
-    (dq, dk, dv), per_query = split_heads(dqkv, H), (lse * _LOG2_E, _empty(lse.shape, np.float32))
-    rows, cols, options = _tile("attention_dq", E)
-    arrays = *_tiled_heads(rows, q, dout, out, dq), *_tiled_heads(cols, k, v), *per_query
-    grid = [_cdiv(L, rows), H, B]
-    _launch(_attention_dq_kernel, grid, *arrays, *constants, L % cols > 0, **options)
-    rows, cols, options = _tile("attention_dkv", E)
-    arrays = *_tiled_heads(rows, k, v, dk, dv), *_tiled_heads(cols, q, dout), *per_query
-    _launch(_attention_dkv_kernel, [_cdiv(L, rows), G, B], *arrays, *constants, **options)
-    return dqkv
+        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse)
+        return dq, dk, dv
+    notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
+    rows, _, step, options = _tile("attention_dq", E)
+    own, walked = _tiled_heads(rows, q, dout, out, dq), _tiled_heads(step, k, v)
+    args = *own, *walked, *_tiled(1, rows, notes), lse, L, keys, *constants, keys % step > 0
+    _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *args, **options)
+    rows, _, step, options = _tile("attention_dkv", E)
+    own, walked = _tiled_heads(rows, k, v, dk, dv), _tiled_heads(step, q, dout)
+    args = *own, *walked, *_tiled(1, step, notes), L, *constants
+    _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, B], *args, **options)
+    return dq, dk, dv
 
 
 # ---- The head: loss[n] = -log softmax(x[n] @ table.T)[targets[n]] --------------------------------
@@ -848,11 +860,11 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
         logits, ones = x @ table.T, np.ones(N, x.dtype)
         error = cross_entropy_backward_numpy(ones, logits, targets)
         return cross_entropy_numpy(logits, targets), error, ones
-    rows, width, options = _tile("logits")
+    rows, width, step, options = _tile("logits")
     tiles = _cdiv(V, width)
     error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # padded with zeros: cuBLAS likes round sizes
     parts = _empty((tiles, N), np.float32), _empty((tiles, N), np.float32)
-    arrays = *_tiled(rows, _DEPTH, x), *_tiled(width, _DEPTH, table), *_tiled(rows, width, error)
+    arrays = *_tiled(rows, step, x), *_tiled(width, step, table), *_tiled(rows, width, error)
     _launch(_exp_logits_kernel, [_cdiv(N, rows), tiles], *arrays, *parts, N, V, D, **options)
     loss, inv_total = _empty((N,), np.float32), _empty((N,), np.float32)
     rows, cols = _row_tile(max(D, tiles, 128))
@@ -906,6 +918,13 @@ def _pointer(x: Array) -> Any:
     return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
 
 
+def _strided(x: Array) -> tuple[Any, int]:
+    """A matrix as a pointer, and the distance from one row to the next."""
+    if x.strides[1] != x.itemsize and x.shape[1] > 1:
+        raise ValueError(f"rows must be dense, and the strides are {x.strides}")
+    return _pointer(x), x.strides[0] // x.itemsize
+
+
 def _tiled(rows: int, cols: int, *arrays: Array) -> list[Any]:
     """Triton's tensor descriptors, for tiles of rows x cols in the last two axes."""
     from triton.tools.tensor_descriptor import TensorDescriptor
@@ -913,7 +932,7 @@ def _tiled(rows: int, cols: int, *arrays: Array) -> list[Any]:
     descriptors = []
     for x in arrays:
         base, strides = _pointer(x), [stride // x.itemsize for stride in x.strides]
-        if x.dtype != ml_dtypes.bfloat16:
+        if x.dtype != ml_dtypes.bfloat16 and rows > 1:
             raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
         if base.data_ptr() % 16 or strides[-1] != 1 or any(s % 8 or s < 0 for s in strides[:-1]):
             raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")

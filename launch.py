@@ -441,7 +441,7 @@ class _Trainer:
                 tokens, seeds = rows.take(part), [(self.run.seed, 5, row) for row in part]
                 batch = mdlm.corrupt(config, tokens, counts[part], seeds, batch_size=1)
                 terms = _to_host(self.call(self._losses, band, *batch, replay=False))
-                nats[part] = L * np.bincount(batch.places.clip(0) // L, terms, len(part))
+                nats[part] = L * np.bincount(batch.scored.clip(0) // batch.wanted.shape[1], terms)
                 real[part] = (tokens != config.mask_id).sum(1)
         ranks.sum(totals)
         nelbo = nats.sum() / real.sum()
@@ -580,25 +580,26 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
     stream, calls, depth = cp.cuda.get_current_stream(), [], [0]
 
     def nbytes(x: Any) -> int:
-        parts = x.values() if isinstance(x, dict) else x if isinstance(x, tuple) else []
-        return getattr(x, "nbytes", 0) + sum(map(nbytes, parts))
+        return sum(map(nbytes, x)) if isinstance(x, tuple) else getattr(x, "nbytes", 0)
 
     def timed(name: str, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         start, depth[0] = stream.record(cp.cuda.Event()), depth[0] + 1
         result, depth[0] = op(*args, **kwargs), depth[0] - 1
         if not depth[0]:  # an op inside another belongs to the outer one
+            passes = {"muon_step": 5, "adamw_step": 7}.get(name)  # over weights, grads and state
+            size = passes * nbytes(tuple(args[0].values())) if passes else nbytes((args, result))
             work = _PRODUCTS[name](*args, **kwargs) if name in _PRODUCTS else 0
-            calls.append((name, start, stream.record(cp.cuda.Event()), nbytes((args, result)), work))
+            calls.append((name, start, stream.record(cp.cuda.Event()), size, work))
         return result
 
-    x = kernels.for_products(cp.random.default_rng(0).standard_normal((8192, 8192), np.float32))
-    for _ in range(20):
-        timed("product", kernels.matmul, x, x)
-        timed("copy", cp.copy, x)
-    stream.synchronize()
-    spans = [cp.cuda.get_elapsed_time(start, stop) for _, start, stop, _, _ in calls]
-    product, copy = statistics.median(spans[::2]), statistics.median(spans[1::2])
-    calls.clear()
+    def ceiling(op: Callable[[], Any]) -> float:
+        events = [(op(), stream.record(cp.cuda.Event()))[1] for _ in range(201)]
+        stream.synchronize()
+        return cp.cuda.get_elapsed_time(events[100], events[200]) / 100
+
+    x, y = kernels.for_products(cp.random.default_rng(0).standard_normal((2, 8192, 8192), "f"))
+    product = ceiling(lambda: kernels.matmul(x, y)) / len(x) ** 3
+    copy = ceiling(lambda: x.data.copy_from_device_async(y.data, x.nbytes)) / (2 * x.nbytes)
     names = "embed adaln_norm qk_norm_rope matmul swiglu attention chunked_linear_loss".split()
     names += [f"{name}_backward" for name in names] + ["clip", "muon_step", "adamw_step"]
     ops = [(m, n, getattr(m, n)) for m in (kernels, mdlm, optim) for n in names if hasattr(m, n)]
@@ -609,9 +610,8 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
     for module, name, op in ops:
         setattr(module, name, op)
     for name, start, stop, size, work in calls:
-        floor = max(size / (2 * x.nbytes) * copy, work / len(x) ** 3 * product)
-        times = np.array([cp.cuda.get_elapsed_time(start, stop), floor]) / steps
-        table[name] = (times + table.get(name, 0.0)).round(4).tolist()
+        times = np.array([cp.cuda.get_elapsed_time(start, stop), max(size * copy, work * product)])
+        table[name] = (times / steps + table.get(name, 0.0)).round(4).tolist()
 
 
 # ---- Main ----------------------------------------------------------------------------------------

@@ -143,6 +143,32 @@ def _time_embedding_backward(dc: Array, w: Weights, saved: Any) -> Weights:
     return {"time1": matmul(waves.T, kernels.silu_backward(dact, hidden)), "time2": dtime2}
 
 
+# ---- Picking tokens. A place is an index into the flattened (B, L), and -1 picks zeros -----------
+
+
+def _by_token(x: Array) -> Array:
+    return x.reshape(x.shape[0] * x.shape[1], -1)
+
+
+def _pick(x: Array, places: Array | None) -> Array:
+    """These tokens of x (B, L, ...), or all of them for None."""
+    if places is None:
+        return x
+    return kernels.embed(_by_token(x), places).reshape(*places.shape, *x.shape[2:])
+
+
+def _pick_backward(dy: Array, places: Array | None, x: Array, out: Array | None = None) -> Array:
+    """No token was picked twice, so putting them back is a pick too, by the inverse list."""
+    if places is None:
+        return dy
+    xp, (B, L) = kernels.array_module(dy), x.shape[:2]
+    inverse = xp.full(B * L + 1, -1, np.int32)  # the spare last element takes the -1s
+    inverse[places.ravel()] = xp.arange(places.size, dtype=np.int32)
+    out = xp.empty_like(x) if out is None else out
+    kernels.embed(dy.reshape(places.size, -1), inverse[:-1], _by_token(out))
+    return out
+
+
 # ---- The two branches of a layer: one works on each token alone, one mixes tokens ----------------
 
 
@@ -161,8 +187,8 @@ def _mlp_backward(dy: Array, w: Weights, saved: Any) -> tuple[Array, Weights]:
 class Mix(NamedTuple):
     """The only place where tokens meet, and so the only one that knows about positions."""
 
-    forward: Callable[[Weights, Array], tuple[Array, Any]]  # w, h -> y, saved
-    backward: Callable[[Array, Weights, Any], tuple[Array, Weights]]  # dy, w, saved -> dh, dw
+    forward: Callable[..., tuple[Array, Any]]  # w, h, wanted -> y at those tokens, saved
+    backward: Callable[..., tuple[Array, Weights]]  # dy, w, wanted, saved -> dh, dw
 
 
 def full_mix(config: Config, weights: Weights) -> Mix:
@@ -171,17 +197,22 @@ def full_mix(config: Config, weights: Weights) -> Mix:
     table = kernels.rope_table(np.arange(config.seq_len), E)
     rope = kernels.array_module(like).asarray(table.astype(like.dtype))
 
-    def forward(w: Weights, h: Array) -> tuple[Array, Any]:
+    def forward(w: Weights, h: Array, wanted: Array | None) -> tuple[Array, Any]:
         B, L, _ = h.shape
         qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)
         q, k, v = kernels.qk_norm_rope(qkv, w["qk_gain"], rope[:L], H)
+        q = _pick(q, wanted)
         out, lse = kernels.attention(q, k, v)
-        return matmul(out.reshape(B, L, -1), w["out"]), (h, qkv, q, k, v, out, lse)
+        return matmul(out.reshape(B, -1, H * E), w["out"]), (h, qkv, (q, k, v, out, lse))
 
-    def backward(dy: Array, w: Weights, saved: Any) -> tuple[Array, Weights]:
-        (h, qkv, q, k, v, out, lse), (B, L, _), dw = saved, dy.shape, {}
-        dout, dw["out"] = matmul_backward(dy, out.reshape(B, L, -1), w["out"])
-        dqkv = kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse)
+    def backward(dy: Array, w: Weights, wanted: Array | None, saved: Any) -> tuple[Array, Weights]:
+        h, qkv, (q, k, v, out, lse) = saved
+        (B, L, _), dw, dqkv = h.shape, {}, np.empty_like(qkv)
+        dq, dk, dv = kernels.split_heads(dqkv, H)
+        dout, dw["out"] = matmul_backward(dy, out.reshape(B, -1, H * E), w["out"])
+        into = dq if wanted is None else np.empty_like(q), dk, dv
+        kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, into)
+        _pick_backward(into[0], wanted, h, out=dq)
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(dqkv, qkv, w["qk_gain"], rope[:L], H)
         dh, dw["qkv"] = matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
         return dh, dw
@@ -197,28 +228,29 @@ def full_mix(config: Config, weights: Weights) -> Mix:
 _Stream: TypeAlias = tuple[Array, Array, Array]
 
 
-def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix) -> tuple[_Stream, Any]:
+def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix, wanted: Any) -> tuple[_Stream, Any]:
     shift1, scale1, gate1, shift2, scale2, gate2 = matmul(c, w["ada"]) + w["ada_bias"]  # (B, D)
     x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)
-    y1, mixed = mix.forward(w, h)
-    x2, h = kernels.adaln_norm(x1, y1, gate1, w["mlp_gain"], scale2, shift2)
+    y1, mixed = mix.forward(w, h, wanted)
+    x2, h = kernels.adaln_norm(_pick(x1, wanted), y1, gate1, w["mlp_gain"], scale2, shift2)
     y2, inner = _mlp(w, h)
     norm1, norm2 = (x1, *stream[1:], w["mix_gain"], scale1), (x2, y1, gate1, w["mlp_gain"], scale2)
-    return (x2, y2, gate2), (norm1, mixed, norm2, inner)
+    return (x2, y2, gate2), (wanted, norm1, mixed, norm2, inner)
 
 
 def _layer_backward(
     dstream: _Stream, w: Weights, c: Array, mix: Mix, saved: Any
 ) -> tuple[_Stream, Array, Weights]:
     """Returns the gradients of the incoming stream, of c, and of the layer's weights."""
-    (dx, dy, dgate2), (norm1, mixed, norm2, inner) = dstream, saved
+    (dx, dy, dgate2), (wanted, norm1, mixed, norm2, inner) = dstream, saved
     dh, dw = _mlp_backward(dy, w, inner)
     dx, dy, dgate1, dw["mlp_gain"], dscale2, dshift2 = kernels.adaln_norm_backward(dx, dh, *norm2)
-    dh, dw_mix = mix.backward(dy, w, mixed)
+    dh, dw_mix = mix.backward(dy, w, wanted, mixed)
+    dx = _pick_backward(dx, wanted, dh)
     dx, dy, dgate, dw["mix_gain"], dscale1, dshift1 = kernels.adaln_norm_backward(dx, dh, *norm1)
     dmod = np.stack([dshift1, dscale1, dgate1, dshift2, dscale2, dgate2])  # (6, B, D)
     dw["ada"], dw["ada_bias"] = matmul(c.T, dmod), dmod.sum(1, keepdims=True)
-    return (dx, dy, dgate), matmul(dmod, w["ada"].swapaxes(1, 2)).sum(0), dw | dw_mix
+    return (dx, dy, dgate), matmul(dmod, w["ada"].mT).sum(0), dw | dw_mix
 
 
 # ---- The whole network ---------------------------------------------------------------------------
@@ -229,15 +261,26 @@ def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
 
 
 def forward(
-    weights: Weights, config: Config, tokens: Array, t: Array, mix: Mix, saved: Any = None
+    weights: Weights,
+    config: Config,
+    tokens: Array,
+    t: Array,
+    mix: Mix,
+    wanted: Array | None = None,
+    saved: list[Any] | None = None,
 ) -> Array:
     """From tokens (B, L) and noise levels (B,) to final states (B, L, D). A token's logits are its
-    state times the embedding's transpose. A list passed as `saved` gets what `backward` needs."""
+    state times the embedding's transpose.
+
+    With `wanted`, W places from each row, the last layer works on those tokens alone and the
+    result is (B, W, D). A list passed as `saved` gets what `backward` needs.
+    """
     c, timed = _time_embedding(weights, t)
     y, zero = kernels.embed(weights["embedding"], tokens), np.zeros_like(c)
     stream = np.zeros_like(y), y, zero + math.sqrt(config.dim)
     for index in range(config.layers_per_block):
-        stream, layer = _layer(_layer_weights(config, weights, index), stream, c, mix)
+        w, last = _layer_weights(config, weights, index), index == config.layers_per_block - 1
+        stream, layer = _layer(w, stream, c, mix, wanted if last else None)
         if saved is not None:
             saved.append(layer)
     x, states = kernels.adaln_norm(*stream, weights["final_gain"], zero, zero)
@@ -305,14 +348,14 @@ def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int
 
 
 class Batch(NamedTuple):
-    """Noisy rows, and the M places at which they are scored. Places count through (B, L)."""
+    """Noisy rows, and the M masks at which they are scored. Lists of places are padded with -1."""
 
     tokens: Array  # (B, L)
     t: Array  # (B,) the share of each row that is masked
-    order: Array  # (B * L,) the places, sorted by token
-    places: Array  # (M,) where the masks are, padded with -1
-    slots: Array  # (B, L) the inverse of `places`, and -1 where there is no mask
-    targets: Array  # (M,) what the masks hide
+    order: Array  # (B * L,) all places, sorted by token
+    wanted: Array  # (B, W) the places of each row's masks; no row of the band has more than W
+    scored: Array  # (M,) where in `wanted` the masks are
+    targets: Array  # (M,) what they hide
     shares: Array  # (M,) the weight of each cross-entropy in the loss
 
 
@@ -329,17 +372,28 @@ def corrupt(
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
-    L = rows.shape[1]
-    masked = np.stack([np.random.default_rng(s).permutation(L) for s in seeds]) < counts[:, None]
-    tokens = np.where(masked, config.mask_id, rows).astype(np.int32)
-    slots = np.where(masked, masked.cumsum().reshape(masked.shape) - 1, -1).astype(np.int32)
-    places = np.flatnonzero(masked).astype(np.int32)
-    places = np.pad(places, (0, -len(places) % 128), constant_values=-1)  # so shapes recur
-    scored = (places >= 0) & (rows.ravel()[places] != config.mask_id)
-    targets = (rows.ravel()[places] * scored).astype(np.int32)
-    shares = (scored / (batch_size * counts[places // L])).astype(dtype)
-    order = np.argsort(tokens, axis=None, kind="stable").astype(np.int32)
-    return Batch(tokens, (counts / L).astype(dtype), order, places, slots, targets, shares)
+    B, L = rows.shape
+    W = L - math.ceil(band_of(config, counts.max(), L) * L / config.diff_blocks_num)
+    shuffled = np.stack([np.random.default_rng(seed).permutation(L)[:W] for seed in seeds])
+    wanted = np.where(np.arange(W) < counts[:, None], shuffled + L * np.arange(B)[:, None], -1)
+    scored = np.flatnonzero(wanted >= 0)
+    places, tokens = wanted.ravel()[scored], rows.flatten()
+    targets, tokens[places] = tokens[places], config.mask_id
+    real = targets != config.mask_id
+    shares = real / (batch_size * counts[scored // W])
+
+    def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
+        return np.append(x, np.full(-len(x) % 128, value)).astype(dtype)  # so that shapes recur
+
+    return Batch(
+        tokens=tokens.reshape(B, L).astype(np.int32),
+        t=(counts / L).astype(dtype),
+        order=np.argsort(tokens, kind="stable").astype(np.int32),
+        wanted=wanted.astype(np.int32),
+        scored=padded(scored, -1),
+        targets=padded(targets * real, 0),
+        shares=padded(shares, 0, dtype),
+    )
 
 
 def loss_and_grads(
@@ -354,21 +408,21 @@ def loss_and_grads(
     """Returns the loss and adds its gradients to `grads`. Only masked tokens get logits, `chunk`
     of them at a time, and the mask itself, the embedding's last row, is no candidate."""
     saved: list[Any] = []
-    states = forward(weights, config, batch.tokens, batch.t, mix, saved)
-    x = kernels.embed(states.reshape(-1, config.dim), batch.places)  # (M, D)
+    states = forward(weights, config, batch.tokens, batch.t, mix, batch.wanted, saved)
+    x = _pick(states, batch.scored)  # (M, D)
     losses, dx, dtable = kernels.chunked_linear_loss_backward(
         batch.shares, x, weights["embedding"][:-1], batch.targets, chunk
     )
     grads["embedding"][:-1] += dtable
-    backward(kernels.embed(dx, batch.slots), weights, grads, config, batch, mix, saved, layer_done)
+    dstates = _pick_backward(dx, batch.scored, states)
+    backward(dstates, weights, grads, config, batch, mix, saved, layer_done)
     return (losses * batch.shares).sum()
 
 
 def masked_losses(
     weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
 ) -> Array:
-    """The terms of the loss, one for each of the batch's places, with no backward."""
-    states = forward(weights, config, batch.tokens, batch.t, mix)
-    x = kernels.embed(states.reshape(-1, config.dim), batch.places)
+    """The terms of the loss, one for each mask, with no backward."""
+    x = _pick(forward(weights, config, batch.tokens, batch.t, mix, batch.wanted), batch.scored)
     table = weights["embedding"][:-1]
     return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares

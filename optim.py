@@ -63,19 +63,20 @@ def adamw_state(weights: Arrays) -> Arrays:
     return state
 
 
-def _adamw(w: Array, grad: Array, mean: Array, square: Array, n: Array, lr: Any, decay: Any) -> None:
+def _adamw(
+    w: Array, grad: Array, mean: Array, square: Array, fill1: Any, fill2: Any, lr: Any, decay: Any
+) -> None:
     mean += 0.1 * (grad - mean)  # beta1 = 0.9
     square += 0.05 * (grad * grad - square)  # beta2 = 0.95
-    # Both averages began at zero, so after n steps they are too small by a factor 1 - beta^n.
-    direction = mean / (1 - 0.9**n) / ((square / (1 - 0.95**n)) ** 0.5 + 1e-8)
-    w -= lr * (direction + decay * w)
+    w -= lr * (mean / fill1 / ((square / fill2) ** 0.5 + 1e-8) + decay * w)
 
 
 def adamw_step(weights: Arrays, grads: Arrays, state: Arrays, lr: Any, decay: float = 0.0) -> None:
     for name, w in weights.items():
         mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
         steps += 1
-        _elementwise(_adamw, w, grads[name], mean, square, steps, lr, decay)
+        fills = 1 - 0.9**steps, 1 - 0.95**steps  # the averages began at zero, and are this full
+        _elementwise(_adamw, w, grads[name], mean, square, *fills, lr, decay)
 
 
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
@@ -87,19 +88,27 @@ def newton_schulz(x: Array, matmul: Callable[[Array, Array], Array] = np.matmul)
     p(X) = aX + b(XX^T)X + c(XX^T)^2 X keeps U and V, and takes each singular value s to
     as + bs^3 + cs^5. Dividing by the Frobenius norm puts every s below 1. Five rounds of this
     steep polynomial then bring all but the smallest to between 0.68 and 1.21, which is enough.
+
+    With y = c^(1/4) X the polynomial is ((yy^T + shift)^2 + rest) y: three products, and no other
+    pass over a matrix. A GPU works in float16: as fast as bfloat16, with three more bits.
     """
-    if x.shape[1] > x.shape[2]:  # XX^T is cheaper for the wide one of X and X^T
-        return newton_schulz(x.swapaxes(1, 2), matmul).swapaxes(1, 2)
     a, b, c = 3.4445, -4.7750, 2.0315
-    x = x / (np.sqrt((x * x).sum(2).sum(1)) + 1e-12)[:, None, None]
-    if not isinstance(x, np.ndarray):
-        x = x.astype(np.float16)  # as fast as bfloat16, with three more bits; all values are small
-    eye = np.diag(np.ones_like(x[0, :, 0]))
-    a_eye, b_eye = a * eye, b * eye
+    shift, rest = b / (2 * c**0.5), a - b * b / (4 * c)
+    factor = c**0.25 / (np.sqrt((x * x).sum(2).sum(1)) + 1e-12)
+    y = np.empty_like(x, x.dtype if isinstance(x, np.ndarray) else np.float16, order="C")
+    np.multiply(x, factor[:, None, None], out=y)
+    tall = x.shape[1] > x.shape[2]  # then the same from the right, where the square is smaller
     for _ in range(5):
-        gram = matmul(x, x.swapaxes(1, 2))
-        x = matmul(a_eye + matmul(gram, b_eye + c * gram), x)
-    return x
+        root = _add_to_diagonal(matmul(y.mT, y) if tall else matmul(y, y.mT), shift)
+        polynomial = _add_to_diagonal(matmul(root, root), rest)
+        y = matmul(y, polynomial) if tall else matmul(polynomial, y)
+    return y / c**0.25
+
+
+def _add_to_diagonal(squares: Array, value: float) -> Array:
+    diagonals = squares.reshape(len(squares), -1)[:, :: squares.shape[1] + 1]
+    diagonals += value
+    return squares
 
 
 def muon_state(weights: Arrays) -> Arrays:

@@ -21,6 +21,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
@@ -100,20 +101,11 @@ def rope_backward(dq, dk, dv, *inputs):
     return K.qk_norm_rope_backward(np.concatenate([dq, dk, dv], axis=2), *inputs)
 
 
-def attention_inputs(draw, B, L, H, G, E, offset=0):
-    qkv = draw.normal(B, L, H + 2 * G, E)
+def attention_inputs(draw, B, L, H, G, E, keys=0, offset=0):
+    q, k, v = draw.normal(B, L, H, E), *draw.normal(2, B, keys or L, G, E)
     if offset:  # moves every score by this much: too far for exp without the running peak
-        qkv[:, :, :H, 0], qkv[:, :, H : H + G, 0] = offset * E**0.5, 1
-    return {"qkv": qkv, "heads": H}
-
-
-def attention_forward(qkv, heads):
-    return K.attention(*K.split_heads(qkv, heads))[:1]
-
-
-def attention_backward(dout, qkv, heads):
-    q, k, v = K.split_heads(qkv, heads)
-    return (K.attention_backward(dout, q, k, v, *K.attention(q, k, v)),)
+        q[..., 0], k[..., 0] = offset * E**0.5, 1
+    return {"q": q, "k": k, "v": v}
 
 
 def head_inputs(draw, N, V, D, chunk, spread=1):
@@ -177,14 +169,14 @@ OPS = [
     Op(
         "attention",
         attention_inputs,
-        attention_forward,
-        attention_backward,
+        lambda q, k, v: K.attention(q, k, v)[:1],
+        lambda dout, q, k, v: K.attention_backward(dout, q, k, v, *K.attention(q, k, v)),
         kernels="attention attention_dq attention_dkv",
-        cases="B=2 L=5 H=4 G=2 E=3 | B=1 L=1 H=1 G=1 E=16 | B=1 L=256 H=2 G=2 E=64"
-        "| B=1 L=129 H=3 G=1 E=32 | B=1 L=97 H=2 G=1 E=128 | B=1 L=150 H=1 G=1 E=64 offset=100"
+        cases="B=2 L=5 H=4 G=2 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=9 | B=1 L=256 H=2 G=2 E=64"
+        "| B=1 L=129 H=3 G=1 E=32 keys=31 | B=1 L=97 H=2 G=1 E=128 | B=1 L=150 H=1 G=1 E=64 offset=100"
         "| B=1 L=150 H=1 G=1 E=64 offset=-100 | B=2 L=67 H=4 G=2 E=64",
-        long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 1}),
-        huge=("B=3 L=67 H=8 G=8 E=64", {"qkv": 0}, 3 * 67 * 8 * 64),
+        long=("B=1 L=64 H=2 G=2 E=64", {"q": 1, "k": 1, "v": 1}),
+        huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
     ),
     Op(
         "chunked_linear_loss",
@@ -405,14 +397,14 @@ def check_bound_is_tight(text):
     real = sum(token != 3 for token in text)
     joint = np.random.default_rng(0).dirichlet(np.ones(3**real)).reshape((3,) * real)
 
-    def oracle(weights, config, tokens, t, mix):
+    def oracle(weights, config, tokens, t, mix, wanted):
         given, states = joint, np.zeros((1, L, 4))
         for place, token in enumerate(tokens[0, :real]):
             if token != 3:
                 given = given * np.moveaxis(np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place)
         for place in range(real):
             states[0, place, :3] = np.log(np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99)
-        return states
+        return states[0, wanted]
 
     losses = []
     for k, order in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
@@ -626,7 +618,7 @@ class Device:
             if not has_gpu():
                 start_interpreter()
                 stack.enter_context(without_a_gpu(self.chip, self.narrow))
-                stack.enter_context(np.errstate(all="ignore"))
+                stack.enter_context(warnings.catch_warnings(action="ignore"))  # of NaNs
             elif self.chip != 90:  # the tiles of the other chips, on this one
                 stack.enter_context(mock.patch.object(K, "_tile", other_tiles))
             stack.enter_context(mock.patch.multiple(K, _empty=self.empty, _launch=launch))
@@ -796,7 +788,7 @@ def planted_faults():
     def launch(extra_rows, table, ids):
         (V, D), y = table.shape, K._empty((len(ids), table.shape[1]), table.dtype)
         rows = len(ids) + extra_rows
-        K._launch(K._embed_kernel, [rows], table, ids, y, rows, V, D, 1, K._row_tile(D)[1])
+        K._launch(K._embed_kernel, [rows], table, D, y, D, ids, rows, V, D, 1, K._row_tile(D)[1])
         return y
 
     def one_hot(table, ids):
@@ -905,8 +897,8 @@ def with_tiles(tile, chip):
 def limits():
     return [
         *((f"5 limits, sm_{chip}", gate_limits, chip, OPS) for chip in SHARED_MEMORY),
-        ("planted: a tile too large", caught, with_tiles, (128, 128, 8, 4), 120),
-        ("planted: too few warps", caught, with_tiles, (64, 32, 2, 2), 90),
+        ("planted: a tile too large", caught, with_tiles, (128, 128, 64, 8, 4), 120),
+        ("planted: too few warps", caught, with_tiles, (64, 32, 64, 2, 2), 90),
     ]
 
 
