@@ -102,6 +102,7 @@ def _cdiv(a: int, b: int) -> int:
 def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) -> Array:
     """x @ w, for one matrix w or a stack of them. cuBLAS does it on a GPU, with float32 sums.
 
+    There float32 inputs keep 11 bits (TF32), where bfloat16 has 8.
     `wide` keeps those sums in float32, and `add_to` adds the product to an array in place.
     """
     if w.ndim == 2 and x.ndim > 2 and add_to is None:
@@ -207,19 +208,24 @@ def _embed_backward_kernel(
     if first <= last:
         total += _sum_rows(pieces, None, first, last, D, ROWS, COLS)
         total += _sum_rows(dy, order, last * PIECE, stop, D, ROWS, COLS)
-    tl.store(dtable + token.to(tl.int64) * D + col, tl.sum(total, 0), col < D)
+    at, used = dtable + token.to(tl.int64) * D + col, (start < stop) & (col < D)
+    tl.store(at, tl.load(at, used) + tl.sum(total, 0), used)
 
 
-def embed_backward(dy: Array, ids: Array, order: Array, vocab: int) -> Array:
-    """`order` is the argsort of the flattened ids. The host can sort while the GPU works."""
+def _runs(ascending: Array, count: int) -> Array:
+    """Value v fills ascending[runs[v]:runs[v + 1]]."""
+    return cp.searchsorted(ascending, cp.arange(count + 1, dtype=ascending.dtype))
+
+
+def embed_backward(dy: Array, ids: Array, order: Array, dtable: Array) -> Array:
+    """Adds to dtable. `order` is the argsort of the flattened ids, which the host can work out."""
+    (N, D, V), piece = _sizes("ND N N VD", _flat(dy), ids.ravel(), order, dtable), 128
     if not _on_gpu(dy):
-        return embed_backward_numpy(dy, ids, vocab)
-    (N, D), piece = _sizes("ND N N", _flat(dy), ids.ravel(), order), 128
-    runs = cp.searchsorted(ids.ravel()[order], cp.arange(vocab + 1, dtype=ids.dtype))
-    pieces, dtable = _empty((_cdiv(N, piece), D), np.float32), _empty((vocab, D), np.float32)
+        return np.add(dtable, embed_backward_numpy(dy, ids, V), out=dtable)
+    runs, pieces = _runs(ids.ravel()[order], V), _empty((_cdiv(N, piece), D), np.float32)
     tile = (piece, D, *_row_tile(D, 2048))
     _launch(_embed_pieces_kernel, [len(pieces)], dy, order, pieces, N, *tile)
-    _launch(_embed_backward_kernel, [vocab], dy, order, pieces, runs, dtable, *tile)
+    _launch(_embed_backward_kernel, [V], dy, order, pieces, runs, dtable, *tile)
     return dtable
 
 
@@ -310,7 +316,7 @@ def _adaln_norm_backward_kernel(
     scale = _load(scales + seq * D + col, col < D)
     dgate = tl.zeros((ROWS, COLS), tl.float32)
     dfactor, dshift = dgate, dgate
-    for first in tl.range(0, SPAN, ROWS):
+    for first in tl.range(0, SPAN, ROWS, num_stages=3):  # loads run ahead of the arithmetic
         token = span * SPAN + first + tl.arange(0, ROWS)[:, None]
         at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
         x, y = _load(x_out + at, inside), _load(branch + at, inside)
@@ -346,10 +352,24 @@ def adaln_norm_backward(
     return dx, dbranch, dgate, _sum_parts(dgain), dscale, dshift
 
 
+@_jit
+def _sum_parts_kernel(
+    parts: _Pointer, total: _Pointer, N: int, D: int, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    col = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
+    tile = tl.zeros((ROWS, COLS), tl.float32)
+    for first in tl.range(0, N, ROWS, num_stages=3):
+        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        tile += _load(parts + row * D + col, (row < N) & (col < D))
+    tl.store(total + col, tl.sum(tile, 0, keep_dims=True), col < D)
+
+
 def _sum_parts(parts: Array) -> Array:
-    """parts.sum(0), as a product with a row of ones: cuBLAS is several times faster than CuPy."""
-    ones = cp.ones((1, len(parts)), parts.dtype)
-    return matmul(ones, parts.reshape(len(parts), -1)).reshape(parts.shape[1:])
+    """parts.sum(0), which CuPy is several times slower at."""
+    total = _empty(parts.shape[1:], np.float32)
+    N, D, (rows, cols) = len(parts), total.size, (4, 512) if total.size > 8192 else (256, 8)
+    _launch(_sum_parts_kernel, [_cdiv(D, cols)], parts, total, N, D, rows, cols)
+    return total
 
 
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
@@ -391,7 +411,7 @@ _TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, ti
     "swiglu":           [(128, 64, 32, 4, 4),  (128, 64, 32, 4, 3)],
     "swiglu_backward":  [(64, 64, 64, 4, 3),   (64, 64, 64, 4, 3)],
     "attention":        [(128, 0, 64, 4, 3),   (64, 0, 64, 4, 2)],  # a tile is one head wide
-    "attention_dq":     [(128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
+    "attention_dq":     [(128, 0, 64, 4, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 32, 4, 3)],
     "logits":           [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
 }  # fmt: skip
@@ -598,6 +618,9 @@ def qk_norm_rope_backward(
 # Every token sees every token. Query head h reads key/value head h // (H / G). The forward also
 # returns lse, the logarithm of each softmax's denominator: (B, H, L). With it, any probability is
 # exp(score - lse), which can be recomputed alone.
+#
+# With `owners`, an ascending list, q[s] reads k[owners[s]]: sequences then need not all have the
+# same number of queries.
 
 
 def _logsumexp(x: Array) -> Array:
@@ -610,24 +633,27 @@ def _by_head(heads: int, *arrays: Array) -> list[Array]:
     return [x.swapaxes(1, 2).repeat(heads // x.shape[2], axis=1) for x in arrays]
 
 
-def attention_numpy(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-    q, k, v = _by_head(q.shape[2], q, k, v)
+def attention_numpy(q: Array, k: Array, v: Array, owners: Array) -> tuple[Array, Array]:
+    q, k, v = _by_head(q.shape[2], q, k[owners], v[owners])
     scores = q @ k.mT / math.sqrt(q.shape[-1])  # (B, H, L, L)
     lse = _logsumexp(scores)
     return (np.exp(scores - lse[..., None]) @ v).swapaxes(1, 2), lse
 
 
 def attention_backward_numpy(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array
 ) -> tuple[Array, ...]:
     """Two products, with a softmax between them. Raising one score takes probability from the
     whole row, so dscore = p * (dp - sum(p * dp)). That sum, delta, is also dout . out."""
     (B, keys, G, E), H = k.shape, q.shape[2]
-    dout, q, k, v, out = _by_head(H, dout, q, k, v, out)
+    dout, q, k, v, out = _by_head(H, dout, q, k[owners], v[owners], out)
     p = np.exp(q @ k.mT / math.sqrt(E) - lse[..., None])  # (B, H, L, keys)
     delta = (dout * out).sum(-1, keepdims=True)
     dscores = p * (dout @ v.mT - delta) / math.sqrt(E)
-    dk, dv = (d.reshape(B, G, H // G, keys, E).sum(2) for d in (dscores.mT @ q, p.mT @ dout))
+    dk, dv = (  # summed over the queries and the heads that shared them
+        np.stack([d[owners == b].reshape(-1, G, H // G, keys, E).sum((0, 2)) for b in range(B)])
+        for d in (dscores.mT @ q, p.mT @ dout)
+    )
     return tuple(d.swapaxes(1, 2) for d in (dscores @ k, dk, dv))
 
 
@@ -677,15 +703,15 @@ def _walk_keys(
 
 @_jit
 def _attention_kernel(
-    qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, L: int, keys: int,
-    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, owners: _Pointer,
+    L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
-    q, group = _get(qs, seq, head, query), head // SHARING
-    out, lse = _walk_keys(q, ks, vs, seq, group, keys, SCALE * LOG2_E, RAGGED, False)
+    q, owner, group = _get(qs, seq, head, query), tl.load(owners + seq), head // SHARING
+    out, lse = _walk_keys(q, ks, vs, owner, group, keys, SCALE * LOG2_E, RAGGED, False)
     if tl.max(tl.abs(lse)) > SAFE * LOG2_E:
-        out, lse = _walk_keys(q, ks, vs, seq, group, keys, SCALE * LOG2_E, RAGGED, True)
+        out, lse = _walk_keys(q, ks, vs, owner, group, keys, SCALE * LOG2_E, RAGGED, True)
     _put(outs, seq, head, query, out)
     row = query + tl.arange(0, qs.block_shape[2])
     tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
@@ -696,23 +722,25 @@ def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
     return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
 
 
-def _sharing(heads: int, groups: int) -> int:
-    if heads % groups:
-        raise ValueError(f"{heads} query heads cannot share {groups} key/value heads evenly")
-    return heads // groups
+def _sharing(q: Array, k: Array, owners: Array | None) -> tuple[Array, int]:
+    """Each query's sequence of keys, and how many query heads share a key/value head."""
+    if q.shape[2] % k.shape[2] or (len(k) if owners is None else len(owners)) != len(q):
+        raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
+    owners = array_module(q).arange(len(q), dtype=np.int32) if owners is None else owners
+    return owners, q.shape[2] // k.shape[2]
 
 
-def attention(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+def attention(q: Array, k: Array, v: Array, owners: Array | None = None) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
-    B, L, H, E, keys, G = _sizes("BLHE BKGE BKGE", q, k, v)
-    constants = _sharing(H, G), E**-0.5
+    B, L, H, E, _, keys, _ = _sizes("BLHE SKGE SKGE", q, k, v)
+    owners, sharing = _sharing(q, k, owners)
     if not _on_gpu(q):
-        return attention_numpy(q, k, v)
+        return attention_numpy(q, k, v, owners)
     out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
     rows, _, step, options = _tile("attention", E)
-    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse
-    grid = [_cdiv(L, rows), H, B]
-    _launch(_attention_kernel, grid, *arrays, L, keys, *constants, keys % step > 0, **options)
+    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners
+    sizes = L, keys, sharing, E**-0.5, keys % step > 0
+    _launch(_attention_kernel, [_cdiv(L, rows), H, B], *arrays, *sizes, **options)
     return out, lse
 
 
@@ -722,7 +750,7 @@ def attention(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
 @_jit
 def _attention_dq_kernel(
     qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
-    lses: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    lses: _Pointer, owners: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
     RAGGED: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
@@ -732,9 +760,9 @@ def _attention_dq_kernel(
     delta = tl.sum(dout.to(tl.float32) * _get(outs, seq, head, query).to(tl.float32), 1)
     notes.store([seq, head, 0, query], lse.reshape(notes.block_shape))
     notes.store([seq, head, 1, query], delta.reshape(notes.block_shape))
-    dq = tl.zeros(q.shape, tl.float32)
+    dq, owner, group = tl.zeros(q.shape, tl.float32), tl.load(owners + seq), head // SHARING
     for key in range(0, keys, ks.block_shape[2]):
-        k, v = _get(ks, seq, head // SHARING, key), _get(vs, seq, head // SHARING, key)
+        k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
         p = tl.exp2(_scores(q, k, key, keys, RAGGED) * (SCALE * LOG2_E) - lse[:, None])
         dscores = p * (tl.dot(dout, v.T) - delta[:, None])
         dq = tl.dot(dscores.to(k.dtype), k, dq)
@@ -744,44 +772,50 @@ def _attention_dq_kernel(
 @_jit
 def _attention_dkv_kernel(
     ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
-    L: int, SHARING: tl.constexpr, SCALE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+    runs: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    key, group, seq = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
-    k, v = _get(ks, seq, group, key), _get(vs, seq, group, key)
+    key, group, owner = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
+    k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
+    first, last = tl.load(runs + owner).to(tl.int32), tl.load(runs + owner + 1).to(tl.int32)
     for member in range(SHARING):
-        head = group * SHARING + member
-        for query in range(0, L, qs.block_shape[2]):  # padding has q = dout = 0, and adds nothing
-            q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
+        seq, head, query = first, group * SHARING + member, 0
+        for _ in range((last - first) * tl.cdiv(L, qs.block_shape[2])):
+            q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)  # padding is zero
             scores = tl.dot(k, q.T) * (SCALE * LOG2_E)  # (keys, queries)
             p = tl.exp2(scores - notes.load([seq, head, 0, query]).reshape(1, q.shape[0]))
             dp = tl.dot(v, dout.T)  # each note is loaded late, which frees registers
             dscores = p * (dp - notes.load([seq, head, 1, query]).reshape(1, q.shape[0]))
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot(dscores.to(k.dtype), q, dk)
-    _put(dks, seq, group, key, dk * SCALE)
-    _put(dvs, seq, group, key, dv)
+            more = query + q.shape[0] < L
+            seq, query = tl.where(more, seq, seq + 1), tl.where(more, query + q.shape[0], 0)
+    _put(dks, owner, group, key, dk * SCALE)
+    _put(dvs, owner, group, key, dv)
 
 
 def attention_backward(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, into: Any = None
-) -> tuple[Array, ...]:
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
+    owners: Array | None = None, into: tuple[Array, ...] | None = None,
+) -> tuple[Array, ...]:  # fmt: skip
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
     dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
-    B, L, H, E, keys, G = _sizes("BLHE " * 4 + "BKGE " * 4 + "BHL", dout, q, out, dq, k, v, dk, dv, lse)
-    constants = _sharing(H, G), E**-0.5
+    pattern = "BLHE BLHE BLHE BLHE SKGE SKGE SKGE SKGE BHL"
+    B, L, H, E, S, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
+    owners, sharing = _sharing(q, k, owners)
     if not _on_gpu(q):
-        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse)
+        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse, owners)
         return dq, dk, dv
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
     rows, _, step, options = _tile("attention_dq", E)
     own, walked = _tiled_heads(rows, q, dout, out, dq), _tiled_heads(step, k, v)
-    args = *own, *walked, *_tiled(1, rows, notes), lse, L, keys, *constants, keys % step > 0
-    _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *args, **options)
+    args = *_tiled(1, rows, notes), lse, owners, L, keys, sharing, E**-0.5, keys % step > 0
+    _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *own, *walked, *args, **options)
     rows, _, step, options = _tile("attention_dkv", E)
     own, walked = _tiled_heads(rows, k, v, dk, dv), _tiled_heads(step, q, dout)
-    args = *own, *walked, *_tiled(1, step, notes), L, *constants
-    _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, B], *args, **options)
+    args = *_tiled(1, step, notes), _runs(owners, S), L, sharing, E**-0.5
+    _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, S], *own, *walked, *args, **options)
     return dq, dk, dv
 
 
@@ -873,6 +907,21 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
     return loss, error, inv_total
 
 
+@_jit
+def _scale_rows_kernel(
+    x: _Pointer, factors: _Pointer, y: _Pointer, size: int, D: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    tl.store(y + at, _load(x + at, at < size) * _load(factors + at // D, at < size), at < size)
+
+
+def _scale_rows(x: Array, factors: Array, out: Array) -> Array:
+    if not _on_gpu(x):
+        return np.multiply(x, factors[:, None], out=out)
+    _launch(_scale_rows_kernel, [_cdiv(x.size, 2048)], x, factors, out, x.size, x.shape[1], 2048)
+    return out
+
+
 def _chunks(rows: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
@@ -890,13 +939,13 @@ def chunked_linear_loss_backward(
     each row's weight, is known beforehand: one pass does the forward and the backward."""
     xp, V = array_module(x), len(table)
     padded = embed(table, xp.arange(_cdiv(V, 64) * 64)) if _on_gpu(x) else table
-    losses, dx = xp.empty_like(dloss), xp.zeros_like(x)
+    losses, dx = xp.empty_like(dloss), xp.empty_like(x)
     dtable = xp.zeros(padded.shape, np.promote_types(x.dtype, np.float32))
     for part in _chunks(len(x), chunk):
         losses[part], error, factor = _softmax_error(x[part], table, targets[part])
-        factor = (factor * dloss[part])[:, None]
-        xp.multiply(matmul(error, padded), factor, out=dx[part])
-        matmul(error.T, xp.multiply(x[part], factor, out=xp.empty_like(x[part])), add_to=dtable)
+        factor *= dloss[part]
+        _scale_rows(matmul(error, padded), factor, out=dx[part])
+        matmul(error.T, _scale_rows(x[part], factor, xp.empty_like(x[part])), add_to=dtable)
         del error  # before the next chunk's is made
     return losses, dx, dtable[:V]
 
@@ -1013,7 +1062,7 @@ def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Arra
     if x.shape[-1] != w.shape[-2] or y.shape != shape or flip_y or x.dtype != w.dtype:
         raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {w.dtype} {w.shape}")
     one, keep = (ctypes.byref(ctypes.c_float(value)) for value in (1, add_to is not None))
-    float32_sums, default_algorithm = 68, -1
+    float32_sums, default_algorithm = 77 if x.dtype == np.float32 else 68, -1  # 77 allows TF32
     _cublas(x.device.id)(
         "cublasGemmStridedBatchedEx", flip_w, flip_x, shape[-1], shape[-2], x.shape[-1],
         one, *w_args, *x_args, keep, *y_args, math.prod(stack), float32_sums, default_algorithm,

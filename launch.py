@@ -414,13 +414,13 @@ class _Trainer:
         )
 
     def _update(self, band: int, rates: Array) -> None:
-        self.grad_norm[...] = optim.clip(self.flat)
+        self.grad_norm[...], scale = optim.clipping(self.flat, matmul=kernels.matmul)
         on_muon, matrices, vectors = self._by_optimizer(band, self.bands[band])
         grads = {n: g for group in self._by_optimizer(band, self.grads) for n, g in group.items()}
         decay = self.run.weight_decay
-        optim.muon_step(on_muon, grads, self.state, rates[0], decay, kernels.matmul)
-        optim.adamw_step(matrices, grads, self.state, rates[1], decay)
-        optim.adamw_step(vectors, grads, self.state, rates[1])
+        optim.muon_step(on_muon, grads, self.state, rates[0], decay, scale, kernels.matmul)
+        optim.adamw_step(matrices, grads, self.state, rates[1], decay, scale)
+        optim.adamw_step(vectors, grads, self.state, rates[1], 0.0, scale)
 
     def metrics(self) -> dict[str, float]:
         """The last step's loss and gradient norm. This waits for the GPU."""
@@ -441,7 +441,7 @@ class _Trainer:
                 tokens, seeds = rows.take(part), [(self.run.seed, 5, row) for row in part]
                 batch = mdlm.corrupt(config, tokens, counts[part], seeds, batch_size=1)
                 terms = _to_host(self.call(self._losses, band, *batch, replay=False))
-                nats[part] = L * np.bincount(batch.scored.clip(0) // batch.wanted.shape[1], terms)
+                nats[part] = L * np.add.reduceat(terms, counts[part].cumsum() - counts[part], dtype=float)
                 real[part] = (tokens != config.mask_id).sum(1)
         ranks.sum(totals)
         nelbo = nats.sum() / real.sum()
@@ -601,7 +601,7 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
     product = ceiling(lambda: kernels.matmul(x, y)) / len(x) ** 3
     copy = ceiling(lambda: x.data.copy_from_device_async(y.data, x.nbytes)) / (2 * x.nbytes)
     names = "embed adaln_norm qk_norm_rope matmul swiglu attention chunked_linear_loss".split()
-    names += [f"{name}_backward" for name in names] + ["clip", "muon_step", "adamw_step"]
+    names += [f"{name}_backward" for name in names] + ["clipping", "muon_step", "adamw_step"]
     ops = [(m, n, getattr(m, n)) for m in (kernels, mdlm, optim) for n in names if hasattr(m, n)]
     for module, name, op in ops:
         setattr(module, name, functools.partial(timed, name, op))

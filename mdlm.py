@@ -146,6 +146,14 @@ def _time_embedding_backward(dc: Array, w: Weights, saved: Any) -> Weights:
 # ---- Picking tokens. A place is an index into the flattened (B, L), and -1 picks zeros -----------
 
 
+class Wanted(NamedTuple):
+    """Some tokens of a batch, as S groups of W. A group comes from one sequence, its owner, and
+    passes through a layer as a short sequence of its own. The default is all tokens."""
+
+    places: Array | None = None  # (S, W)
+    owners: Array | None = None  # (S,) ascending; None if each sequence has one group
+
+
 def _by_token(x: Array) -> Array:
     return x.reshape(x.shape[0] * x.shape[1], -1)
 
@@ -167,6 +175,18 @@ def _pick_backward(dy: Array, places: Array | None, x: Array, out: Array | None 
     out = xp.empty_like(x) if out is None else out
     kernels.embed(dy.reshape(places.size, -1), inverse[:-1], _by_token(out))
     return out
+
+
+def _for_groups(x: Array, owners: Array | None) -> Array:
+    """From (n, B, D) to (n, S, D): a group gets its owner's."""
+    return x if owners is None else x.take(owners, axis=1)
+
+
+def _for_groups_backward(dy: list[Array], owners: Array | None, B: int) -> Array:
+    if owners is None:
+        return dy
+    owns = kernels.array_module(owners).arange(B, dtype=np.int32)[:, None] == owners  # (B, S)
+    return matmul(owns.astype(dy[0].dtype), np.stack(dy))
 
 
 # ---- The two branches of a layer: one works on each token alone, one mixes tokens ----------------
@@ -197,22 +217,22 @@ def full_mix(config: Config, weights: Weights) -> Mix:
     table = kernels.rope_table(np.arange(config.seq_len), E)
     rope = kernels.array_module(like).asarray(table.astype(like.dtype))
 
-    def forward(w: Weights, h: Array, wanted: Array | None) -> tuple[Array, Any]:
+    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, Any]:
         B, L, _ = h.shape
         qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)
         q, k, v = kernels.qk_norm_rope(qkv, w["qk_gain"], rope[:L], H)
-        q = _pick(q, wanted)
-        out, lse = kernels.attention(q, k, v)
-        return matmul(out.reshape(B, -1, H * E), w["out"]), (h, qkv, (q, k, v, out, lse))
+        q = _pick(q, wanted.places)
+        out, lse = kernels.attention(q, k, v, wanted.owners)
+        return matmul(out.reshape(len(q), -1, H * E), w["out"]), (h, qkv, (q, k, v, out, lse))
 
-    def backward(dy: Array, w: Weights, wanted: Array | None, saved: Any) -> tuple[Array, Weights]:
+    def backward(dy: Array, w: Weights, wanted: Wanted, saved: Any) -> tuple[Array, Weights]:
         h, qkv, (q, k, v, out, lse) = saved
         (B, L, _), dw, dqkv = h.shape, {}, np.empty_like(qkv)
         dq, dk, dv = kernels.split_heads(dqkv, H)
-        dout, dw["out"] = matmul_backward(dy, out.reshape(B, -1, H * E), w["out"])
-        into = dq if wanted is None else np.empty_like(q), dk, dv
-        kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, into)
-        _pick_backward(into[0], wanted, h, out=dq)
+        dout, dw["out"] = matmul_backward(dy, out.reshape(len(q), -1, H * E), w["out"])
+        into = dq if wanted.places is None else np.empty_like(q), dk, dv
+        kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, wanted.owners, into)
+        _pick_backward(into[0], wanted.places, h, out=dq)
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(dqkv, qkv, w["qk_gain"], rope[:L], H)
         dh, dw["qkv"] = matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
         return dh, dw
@@ -228,11 +248,12 @@ def full_mix(config: Config, weights: Weights) -> Mix:
 _Stream: TypeAlias = tuple[Array, Array, Array]
 
 
-def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix, wanted: Any) -> tuple[_Stream, Any]:
-    shift1, scale1, gate1, shift2, scale2, gate2 = matmul(c, w["ada"]) + w["ada_bias"]  # (B, D)
+def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix, wanted: Wanted) -> tuple[_Stream, Any]:
+    mod = matmul(c, w["ada"]) + w["ada_bias"]  # (6, B, D)
+    (shift1, scale1), (gate1, shift2, scale2, gate2) = mod[:2], _for_groups(mod[2:], wanted.owners)
     x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)
     y1, mixed = mix.forward(w, h, wanted)
-    x2, h = kernels.adaln_norm(_pick(x1, wanted), y1, gate1, w["mlp_gain"], scale2, shift2)
+    x2, h = kernels.adaln_norm(_pick(x1, wanted.places), y1, gate1, w["mlp_gain"], scale2, shift2)
     y2, inner = _mlp(w, h)
     norm1, norm2 = (x1, *stream[1:], w["mix_gain"], scale1), (x2, y1, gate1, w["mlp_gain"], scale2)
     return (x2, y2, gate2), (wanted, norm1, mixed, norm2, inner)
@@ -246,9 +267,10 @@ def _layer_backward(
     dh, dw = _mlp_backward(dy, w, inner)
     dx, dy, dgate1, dw["mlp_gain"], dscale2, dshift2 = kernels.adaln_norm_backward(dx, dh, *norm2)
     dh, dw_mix = mix.backward(dy, w, wanted, mixed)
-    dx = _pick_backward(dx, wanted, dh)
+    dx = _pick_backward(dx, wanted.places, dh)
     dx, dy, dgate, dw["mix_gain"], dscale1, dshift1 = kernels.adaln_norm_backward(dx, dh, *norm1)
-    dmod = np.stack([dshift1, dscale1, dgate1, dshift2, dscale2, dgate2])  # (6, B, D)
+    dlate = _for_groups_backward([dgate1, dshift2, dscale2, dgate2], wanted.owners, len(c))
+    dmod = np.stack([dshift1, dscale1, *dlate])
     dw["ada"], dw["ada_bias"] = matmul(c.T, dmod), dmod.sum(1, keepdims=True)
     return (dx, dy, dgate), matmul(dmod, w["ada"].mT).sum(0), dw | dw_mix
 
@@ -266,23 +288,24 @@ def forward(
     tokens: Array,
     t: Array,
     mix: Mix,
-    wanted: Array | None = None,
+    wanted: Wanted | None = None,
     saved: list[Any] | None = None,
 ) -> Array:
     """From tokens (B, L) and noise levels (B,) to final states (B, L, D). A token's logits are its
     state times the embedding's transpose.
 
-    With `wanted`, W places from each row, the last layer works on those tokens alone and the
-    result is (B, W, D). A list passed as `saved` gets what `backward` needs.
+    With `wanted`, the last layer works on those tokens alone, since nothing reads the others, and
+    the result is (S, W, D). A list passed as `saved` gets what `backward` needs.
     """
     c, timed = _time_embedding(weights, t)
-    y, zero = kernels.embed(weights["embedding"], tokens), np.zeros_like(c)
-    stream = np.zeros_like(y), y, zero + math.sqrt(config.dim)
+    y = kernels.embed(weights["embedding"], tokens)
+    stream = np.zeros_like(y), y, np.full_like(c, math.sqrt(config.dim))
     for index in range(config.layers_per_block):
         w, last = _layer_weights(config, weights, index), index == config.layers_per_block - 1
-        stream, layer = _layer(w, stream, c, mix, wanted if last else None)
+        stream, layer = _layer(w, stream, c, mix, wanted if wanted and last else Wanted())
         if saved is not None:
             saved.append(layer)
+    zero = np.zeros_like(stream[2])  # the last norm has no scale or shift
     x, states = kernels.adaln_norm(*stream, weights["final_gain"], zero, zero)
     if saved is not None:
         saved.append((c, timed, (x, *stream[1:], weights["final_gain"], zero)))
@@ -311,9 +334,8 @@ def backward(
             grad += dw[name]
         if layer_done:
             layer_done(index)
-    dembedding = kernels.embed_backward(dstream[1], batch.tokens, batch.order, config.vocab_size)
-    dshared = _time_embedding_backward(dc, weights, timed)
-    for name, grad in (dshared | {"embedding": dembedding, "final_gain": dgain}).items():
+    kernels.embed_backward(dstream[1], batch.tokens, batch.order, grads["embedding"])
+    for name, grad in (_time_embedding_backward(dc, weights, timed) | {"final_gain": dgain}).items():
         grads[name] += grad
 
 
@@ -353,8 +375,9 @@ class Batch(NamedTuple):
     tokens: Array  # (B, L)
     t: Array  # (B,) the share of each row that is masked
     order: Array  # (B * L,) all places, sorted by token
-    wanted: Array  # (B, W) the places of each row's masks; no row of the band has more than W
-    scored: Array  # (M,) where in `wanted` the masks are
+    places: Array  # (S, W) the masks, and
+    owners: Array  # (S,) their rows: see `Wanted`
+    scored: Array  # (M,) the indices into `places` that are not padding
     targets: Array  # (M,) what they hide
     shares: Array  # (M,) the weight of each cross-entropy in the loss
 
@@ -372,15 +395,17 @@ def corrupt(
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
-    B, L = rows.shape
-    W = L - math.ceil(band_of(config, counts.max(), L) * L / config.diff_blocks_num)
-    shuffled = np.stack([np.random.default_rng(seed).permutation(L)[:W] for seed in seeds])
-    wanted = np.where(np.arange(W) < counts[:, None], shuffled + L * np.arange(B)[:, None], -1)
-    scored = np.flatnonzero(wanted >= 0)
-    places, tokens = wanted.ravel()[scored], rows.flatten()
-    targets, tokens[places] = tokens[places], config.mask_id
+    (B, L), W = rows.shape, min(128, -(-rows.shape[1] // 2))
+    groups = -(-counts // W)
+    # Give each pair as many groups as any pair could need: the shapes then stay the same.
+    groups[1::2] = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W - groups[:-1:2]
+    owners, places = np.repeat(np.arange(B), groups), np.full(groups.sum() * W, -1)
+    for row, (k, seed, start) in enumerate(zip(counts, seeds, groups.cumsum() - groups, strict=True)):
+        places[start * W :][:k] = row * L + np.random.default_rng(seed).permutation(L)[:k]
+    scored, tokens = np.flatnonzero(places >= 0), rows.flatten()
+    targets, tokens[places[scored]] = tokens[places[scored]], config.mask_id
     real = targets != config.mask_id
-    shares = real / (batch_size * counts[scored // W])
+    shares = real / (batch_size * counts.repeat(counts))
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
         return np.append(x, np.full(-len(x) % 128, value)).astype(dtype)  # so that shapes recur
@@ -389,7 +414,8 @@ def corrupt(
         tokens=tokens.reshape(B, L).astype(np.int32),
         t=(counts / L).astype(dtype),
         order=np.argsort(tokens, kind="stable").astype(np.int32),
-        wanted=wanted.astype(np.int32),
+        places=places.reshape(-1, W).astype(np.int32),
+        owners=owners.astype(np.int32),
         scored=padded(scored, -1),
         targets=padded(targets * real, 0),
         shares=padded(shares, 0, dtype),
@@ -408,7 +434,8 @@ def loss_and_grads(
     """Returns the loss and adds its gradients to `grads`. Only masked tokens get logits, `chunk`
     of them at a time, and the mask itself, the embedding's last row, is no candidate."""
     saved: list[Any] = []
-    states = forward(weights, config, batch.tokens, batch.t, mix, batch.wanted, saved)
+    wanted = Wanted(batch.places, batch.owners)
+    states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
     x = _pick(states, batch.scored)  # (M, D)
     losses, dx, dtable = kernels.chunked_linear_loss_backward(
         batch.shares, x, weights["embedding"][:-1], batch.targets, chunk
@@ -423,6 +450,7 @@ def masked_losses(
     weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
 ) -> Array:
     """The terms of the loss, one for each mask, with no backward."""
-    x = _pick(forward(weights, config, batch.tokens, batch.t, mix, batch.wanted), batch.scored)
+    wanted = Wanted(batch.places, batch.owners)
+    x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
     table = weights["embedding"][:-1]
     return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares

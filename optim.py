@@ -22,6 +22,7 @@ import numpy as np
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
 Arrays: TypeAlias = dict[str, Array]
+Matmul: TypeAlias = Callable[[Array, Array], Array]  # for stacks of matrices; a GPU wants its own
 
 
 def schedule(step: int, total: int, warmup: int) -> float:
@@ -32,11 +33,11 @@ def schedule(step: int, total: int, warmup: int) -> float:
     return 0.55 + 0.45 * math.cos(math.pi * progress)
 
 
-def clip(grads: Array, max_norm: float = 1.0) -> Array:
-    """Shrink one flat array of all gradients to at most this norm. Returns the norm that it had."""
-    norm = np.sqrt((grads * grads).sum())
-    grads *= max_norm / np.maximum(norm, max_norm)
-    return norm
+def clipping(grads: Array, limit: float = 1.0, matmul: Matmul = np.matmul) -> tuple[Array, Array]:
+    """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
+    The steps below apply that as they read the gradients, which saves a pass over them."""
+    norm = np.sqrt(matmul(grads[None, :], grads[:, None])[0])
+    return norm, limit / np.maximum(norm, limit)
 
 
 @functools.cache
@@ -63,26 +64,27 @@ def adamw_state(weights: Arrays) -> Arrays:
     return state
 
 
-def _adamw(
-    w: Array, grad: Array, mean: Array, square: Array, fill1: Any, fill2: Any, lr: Any, decay: Any
-) -> None:
-    mean += 0.1 * (grad - mean)  # beta1 = 0.9
-    square += 0.05 * (grad * grad - square)  # beta2 = 0.95
+def _adamw(w: Array, grad: Array, mean: Array, square: Array, *numbers: Any) -> None:
+    scale, fill1, fill2, lr, decay = numbers
+    mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
+    square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
     w -= lr * (mean / fill1 / ((square / fill2) ** 0.5 + 1e-8) + decay * w)
 
 
-def adamw_step(weights: Arrays, grads: Arrays, state: Arrays, lr: Any, decay: float = 0.0) -> None:
+def adamw_step(
+    weights: Arrays, grads: Arrays, state: Arrays, lr: Any, decay: float = 0.0, scale: Any = 1.0
+) -> None:
     for name, w in weights.items():
         mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
         steps += 1
         fills = 1 - 0.9**steps, 1 - 0.95**steps  # the averages began at zero, and are this full
-        _elementwise(_adamw, w, grads[name], mean, square, *fills, lr, decay)
+        _elementwise(_adamw, w, grads[name], mean, square, scale, *fills, lr, decay)
 
 
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
 
 
-def newton_schulz(x: Array, matmul: Callable[[Array, Array], Array] = np.matmul) -> Array:
+def newton_schulz(x: Array, matmul: Matmul = np.matmul) -> Array:
     """For each matrix U S V^T of a stack (matrices, rows, columns), roughly U V^T.
 
     p(X) = aX + b(XX^T)X + c(XX^T)^2 X keeps U and V, and takes each singular value s to
@@ -115,10 +117,10 @@ def muon_state(weights: Arrays) -> Arrays:
     return {f"{name}.momentum": np.zeros_like(w, order="C") for name, w in weights.items()}
 
 
-def _nesterov(momentum: Array, grad: Array) -> Array:
+def _nesterov(momentum: Array, grad: Array, scale: Any) -> Array:
     """Update the running average, and return where it will be if this gradient comes again."""
-    momentum += 0.05 * (grad - momentum)
-    return momentum + 0.05 * (grad - momentum)
+    momentum += 0.05 * (scale * grad - momentum)
+    return momentum + 0.05 * (scale * grad - momentum)
 
 
 def _descend(w: Array, direction: Array, stretch: Any, lr: Any, decay: Any) -> None:
@@ -131,14 +133,15 @@ def muon_step(
     state: Arrays,
     lr: Any,
     decay: float = 0.0,
-    matmul: Callable[[Array, Array], Array] = np.matmul,
+    scale: Any = 1.0,
+    matmul: Matmul = np.matmul,
 ) -> None:
     """The last two axes of a weight are a matrix (in, out), and any others stack such matrices."""
     by_shape: dict[tuple[int, int], list[str]] = {}
     for name, w in weights.items():
         by_shape.setdefault(w.shape[-2:], []).append(name)
     for (fan_in, fan_out), names in by_shape.items():  # equal shapes share their products
-        ahead = [_elementwise(_nesterov, state[f"{name}.momentum"], grads[name]) for name in names]
+        ahead = [_elementwise(_nesterov, state[f"{n}.momentum"], grads[n], scale) for n in names]
         stack = np.concatenate([x.reshape(-1, fan_in, fan_out) for x in ahead])
         directions, stretch = newton_schulz(stack, matmul), math.sqrt(max(1, fan_out / fan_in))
         for name in names:

@@ -69,7 +69,7 @@ def embed_inputs(draw, N, V, D, masks=50):
 
 
 def embed_backward(dy, table, ids):
-    return (K.embed_backward(dy, ids, ids.argsort(), len(table)),)
+    return (K.embed_backward(dy, ids, ids.argsort(), np.zeros_like(table, np.promote_types(dy.dtype, "f"))),)
 
 
 def adaln_inputs(draw, B, L, D):
@@ -101,11 +101,12 @@ def rope_backward(dq, dk, dv, *inputs):
     return K.qk_norm_rope_backward(np.concatenate([dq, dk, dv], axis=2), *inputs)
 
 
-def attention_inputs(draw, B, L, H, G, E, keys=0, offset=0):
-    q, k, v = draw.normal(B, L, H, E), *draw.normal(2, B, keys or L, G, E)
+def attention_inputs(draw, B, L, H, G, E, keys=0, offset=0, groups=0):
+    q, k, v = draw.normal(groups or B, L, H, E), *draw.normal(2, B, keys or L, G, E)
+    owners = np.sort(draw.ids(B, size=groups)).astype(np.int32) if groups else None
     if offset:  # moves every score by this much: too far for exp without the running peak
         q[..., 0], k[..., 0] = offset * E**0.5, 1
-    return {"q": q, "k": k, "v": v}
+    return {"q": q, "k": k, "v": v, "owners": owners}
 
 
 def head_inputs(draw, N, V, D, chunk, spread=1):
@@ -140,7 +141,7 @@ OPS = [
         adaln_inputs,
         lambda *inputs: K.adaln_norm(*inputs),
         adaln_backward,
-        kernels="adaln_norm adaln_norm_backward",
+        kernels="adaln_norm adaln_norm_backward sum_parts",
         cases="B=2 L=3 D=5 | B=1 L=1 D=8 | B=2 L=64 D=128 | B=3 L=65 D=100",
         long=("B=1 L=64 D=128", {"x": 1, "branch": 1}),
         huge=("B=2 L=67 D=512", {"x": 1, "branch": 1}, 2 * 67 * 512),
@@ -160,7 +161,7 @@ OPS = [
         rope_inputs,
         lambda *inputs: K.qk_norm_rope(*inputs),
         rope_backward,
-        kernels="qk_norm_rope qk_norm_rope_backward",
+        kernels="qk_norm_rope qk_norm_rope_backward sum_parts",
         cases="B=2 L=3 H=4 G=2 E=6 | B=1 L=1 H=1 G=1 E=16 | B=2 L=32 H=2 G=2 E=64"
         "| B=3 L=23 H=3 G=1 E=32 | B=1 L=17 H=4 G=2 E=128",
         long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 0}),
@@ -169,12 +170,13 @@ OPS = [
     Op(
         "attention",
         attention_inputs,
-        lambda q, k, v: K.attention(q, k, v)[:1],
-        lambda dout, q, k, v: K.attention_backward(dout, q, k, v, *K.attention(q, k, v)),
+        lambda *inputs: K.attention(*inputs)[:1],
+        lambda dout, *args: K.attention_backward(dout, *args[:3], *K.attention(*args), args[3]),
         kernels="attention attention_dq attention_dkv",
-        cases="B=2 L=5 H=4 G=2 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=9 | B=1 L=256 H=2 G=2 E=64"
+        cases="B=2 L=5 H=4 G=2 E=3 keys=7 groups=3 | B=1 L=1 H=1 G=1 E=16 keys=9 | B=1 L=256 H=2 G=2 E=64"
         "| B=1 L=129 H=3 G=1 E=32 keys=31 | B=1 L=97 H=2 G=1 E=128 | B=1 L=150 H=1 G=1 E=64 offset=100"
-        "| B=1 L=150 H=1 G=1 E=64 offset=-100 | B=2 L=67 H=4 G=2 E=64",
+        "| B=1 L=150 H=1 G=1 E=64 offset=-100 | B=4 L=128 H=2 G=1 E=64 groups=3"
+        "| B=2 L=67 H=4 G=2 E=64 groups=5",
         long=("B=1 L=64 H=2 G=2 E=64", {"q": 1, "k": 1, "v": 1}),
         huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
     ),
@@ -183,7 +185,7 @@ OPS = [
         head_inputs,
         lambda *inputs: (K.chunked_linear_loss(*inputs),),
         lambda *args: K.chunked_linear_loss_backward(*args)[1:],
-        kernels="exp_logits softmax_error embed",
+        kernels="exp_logits softmax_error scale_rows embed",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3 | N=131 V=257 D=72 chunk=100",
         long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
@@ -404,7 +406,7 @@ def check_bound_is_tight(text):
                 given = given * np.moveaxis(np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place)
         for place in range(real):
             states[0, place, :3] = np.log(np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99)
-        return states[0, wanted]
+        return states[0, wanted.places]
 
     losses = []
     for k, order in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
@@ -472,10 +474,10 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
     muon, adamw = ({name: put(w) for name, w in start.items()} for _ in range(2))
     state = optim.muon_state(muon) | optim.adamw_state(adamw)
     history = [{n: rng.normal(size=w.shape) for n, w in start.items()} for _ in range(5)]
-    for grads in history:
-        grads = {name: put(grad) for name, grad in grads.items()}
-        optim.muon_step(muon, grads, state, lr, decay, K.matmul)
-        optim.adamw_step(adamw, grads, state, lr, decay)
+    for n, grads in enumerate(history, 1):
+        grads = {name: put(n * grad) for name, grad in grads.items()}  # for the scale to undo
+        optim.muon_step(muon, grads, state, lr, decay, 1 / n, K.matmul)
+        optim.adamw_step(adamw, grads, state, lr, decay, 1 / n)
     for name, w in start.items():
         by_muon, by_adamw, buffer, m, v = w, w, 0, 0, 0
         for n, grad in enumerate((grads[name] for grads in history), 1):
@@ -490,9 +492,8 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
 
 
 def check_clip_and_schedule():
-    long, short = np.array([3.0, 4.0]), np.array([0.3, 0.4])
-    yield within(1e-15, "norms", [optim.clip(long), optim.clip(short)], [5, 0.5])
-    yield within(1e-15, "clipped", [long, short], [[0.6, 0.8], [0.3, 0.4]])
+    yield within(1e-15, "too long", optim.clipping(np.array([3.0, 4.0])), [[5], [0.2]])
+    yield within(1e-15, "short enough", optim.clipping(np.array([0.3, 0.4])), [[0.5], [1]])
     rates = [optim.schedule(step, 105, warmup=4) for step in (0, 3, 4, 54, 104)]
     yield within(1e-15, "schedule", rates, [0.25, 1, 1, 0.55, 0.1])
 
@@ -768,6 +769,9 @@ def check_optimizers_on_gpu():
     need("a GPU", has_gpu())
     put = functools.partial(K.cp.asarray, dtype=np.float32)
     yield from check_optimizers(put, K.cp.asnumpy, (BFLOAT16_BOUND, FLOAT32_BOUND))
+    flat = np.random.default_rng(0).normal(size=1_000_003)
+    norm = optim.clipping(put(flat), matmul=K.matmul)[0].get()
+    yield within(FLOAT32_BOUND, "norm", norm, [np.linalg.norm(flat)])
     for x in (np.zeros((8, 8)), np.eye(8, 16) * 1e-20, np.ones((16, 8))):
         assert abs(optim.newton_schulz(put(x[None]), K.matmul).get()).max() < 1.21
 
