@@ -409,7 +409,7 @@ def swiglu_backward_numpy(
 _TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, tiles fetched ahead
     #                    H100                  any chip with 99 KiB of shared memory
     "swiglu":           [(128, 64, 32, 4, 4),  (128, 64, 32, 4, 3)],
-    "swiglu_backward":  [(64, 64, 64, 4, 3),   (64, 64, 64, 4, 3)],
+    "swiglu_backward":  [(128, 128, 64, 8, 3), (128, 64, 32, 4, 3)],
     "attention":        [(128, 0, 64, 4, 3),   (64, 0, 64, 4, 2)],  # a tile is one head wide
     "attention_dq":     [(128, 0, 64, 4, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 32, 4, 3)],
@@ -426,6 +426,12 @@ def _tile(kernel: str, head_dim: int = 0) -> tuple[int, int, int, dict[str, int]
 # stored, because the backward can do without it: act = silu(gate) * up gives
 #     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
+def _fast_sigmoid(x: _Tile, LOG2_E: tl.constexpr = _LOG2_E) -> _Tile:
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))  # rsqrt is one instruction, and a division is many
+    return root * root
+
+
+@_jit
 def _swiglu_kernel(
     x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled, D: int
 ) -> None:
@@ -435,9 +441,9 @@ def _swiglu_kernel(
         tile = x.load([row, depth])
         gate = tl.dot(tile, w_gate.load([depth, col]), gate)
         up = tl.dot(tile, w_up.load([depth, col]), up)
-    gate = tl.where(tl.abs(gate) < 1e-20, 1e-20, gate)  # so that act / gate is never 0 / 0
+    gate = tl.where(tl.abs(gate) < 1e-15, 1e-15, gate)  # so that act / gate is never 0 / 0
     gates.store([row, col], gate.to(gates.dtype))
-    acts.store([row, col], (gate * tl.sigmoid(gate) * up).to(acts.dtype))
+    acts.store([row, col], (gate * _fast_sigmoid(gate) * up).to(acts.dtype))
 
 
 def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -464,14 +470,19 @@ def _product(a: _Tiled, b: _Tiled, row: int, col: int, D: int) -> _Tile:
 
 @_jit
 def _swiglu_backward_kernel(
-    dy: _Tiled, w_down: _Tiled, gates: _Tiled, acts: _Tiled, dgates: _Tiled, dups: _Tiled, D: int
-) -> None:
-    row, col = tl.program_id(1) * acts.block_shape[0], tl.program_id(0) * acts.block_shape[1]
-    dact = _product(dy, w_down, row, col, D)
-    gate, act = gates.load([row, col]).to(tl.float32), acts.load([row, col]).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    dups.store([row, col], (dact * gate * sigmoid).to(dups.dtype))
-    dgates.store([row, col], (dact * (act / gate + act * (1 - sigmoid))).to(dgates.dtype))
+    dy: _Tiled, w_down: _Tiled, gates: _Pointer, acts: _Pointer, dgate_up: _Pointer,
+    N: int, D: int, F: tl.constexpr,
+) -> None:  # fmt: skip
+    first, left = tl.program_id(1) * dy.block_shape[0], tl.program_id(0) * w_down.block_shape[0]
+    dact = _product(dy, w_down, first, left, D).to(dy.dtype)
+    row, col = tl.arange(0, dy.block_shape[0])[:, None], left + tl.arange(0, dact.shape[1])[None, :]
+    start, inside = first.to(tl.int64) * F, (row < N - first) & (col < F)
+    gate = _load(gates + start + (row * F + col), inside)
+    act = _load(acts + start + (row * F + col), inside)
+    sigmoid, inv_size = _fast_sigmoid(gate), tl.rsqrt(gate * gate)
+    out = dgate_up + 2 * start + (row * 2 * F + col)
+    tl.store(out + F, dact * gate * sigmoid, inside)
+    tl.store(out, dact * act * (gate * inv_size * inv_size + 1 - sigmoid), inside)
 
 
 def swiglu_backward(
@@ -483,9 +494,8 @@ def swiglu_backward(
         return swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
     (gate, act), dgate_up = saved, _empty((N, 2 * F), x.dtype)
     rows, cols, step, options = _tile("swiglu_backward")
-    results = _tiled(rows, cols, gate, act, dgate_up[:, :F], dgate_up[:, F:])
-    arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), *results
-    _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
+    arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), gate, act, dgate_up
+    _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, N, D, F, **options)
     return *matmul_backward(dgate_up, x, w_gate_up), matmul(act.T, dy, wide=True)
 
 

@@ -90,7 +90,7 @@ class _Run:
     checkpoint_dir: str = _flag("Saving", "train", "default: a new folder in runs/")
     nproc: int = _flag("Ranks", _STEPS, "processes to start here", 1, alias="--nproc_per_node")
     share_gpu: bool = _flag("Ranks", _STEPS, "put all ranks on one GPU, as a test", False)
-    bench_steps: int = _flag("Bench", "bench", "timed steps", 21)
+    bench_steps: int = _flag("Bench", "bench", "timed steps (default: 21 for base, else 100)")
     bench_warmup: int = _flag("Bench", "bench", "steps before those", 6, least=0)
     profile: bool = _flag("Bench", "bench", "time each op beside its floor", False)
 
@@ -520,7 +520,8 @@ def _bench(run: _Run, model: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     if run.profile and run.device == "cpu":
         raise InputError("--profile times GPU kernels: leave it out on a CPU")
     _fill(run, preset="base" if run.device == "cuda" else "tiny")
-    _fill(run, batch_size=64 * ranks.size if run.preset == "base" else None)
+    _fill(run, **{"batch_size": 64 * ranks.size, "bench_steps": 21} if run.preset == "base" else {})
+    _fill(run, bench_steps=100)
     config = _configure(run, model, 49_152 if run.preset == "base" else 258)
     trainer = _Trainer(run, config, ranks, mdlm.init_weights(config, run.seed, randomise=True))
     ranks.say(trainer.describe())
