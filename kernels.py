@@ -69,6 +69,11 @@ def for_products(x: Array) -> Array:
     return x.astype(ml_dtypes.bfloat16) if _on_gpu(x) else x
 
 
+def to_host(x: Array) -> np.ndarray:
+    """x as a NumPy array. This waits for the GPU."""
+    return x if isinstance(x, np.ndarray) else x.get()
+
+
 def _on_gpu(x: Array) -> bool:
     return not isinstance(x, np.ndarray)
 
@@ -906,7 +911,7 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
         return cross_entropy_numpy(logits, targets), error, ones
     rows, width, step, options = _tile("logits")
     tiles = _cdiv(V, width)
-    error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # padded with zeros: cuBLAS likes round sizes
+    error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # as wide as the padded table
     parts = _empty((tiles, N), np.float32), _empty((tiles, N), np.float32)
     arrays = *_tiled(rows, step, x), *_tiled(width, step, table), *_tiled(rows, width, error)
     _launch(_exp_logits_kernel, [_cdiv(N, rows), tiles], *arrays, *parts, N, V, D, **options)
@@ -936,19 +941,18 @@ def _chunks(rows: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def chunked_linear_loss(x: Array, table: Array, targets: Array, chunk: int) -> Array:
-    """Each row's cross-entropy, with at most `chunk` rows of logits in memory at a time."""
-    losses = [_softmax_error(x[part], table, targets[part])[0] for part in _chunks(len(x), chunk)]
-    return np.concatenate(losses)
+def _padded(table: Array) -> Array:
+    """With rows of zeros up to a multiple of 64: cuBLAS is fast on round sizes."""
+    return embed(table, cp.arange(_cdiv(len(table), 64) * 64)) if _on_gpu(table) else table
 
 
 def chunked_linear_loss_backward(
     dloss: Array, x: Array, table: Array, targets: Array, chunk: int
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table. The loss is the last op, so dloss,
-    each row's weight, is known beforehand: one pass does the forward and the backward."""
-    xp, V = array_module(x), len(table)
-    padded = embed(table, xp.arange(_cdiv(V, 64) * 64)) if _on_gpu(x) else table
+    each row's weight, is known beforehand: one pass does the forward and the backward, with at most
+    `chunk` rows of logits in memory at a time."""
+    xp, padded = array_module(x), _padded(table)
     losses, dx = xp.empty_like(dloss), xp.empty_like(x)
     dtable = xp.zeros(padded.shape, np.promote_types(x.dtype, np.float32))
     for part in _chunks(len(x), chunk):
@@ -957,10 +961,182 @@ def chunked_linear_loss_backward(
         _scale_rows(matmul(error, padded), factor, out=dx[part])
         matmul(error.T, _scale_rows(x[part], factor, xp.empty_like(x[part])), add_to=dtable)
         del error  # before the next chunk's is made
-    return losses, dx, dtable[:V]
+    return losses, dx, dtable[: len(table)]
 
 
-# ==== The first reading ends here. What follows connects Triton and cuBLAS to CuPy. ===============
+# ==== The first reading ends here. Below are the ops that only evaluation and sampling need. ======
+
+# ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
+#
+# It is minus the cross-entropy, whose twins are above. They write the whole table of probabilities.
+# The kernel reads a row once, keeping a running peak as attention does, and writes two numbers.
+
+
+@_jit
+def _selective_log_softmax_kernel(
+    logits: _Pointer, stride: int, targets: _Pointer, logps: _Pointer, lses: _Pointer,
+    V: int, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    peak, total = -1e30, 0.0
+    for first in range(0, V, COLS):
+        col = first + tl.arange(0, COLS)
+        x = tl.load(logits + row * stride + col, col < V, other=-float("inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(x))
+        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
+    target = tl.load(targets + row)
+    own = tl.load(logits + row * stride + target, (target >= 0) & (target < V), other=float("nan"))
+    tl.store(logps + row, own.to(tl.float32) - peak - tl.log(total))
+    tl.store(lses + row, peak + tl.log(total))
+
+
+def selective_log_softmax(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """Returns the log-probabilities, and each row's log-sum-exp for the backward."""
+    N, V = _sizes("NV N", logits, targets)
+    if not _on_gpu(logits):
+        return -cross_entropy_numpy(logits, targets), _logsumexp(logits)
+    logp, lse = _empty((N,), np.float32), _empty((N,), np.float32)
+    cols = min(triton.next_power_of_2(V), 4096)
+    _launch(_selective_log_softmax_kernel, [N], *_strided(logits), targets, logp, lse, V, cols)
+    return logp, lse
+
+
+@_jit
+def _selective_log_softmax_backward_kernel(
+    dlogps: _Pointer, logits: _Pointer, stride: int, targets: _Pointer, lses: _Pointer,
+    dlogits: _Pointer, V: int, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, col = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
+    p = tl.exp(_load(logits + row * stride + col, col < V) - tl.load(lses + row))
+    one_hot = (col == tl.load(targets + row)).to(tl.float32)
+    tl.store(dlogits + row * V + col, tl.load(dlogps + row) * (one_hot - p), col < V)
+
+
+def selective_log_softmax_backward(
+    dlogp: Array, logits: Array, targets: Array, lse: Array
+) -> Array:
+    N, V = _sizes("N NV N N", dlogp, logits, targets, lse)
+    if not _on_gpu(logits):
+        return cross_entropy_backward_numpy(-dlogp, logits, targets)
+    dlogits, cols = _empty((N, V), logits.dtype), min(triton.next_power_of_2(V), 4096)
+    args = dlogp, *_strided(logits), targets, lse, dlogits, V, cols
+    _launch(_selective_log_softmax_backward_kernel, [N, _cdiv(V, cols)], *args)
+    return dlogits
+
+
+def chunked_logits(x: Array, table: Array, chunk: int) -> Iterator[tuple[slice, Array]]:
+    """x @ table.T in float32, `chunk` rows at a time, with the slice of x that each comes from."""
+    padded = _padded(table)
+    for part in _chunks(len(x), chunk):
+        yield part, matmul(x[part], padded.T, wide=True)[:, : len(table)]
+
+
+def chunked_linear_loss(x: Array, table: Array, targets: Array, chunk: int) -> Array:
+    """The head's losses without their gradients. Two float32 chunks are alive at a time, so each
+    has a quarter of the rows, and they fit in the memory that training used."""
+    _sizes("ND VD N", x, table, targets)
+    chunks = chunked_logits(x, table, _cdiv(chunk, 4))
+    return -np.concatenate([selective_log_softmax(z, targets[part])[0] for part, z in chunks])
+
+
+# ---- Radix select: the places of the k largest numbers of each row, without sorting --------------
+#
+# A float's bits can be made an unsigned integer that orders as the float does. Count the keys by
+# their top byte, and the counts tell the top byte of the k-th largest. Drop all that are below it,
+# and go on to the next byte. What is left at the end is the answer, and still in its first order.
+
+
+def radix_select_numpy(x: Array, k: int) -> Array:
+    """For one row."""
+    bits, width = (x + 0).view(f"u{x.itemsize}"), 8 * x.itemsize  # adding zero turns -0 into +0
+    keys = np.where(x < 0, ~bits, bits | 1 << (width - 1))
+    keys[np.isnan(x)] = 2**width - 1
+    places, prefix, need = np.arange(len(x)), 0, k  # `need` counts picks among the undecided
+    for shift in range(width - 8, -1, -8):
+        heads = keys[places] >> shift
+        counts = np.bincount((heads[heads >> 8 == prefix] & 255).astype(int), minlength=256)
+        at_least = counts[::-1].cumsum()[::-1]  # how many have each byte, or a larger one
+        byte = int((at_least >= need).sum()) - 1
+        prefix, need = prefix << 8 | byte, need - at_least[byte] + counts[byte]
+        places = places[heads >= prefix]
+    tied = keys[places] == prefix
+    return places[~tied | (tied.cumsum() <= need)]
+
+
+# One program takes a row through all four bytes, with its list of places in `survivors`. Only the
+# first byte's two passes are over the whole row: few places outlive them.
+@_jit
+def _radix_keys(
+    x: _Pointer, survivors: _Pointer, at: _Tile, count: int, FIRST: tl.constexpr
+) -> tuple[_Tile, _Tile]:
+    place = at if FIRST else tl.load(survivors + at, at < count, other=0)
+    value = _load(x + place, at < count)
+    bits = value.to(tl.uint32, bitcast=True)
+    key = tl.where(value < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
+    return place, tl.where(value != value, 0xFFFFFFFF, key)
+
+
+@_jit
+def _radix_select_kernel(
+    x: _Pointer, stride: int, ks: _Pointer, survivors: _Pointer, picks: _Pointer,
+    size: int, most: int, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    row, byte_values = tl.program_id(0).to(tl.int64), tl.arange(0, 256)
+    x, survivors, picks = x + row * stride, survivors + row * size, picks + row * most
+    need, count, prefix = tl.load(ks + row), size, tl.zeros((), tl.uint32)
+    for level in tl.static_range(4):
+        counts = tl.zeros((256,), tl.int32)
+        for first in range(0, count, TILE):
+            at = first + tl.arange(0, TILE)
+            head = _radix_keys(x, survivors, at, count, level == 0)[1] >> (24 - 8 * level)
+            undecided = (at < count) & (head >> 8 == prefix)
+            counts += tl.histogram((head & 255).to(tl.int32), 256, mask=undecided)
+        byte = tl.sum((tl.cumsum(counts, reverse=True) >= need).to(tl.int32)) - 1
+        prefix = prefix << 8 | byte.to(tl.uint32)
+        need -= tl.sum(tl.where(byte_values > byte, counts, 0))
+        kept, ties = 0, 0
+        for first in range(0, count, TILE):
+            at = first + tl.arange(0, TILE)
+            place, key = _radix_keys(x, survivors, at, count, level == 0)
+            keep = (at < count) & (key >> (24 - 8 * level) >= prefix)
+            if level == 3:
+                tied = (keep & (key == prefix)).to(tl.int32)
+                keep &= (tied == 0) | (ties + tl.cumsum(tied) <= need)
+                ties += tl.sum(tied)
+            slot = kept + tl.cumsum(keep.to(tl.int32)) - 1
+            tl.debug_barrier()  # all threads have read their survivors before any is overwritten
+            tl.store((picks if level == 3 else survivors) + slot, place, keep)
+            kept += tl.sum(keep.to(tl.int32))
+        count = kept
+        tl.debug_barrier()
+    for first in range(count, most, TILE):
+        at = first + tl.arange(0, TILE)
+        tl.store(picks + at, -1, at < most)
+
+
+def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
+    """Places in ascending order, (N, largest k), padded with -1. `k` is a number, or a NumPy array
+    with one for each row. A tie goes to the lower place, -0 equals +0, and NaN is above infinity.
+
+    A `wide` block has 1,024 threads and a narrow one 128. They give the same result.
+    """
+    (N, size), k = _sizes("NV", x), np.broadcast_to(k, len(x)).astype(np.int32)
+    if k.min() < 0 or k.max() > size or (_on_gpu(x) and x.itemsize > 4):
+        raise ValueError(f"cannot pick {k.min()} to {k.max()} of {size} {x.dtype} numbers")
+    if not _on_gpu(x):
+        picks = np.full((N, k.max()), -1, np.int32)
+        for row in range(N):
+            picks[row, : k[row]] = radix_select_numpy(x[row], k[row])
+        return picks
+    wide = N <= 264 and size > 4096 if wide is None else wide
+    survivors, picks = _empty((N, size), np.int32), _empty((N, int(k.max())), np.int32)
+    warps = 32 if wide else 4
+    args = *_strided(x), cp.asarray(k), survivors, picks, size, picks.shape[1], 256 * warps
+    _launch(_radix_select_kernel, [N], *args, num_warps=warps)
+    return picks
+
+
+# ---- Triton, cuBLAS and CUDA graphs on CuPy's arrays ---------------------------------------------
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> Array:

@@ -3,6 +3,9 @@
     python launch.py                                   # train on the built-in corpus
     python launch.py --data input.txt --preset small
     python launch.py --nproc 8                         # eight GPUs, or eight CPU processes
+    python launch.py --mode eval --checkpoint runs/a --data input.txt
+    python launch.py --mode sample --checkpoint runs/a --prompt "def [MASK*8](self):" --trace
+    python launch.py --mode prepare --data corpus/ --tokenizer openai-community/gpt2 --out shards
     python launch.py --mode bench --profile
 
 Read `_Trainer` and `_train` first. Above them are the flags, and the ranks: the processes that each
@@ -18,8 +21,10 @@ import itertools
 import json
 import math
 import os
+import re
 import secrets
 import select
+import shlex
 import shutil
 import signal
 import socket
@@ -31,7 +36,7 @@ import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 _STARTED = time.perf_counter()
 sys.path.insert(0, str(Path(__file__).parent))  # installed, the other files are still beside this
@@ -44,15 +49,17 @@ import kernels
 import mdlm
 import optim
 from data import InputError
-from kernels import Array
+from kernels import Array, to_host
 
 if find_spec("cupy"):
     import cupy as cp
 
 # ---- Flags ---------------------------------------------------------------------------------------
 
-_MODES = "train bench"
-_STEPS = "train bench"  # the modes that take training steps
+_MODES = "train bench eval sample prepare"
+_MODELS = "train bench eval sample"  # the modes that run a model,
+_BATCHES = "train bench eval"  # that run it on batches of rows,
+_STEPS = "train bench"  # and that train it
 _SCHEDULES = {  # rows in a step, steps, and Muon's rate and decay
     "tiny": {"batch_size": 32, "total_steps": 400, "muon_lr": 0.02, "weight_decay": 0.01},
     "small": {"batch_size": 64, "total_steps": 5_000, "muon_lr": 0.01, "weight_decay": 0.1},
@@ -60,39 +67,90 @@ _SCHEDULES = {  # rows in a step, steps, and Muon's rate and decay
 }
 
 
+_MOST = {"seq_len": 1 << 20, "vocab_size": 1 << 20, "batch_size": 1 << 20, "length": 1 << 24}
+
+
 def _flag(group: str, modes: str, text: str, default: Any = None, **more: Any) -> Any:
-    """A flag that these modes take. A number is at least 1, unless `least` says otherwise."""
-    about = {"group": group, "modes": modes, "help": text, "least": 1}
+    """A flag that these modes take. A number lies `within` these limits."""
+    about = {"group": group, "modes": modes, "help": text, "within": (1, 1 << 31)}
     return dataclasses.field(default=default, metadata=about | more)
+
+
+_FROM_0, _SHARE, _ABOVE_0 = ({"within": x} for x in [(0, 1 << 31), (0, 1), (1e-9, 1)])
 
 
 @dataclasses.dataclass
 class _Run:
     """The flags, apart from the model's: those are the fields of `mdlm.Config`. A flag that is
-    None here gets its value from the preset, the data or the machine."""
+    None here gets its value from the preset, the data, the checkpoint or the machine."""
 
     mode: str = _flag("Run", _MODES, "what to do", "train", choices=_MODES.split())
     preset: str = _flag("Run", _STEPS, "model and schedule", choices=list(_SCHEDULES))
-    seed: int = _flag("Run", _MODES, "seeds the weights, the rows and the noise", 0, least=0)
-    device: str = _flag("Run", _MODES, "default: a GPU if there is one", choices=["cpu", "cuda"])
+    seed: int = _flag("Run", _MODELS, "seeds the weights, the rows and the noise", 0, **_FROM_0)
+    device: str = _flag("Run", _MODELS, "default: a GPU if there is one", choices=["cpu", "cuda"])
     json: bool = _flag("Run", _MODES, "print the result as one JSON object", False)
     total_steps: int = _flag("Run", "train", "optimizer steps (default: the preset's)")
-    batch_size: int = _flag("Run", _STEPS, "rows in a step, over all ranks")
-    micro_batch_size: int = _flag("Run", _STEPS, "rows that a rank holds at a time")
-    cce_chunk_size: int = _flag("Run", _STEPS, "rows of logits held at a time", 16_384)
+    batch_size: int = _flag("Run", _BATCHES, "rows in a step, over all ranks")
+    micro_batch_size: int = _flag("Run", _BATCHES, "rows that a rank holds at a time")
+    cce_chunk_size: int = _flag("Run", _BATCHES, "rows of logits held at a time", 16_384)
     log_interval: int = _flag("Run", "train", "steps between lines of metrics.jsonl", 10)
     eval_interval: int = _flag("Run", "train", "steps between validations (default: a fifth)")
-    muon_lr: float = _flag("Optimizer", _STEPS, "0 leaves everything to AdamW", least=0)
-    adamw_lr: float = _flag("Optimizer", _STEPS, "AdamW's peak rate", 3e-3, least=0)
-    weight_decay: float = _flag("Optimizer", _STEPS, "for matrices only", least=0)
-    warmup_steps: int = _flag("Optimizer", "train", "default: a twentieth, up to 2,000", least=0)
-    data: str = _flag("Data", "train", "a text file, or uint16 shards", alias="--data_dir")
+
+    muon_lr: float = _flag("Optimizer", _STEPS, "0 leaves everything to AdamW", **_FROM_0)
+    adamw_lr: float = _flag("Optimizer", _STEPS, "AdamW's peak rate", 3e-3, **_FROM_0)
+    weight_decay: float = _flag("Optimizer", _STEPS, "for matrices only", **_FROM_0)
+    warmup_steps: int = _flag("Optimizer", "train", "default: a twentieth, to 2,000", **_FROM_0)
+
+    data: str = _flag("Data", "train eval prepare", "text or shards", alias="--data_dir")
+    hf_dataset: str = _flag("Data", "train eval", "shards on the Hub, kept in --data")
+    tokenizer: str = _flag("Data", "train eval sample prepare", "Hub name, file, or bytes")
+    token_dtype: str = _flag(
+        "Data", "train eval", "of shards with no header", choices=["uint16", "uint32", "int32"]
+    )
+    split: str = _flag("Data", "eval", "what to score", "val", choices=["val", "all"])
+    sft_share: float = _flag("Data", "train", "final share of instruction rows", 0.08, **_SHARE)
+    long_context_from: float = _flag(
+        "Data", "train", "share of the run before rows double (base: 0.88, else 1)", **_SHARE
+    )
+    out: str = _flag("Data", "prepare", "a new folder for the shards", "shards")
+
     checkpoint_dir: str = _flag("Saving", "train", "default: a new folder in runs/")
-    nproc: int = _flag("Ranks", _STEPS, "processes to start here", 1, alias="--nproc_per_node")
-    share_gpu: bool = _flag("Ranks", _STEPS, "put all ranks on one GPU, as a test", False)
+    checkpoint_interval: int = _flag("Saving", "train", "steps between checkpoints", 2_500)
+    resume: bool = _flag("Saving", "train", "continue the run in --checkpoint_dir, or start", False)
+    checkpoint: str = _flag("Saving", "train eval sample", "a file, a folder or a Hub repository")
+    start_step: int = _flag("Saving", "train", "the step that --checkpoint is at", 0, **_FROM_0)
+    repo_id: str = _flag("Saving", "train", "upload checkpoints to this Hub repository")
+
+    nproc: int = _flag("Ranks", _BATCHES, "processes to start here", 1, alias="--nproc_per_node")
+    share_gpu: bool = _flag("Ranks", _BATCHES, "put all ranks on one GPU, as a test", False)
+
+    prompt: str = _flag("Sampling", "sample", "text, with [MASK] or [MASK*n] for holes")
+    length: int = _flag("Sampling", "sample", "holes to add after the prompt", **_FROM_0)
+    num_samples: int = _flag("Sampling", "sample", "samples to draw", 1)
+    steps: int = _flag("Sampling", "sample", "passes through the model (default: one a hole)")
+    order: str = _flag("Sampling", "sample", "default: random", choices=["random", "confidence"])
+    threshold: float = _flag("Sampling", "sample", "fill all holes this sure at once", **_ABOVE_0)
+    temperature: float = _flag("Sampling", "sample", "0 is greedy", 1.0, **_FROM_0)
+    top_k: int = _flag("Sampling", "sample", "draw from the k likeliest tokens")
+    top_p: float = _flag("Sampling", "sample", "draw from this much probability", 1.0, **_ABOVE_0)
+    trace: bool = _flag("Sampling", "sample", "show the first sample after each step", False)
+
     bench_steps: int = _flag("Bench", "bench", "timed steps (default: 21 for base, else 100)")
-    bench_warmup: int = _flag("Bench", "bench", "steps before those", 6, least=0)
+    bench_warmup: int = _flag("Bench", "bench", "steps before those", 6, **_FROM_0)
     profile: bool = _flag("Bench", "bench", "time each op beside its floor", False)
+
+
+_MODEL_HELP = {
+    "vocab_size": "ids, with the mask as the last (default: from the data)",
+    "seq_len": "tokens in a row",
+    "dim": "the model's width",
+    "heads": "query heads",
+    "kv_heads": "key/value heads (default: as many)",
+    "head_dim": "elements in a head",
+    "mlp_dim": "the MLP's width",
+    "diff_blocks_num": "noise bands, each with its own layers",
+    "layers_per_block": "layers in a band",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -101,30 +159,51 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(argv: list[str]) -> tuple[_Run, dict[str, Any]]:
-    """The run's flags, and those of the model's that were given."""
+    """The run, and the flags that were given."""
     parser = _Parser(
-        description="Train a masked diffusion language model.",
+        description="Train, evaluate and sample a masked diffusion language model.",
         epilog="examples:\n" + __doc__.split("\n\n")[1],
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
     )
-    group, about = functools.cache(parser.add_argument_group), {}
-    for field in dataclasses.fields(_Run) + dataclasses.fields(mdlm.Config):
-        about[field.name] = flag = field.metadata or _flag("Model", _STEPS, "").metadata
-        names = [f"--{field.name}", *flag.get("alias", "").split()]
-        default = f" (default: {field.default})" if type(field.default) in (int, float, str) else ""
-        kind: Any = {"type": field.type, "choices": flag.get("choices")}
-        kind = {"action": "store_true"} if field.type is bool else kind
+    about = {
+        field.name: {"type": field.type, "default": field.default, **field.metadata}
+        for field in dataclasses.fields(_Run)
+    }
+    for name, text in _MODEL_HELP.items():
+        modes = _MODELS if name == "seq_len" else _STEPS
+        about[name] = {"type": int, "default": None, **_flag("Model", modes, text).metadata}
+    group = functools.cache(parser.add_argument_group)
+    for name, flag in about.items():
+        default = f" (default: {flag['default']})" if flag["default"] not in (None, False) else ""
+        kind: Any = {"type": flag["type"], "choices": flag.get("choices")}
+        kind = {"action": "store_true"} if flag["type"] is bool else kind
+        names = f"--{name}", *flag.get("alias", "").split()
         group(flag["group"]).add_argument(*names, help=flag["help"] + default, **kind)
     given = vars(parser.parse_args(argv))
-    mode = given.get("mode", "train")
+    run = _Run(**{name: value for name, value in given.items() if name not in _MODEL_HELP})
     for name, value in given.items():
-        if mode not in about[name]["modes"].split():
-            raise InputError(f"--{name} has no effect with --mode {mode}: leave it out")
-        if type(value) in (int, float) and not about[name]["least"] <= value < math.inf:
-            raise InputError(f"--{name} is {value}: it must be at least {about[name]['least']}")
-    model = {f.name: given.pop(f.name) for f in dataclasses.fields(mdlm.Config) if f.name in given}
-    return _Run(**given), model
+        least, most = about[name]["within"][0], _MOST.get(name, about[name]["within"][1])
+        if run.mode not in about[name]["modes"].split():
+            raise InputError(f"--{name} has no effect with --mode {run.mode}: leave it out")
+        if type(value) in (int, float) and not least <= value <= most:
+            raise InputError(f"--{name} is {value}: give a number from {least} to {most:,}")
+    _require(run.checkpoint or run.mode not in ("eval", "sample"), f"{run.mode} needs --checkpoint")
+    _require(run.checkpoint_dir or not run.resume, "--resume needs the run's --checkpoint_dir")
+    _require(
+        run.checkpoint or not run.start_step, "--start_step needs a --checkpoint to start from"
+    )
+    _require(not run.threshold or run.order != "random", "--threshold needs --order confidence")
+    _require(
+        run.temperature or not {"top_k", "top_p"} & set(given), "greedy takes no --top_k or --top_p"
+    )
+    return run, given
+
+
+def _require(holds: Any, message: str) -> None:
+    if not holds:
+        raise InputError(message)
 
 
 def _fill(run: _Run, **defaults: Any) -> None:
@@ -133,25 +212,33 @@ def _fill(run: _Run, **defaults: Any) -> None:
             setattr(run, name, value)
 
 
-def _configure(run: _Run, model: dict[str, Any], vocab_size: int) -> mdlm.Config:
-    """The preset's model with the given flags on top, if that is a model that can run."""
-    sizes = mdlm.PRESETS[run.preset] | {"vocab_size": vocab_size}
-    config = mdlm.Config(**sizes | {"kv_heads": model.get("heads", sizes["heads"])} | model)
-    gpu, L, bands = run.device == "cuda", config.seq_len, config.diff_blocks_num
-    for wrong, message in [
-        (L < bands, f"--seq_len {L} leaves one of {bands} noise bands empty: raise it"),
-        (config.vocab_size < 3, "--vocab_size must count two tokens and the mask: raise it"),
-        (config.heads % config.kv_heads, f"--kv_heads must divide the {config.heads} heads"),
-        (config.dim % 2 or config.head_dim % 2, "--dim and --head_dim must be even"),
-        (gpu and (config.dim % 8 or config.mlp_dim % 8), "a GPU needs --dim and --mlp_dim in 8s"),
-        (gpu and config.head_dim not in (16, 32, 64, 128), "--head_dim must be 16, 32, 64 or 128"),
-    ]:
-        if wrong:
-            raise InputError(message)
-    _fill(run, **_SCHEDULES[run.preset])
-    _fill(run, micro_batch_size=max(1, (131_072 if gpu else 8_192) // L // 2 * 2))
-    _fill(run, warmup_steps=min(run.total_steps // 20, 2_000))
+def _configure(run: _Run, given: dict[str, Any], base: dict[str, int]) -> mdlm.Config:
+    """`base` with the given flags on top, if that is a model that can run."""
+    flags = {name: value for name, value in given.items() if name in _MODEL_HELP}
+    config = mdlm.Config(**{"kv_heads": (base | flags)["heads"]} | base | flags)
+    cpu, L, bands = run.device == "cpu", config.seq_len, config.diff_blocks_num
+    _require(L >= bands, f"--seq_len {L} leaves one of {bands} noise bands empty: raise it")
+    _require(
+        2 < config.vocab_size <= _MOST["vocab_size"], "--vocab_size must be from 3 to 1,048,576"
+    )
+    _require(
+        config.heads % config.kv_heads == 0, f"--kv_heads must divide the {config.heads} heads"
+    )
+    _require(config.dim % 2 == config.head_dim % 2 == 0, "--dim and --head_dim must be even")
+    _require(cpu or config.dim % 8 == config.mlp_dim % 8 == 0, "8 must divide --dim and --mlp_dim")
+    _require(cpu or config.head_dim in (16, 32, 64, 128), "--head_dim must be 16, 32, 64 or 128")
+    _fill(run, micro_batch_size=max(1, (8_192 if cpu else 131_072) // L // 2 * 2))
     return config
+
+
+def _preset(run: _Run, vocab_size: int) -> dict[str, int]:
+    """Fills in the preset's schedule, and returns its model."""
+    _fill(run, **_SCHEDULES[run.preset])
+    _fill(run, warmup_steps=min(run.total_steps // 20, 2_000))
+    _fill(run, long_context_from=75 / 85 if run.preset == "base" else 1.0)
+    _fill(run, eval_interval=min(max(run.total_steps // 5, 100), 2_500))
+    sizes = {name: size for name, size in mdlm.PRESETS[run.preset].items() if name != "kv_heads"}
+    return sizes | {"vocab_size": vocab_size}
 
 
 def _pick_device(run: _Run, loud: bool) -> None:
@@ -169,18 +256,17 @@ def _pick_device(run: _Run, loud: bool) -> None:
         raise InputError("--share_gpu has no effect on a CPU: leave it out")
 
 
-def _to_host(x: Array) -> np.ndarray:
-    return x if isinstance(x, np.ndarray) else x.get()
-
-
 # ---- Ranks ---------------------------------------------------------------------------------------
 
-_LOST = 4  # the exit status of a rank that ends only because another one did
+# Exit statuses, beside 128 + the number of a signal that stopped the run.
+_FAILED, _BAD_INPUT, _NOT_UPLOADED, _LOST = 1, 2, 3, 4  # lost: only because another rank ended
 
 
 def _leave(status: int, message: str) -> NoReturn:
     """End at once, with one line. Under `_spawn`, the line goes to the parent, which picks one."""
-    os.write(0 if "MDLM_JOB" in os.environ else 2, f"error: {message}\n".encode(errors="replace"))
+    sys.stdout.flush()
+    line = _printable(" ".join(f"mdlm: {message}".splitlines())) + "\n"
+    os.write(0 if "MDLM_JOB" in os.environ else 2, line.encode(errors="backslashreplace"))
     os._exit(status)
 
 
@@ -196,10 +282,16 @@ def _spawn(count: int, argv: list[str]) -> int:
         ours, theirs = socket.socketpair()  # it closes if we die, and the rank then ends itself
         command, own = [sys.executable, __file__, *argv], env | {"RANK": rank, "LOCAL_RANK": rank}
         with theirs:
-            ranks.append(subprocess.Popen(command, env=own, stdin=theirs, start_new_session=True))
+            line = theirs.fileno()
+            ranks.append(subprocess.Popen(command, env=own, stdin=line, start_new_session=True))
         lines.append(ours.makefile())
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda number, _: [rank.send_signal(number) for rank in ranks])
+
+    def pass_on(number: int, _: Any) -> None:
+        for process in ranks:
+            process.send_signal(number)
+
+    signal.signal(signal.SIGINT, pass_on)
+    signal.signal(signal.SIGTERM, pass_on)
     deadline = math.inf
     while None in (statuses := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
         if any(statuses):  # a moment more, for the rank that is at fault to say so
@@ -208,10 +300,12 @@ def _spawn(count: int, argv: list[str]) -> int:
     for process in ranks:
         process.kill()
         process.wait()
-    failed = sorted((status == _LOST, rank, status) for rank, status in enumerate(statuses) if status)
+    failed = sorted(
+        (status == _LOST, rank, status) for rank, status in enumerate(statuses) if status
+    )
     for _, culprit, status in failed[:1]:
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
-        print(lines[culprit].read().strip() or f"error: rank {culprit} {how}", file=sys.stderr)
+        print(lines[culprit].read().strip() or f"mdlm: rank {culprit} {how}", file=sys.stderr)
         return status if status > 0 else 1
     return 0
 
@@ -232,6 +326,7 @@ class _Ranks:
         self._nccl: Any = None
         self._closing = False
         self._argv, self._share_gpu = argv, run.share_gpu
+        _require(0 <= self.rank < self.size, f"RANK {self.rank} needs a larger WORLD_SIZE")
 
     def say(self, line: str) -> None:
         if self.rank == 0:
@@ -256,7 +351,9 @@ class _Ranks:
         job = hashlib.sha256(repr((os.environ.get("MDLM_JOB"), self.size, self._argv)).encode())
         greetings = [job.digest() + rank.to_bytes(4) for rank in range(self.size)]
         deadline = time.monotonic() + 600
-        with socket.create_server(address) if self.rank == 0 else contextlib.nullcontext() as server:
+        with (
+            socket.create_server(address) if self.rank == 0 else contextlib.nullcontext() as server
+        ):
             while len(self._links) < (self.size - 1 if server else 1):
                 if time.monotonic() > deadline:
                     raise InputError(f"not all ranks met at {address}: give each the same flags")
@@ -335,11 +432,83 @@ class _Ranks:
         self.sum(np.zeros(1))
 
 
-# ---- A training step -----------------------------------------------------------------------------
+# ---- A model on a device, and a training step ----------------------------------------------------
 
 
-class _Trainer:
-    """The weights and the optimizer's state on this rank's device, and a step that changes them."""
+def _bar(ranks: _Ranks, **options: Any) -> tqdm:
+    return tqdm(disable=ranks.rank > 0, mininterval=0.1 if sys.stderr.isatty() else 10, **options)
+
+
+class _Model:
+    """The weights on this rank's device, and what can be done without changing them."""
+
+    def __init__(self, run: _Run, config: mdlm.Config, ranks: _Ranks, weights: mdlm.Weights):
+        self.run, self.config, self.ranks = run, config, ranks
+        self.xp = cp if run.device == "cuda" else np
+        self.graphs = kernels.Graphs() if run.device == "cuda" else None
+        self.replay = self.graphs is not None
+        self.weights = {name: self.xp.asarray(w) for name, w in weights.items()}
+        self.bands = [mdlm.select_band(self.weights, b) for b in range(config.diff_blocks_num)]
+        longest = dataclasses.replace(config, seq_len=2 * config.seq_len)  # for the long stage
+        self.mix = mdlm.full_mix(longest, self.weights)
+
+    def call(self, function: Callable[..., Any], *args: Any, replay: bool = True) -> Any:
+        """function(*args) on the device, with NumPy arrays copied there."""
+        if self.graphs and self.replay and replay:
+            return self.graphs.replay(function, *args)
+        with self.graphs.scratch() if self.graphs else contextlib.nullcontext():
+            return function(*(self.xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
+
+    def describe(self) -> str:
+        config, where = self.config, "CPU, on the NumPy twins"
+        if self.run.device == "cuda":
+            name = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+            where = f"{name}, on the Triton kernels"
+        size, layers = sum(w.size for w in self.weights.values()), config.layers_per_block
+        return (
+            f"model   {size / 1e6:.1f}M weights, width {config.dim}, {len(self.bands)} x {layers} "
+            f"layers (a step runs {layers}), {config.vocab_size:,} ids, length {config.seq_len}\n"
+            f"device  {self.ranks.size} x {where}"
+        )
+
+    def evaluate(self, rows: data.Rows, draws: int) -> tuple[float, float, int]:
+        """The NELBO over the first `draws` rows, its standard error, and the tokens scored."""
+        run, ranks = self.run, self.ranks
+        size = min(run.micro_batch_size, -(-run.batch_size // ranks.size))
+        share, totals = slice(ranks.rank, None, ranks.size), np.zeros((2, draws))
+
+        def losses(band: int, *arrays: Array) -> Array:
+            weights, batch = mdlm.for_products(self.bands[band]), mdlm.Batch(*arrays)
+            return mdlm.masked_losses(weights, self.config, batch, self.mix, run.cce_chunk_size)
+
+        batches = mdlm.evaluation_batches(self.config, rows.take, draws, run.seed, size, share)
+        with _bar(ranks, total=draws // ranks.size, unit="row", leave=False, delay=1) as bar:
+            for band, numbers, batch, real in batches:
+                terms = to_host(self.call(losses, band, *batch, replay=False))
+                totals[:, numbers] = mdlm.row_nats(batch, terms), real
+                bar.update(len(numbers))
+        nats, real = ranks.sum(totals)
+        _require(real.any(), "the data holds nothing but the mask id: check --vocab_size")
+        return *mdlm.nelbo(nats, real), int(real.sum())
+
+    def sampler(self, tokenizer: data.Tokenizer | None) -> Callable[..., Iterator[np.ndarray]]:
+        """`mdlm.sample` for these weights. It counts its passes and their tokens in `self.work`."""
+        bands, self.work = [mdlm.for_products(w) for w in self.bands], [0, 0]
+
+        def states(band: int, tokens: Array, t: Array, places: Array) -> Array:
+            return mdlm.forward(bands[band], self.config, tokens, t, self.mix, mdlm.Wanted(places))
+
+        def counted(band: int, tokens: Array, t: Array, places: Array) -> Array:
+            self.work = [self.work[0] + 1, self.work[1] + tokens.size]
+            return self.call(states, band, tokens, t, places)
+
+        known = min(self.config.vocab_size, (tokenizer or self.config).vocab_size) - 1
+        denoise, table = mdlm.denoiser(self.config, counted), bands[0]["embedding"][:known]
+        return functools.partial(mdlm.sample, denoise, table, self.config)
+
+
+class _Trainer(_Model):
+    """A model with its gradients and its optimizer's state."""
 
     def __init__(self, run: _Run, config: mdlm.Config, ranks: _Ranks, weights: mdlm.Weights):
         if run.batch_size % ranks.size:
@@ -347,19 +516,13 @@ class _Trainer:
                 f"{ranks.size} ranks cannot share {run.batch_size} rows: "
                 f"make --batch_size a multiple of {ranks.size}"
             )
-        self.run, self.config, self.ranks = run, config, ranks
-        self.xp = xp = cp if run.device == "cuda" else np
-        self.graphs = kernels.Graphs() if run.device == "cuda" else None
-        self.replay = self.graphs is not None
-        self.weights = {name: xp.asarray(w) for name, w in weights.items()}
-        self.bands = [mdlm.select_band(self.weights, b) for b in range(config.diff_blocks_num)]
-        self.mix = mdlm.full_mix(config, self.weights)
-        self.loss, self.grad_norm = xp.zeros((2, 1), np.float32)
+        super().__init__(run, config, ranks, weights)
+        self.loss, self.grad_norm = self.xp.zeros((2, 1), np.float32)
 
         # One flat buffer takes any band's gradients: the shared weights', then layer by layer.
         shapes, layers = mdlm.layer_shapes(config), config.layers_per_block
         shared = {name: w.shape for name, w in self.bands[0].items() if name not in shapes}
-        self.flat = xp.zeros(sum(w.size for w in self.bands[0].values()), np.float32)
+        self.flat = self.xp.zeros(sum(w.size for w in self.bands[0].values()), np.float32)
         self.flat_shared, rest = np.split(self.flat, [sum(map(math.prod, shared.values()))])
         self.flat_layers = rest.reshape(layers, -1)
         self.grads = _carve(self.flat_shared, shared) | _carve(self.flat_layers, shapes)
@@ -374,31 +537,27 @@ class _Trainer:
         hidden, rest = mdlm.hidden_matrices(self.config, arrays)
         groups: list[mdlm.Weights] = [{}, {}, {}]
         for name, x in (hidden | rest).items():
-            group = 0 if name in hidden and self.run.muon_lr else 1 + name.endswith(("gain", "bias"))
-            groups[group][name if name in self.weights else f"band{band}.{name}"] = x
+            on_muon, vector = name in hidden and self.run.muon_lr, name.endswith(("gain", "bias"))
+            full_name = name if name in self.weights else f"band{band}.{name}"
+            groups[0 if on_muon else 2 if vector else 1][full_name] = x
         return groups
-
-    def call(self, function: Callable[..., Any], *args: Any, replay: bool = True) -> Any:
-        """function(*args) on the device, with NumPy arrays copied there."""
-        if self.graphs and self.replay and replay:
-            return self.graphs.replay(function, *args)
-        with self.graphs.scratch() if self.graphs else contextlib.nullcontext():
-            return function(*(self.xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
 
     def step(self, step: int, rows: np.ndarray) -> None:
         """One step, on this rank's rows. Nothing in it waits for the GPU."""
         run, ranks, band = self.run, self.ranks, step % len(self.bands)
+        config = dataclasses.replace(self.config, seq_len=rows.shape[1])
         total, first = len(rows) * ranks.size, len(rows) * ranks.rank
-        counts = mdlm.mask_counts(self.config, band, total, run.seed, step)[first:][: len(rows)]
+        counts = mdlm.mask_counts(config, band, total, run.seed, step)[first:][: len(rows)]
         seeds = [(run.seed, 3, step, first + row) for row in range(len(rows))]
+        size = max(1, run.micro_batch_size * self.config.seq_len // config.seq_len)
         self.flat.fill(0)
         self.loss.fill(0)
         # A layer's gradients can travel while earlier layers are still at work. That cannot be
         # part of a graph, and it only pays where the kernels are long enough not to need one.
-        overlap = ranks.size > 1 and rows[: run.micro_batch_size].size >= 32_768
-        for start in range(0, len(rows), run.micro_batch_size):
-            part = slice(start, start + run.micro_batch_size)
-            batch = mdlm.corrupt(self.config, rows[part], counts[part], seeds[part], total)
+        overlap = ranks.size > 1 and rows[:size].size >= 32_768
+        for start in range(0, len(rows), size):
+            part = slice(start, start + size)
+            batch = mdlm.corrupt(config, rows[part], counts[part], seeds[part], total)
             send = overlap and part.stop >= len(rows)
             self.call(self._accumulate, band, send, *batch, replay=not send)
         ranks.sum(self.flat_shared if overlap else self.flat)
@@ -424,44 +583,8 @@ class _Trainer:
 
     def metrics(self) -> dict[str, float]:
         """The last step's loss and gradient norm. This waits for the GPU."""
-        loss = self.ranks.sum(_to_host(self.loss).copy())
+        loss = self.ranks.sum(to_host(self.loss).copy())
         return {"loss": loss.item(), "grad_norm": self.grad_norm.item()}
-
-    def evaluate(self, rows: data.Rows, draws: int) -> tuple[float, float]:
-        """The NELBO over the first `draws` rows, and its standard error. k climbs evenly from 1 to
-        L through them, so the error shows in how much neighbours differ."""
-        config, ranks, L = self.config, self.ranks, rows.length
-        offset = np.random.default_rng([self.run.seed, 4]).integers(L)
-        counts = 1 + (np.arange(draws) * L + offset) // draws
-        nats, real = totals = np.zeros((2, draws))
-        for band in range(len(self.bands)):
-            mine = np.flatnonzero(mdlm.band_of(config, counts, L) == band)[ranks.rank :: ranks.size]
-            size = min(self.run.micro_batch_size, self.run.batch_size // ranks.size)
-            for part in (mine[start : start + size] for start in range(0, len(mine), size)):
-                tokens, seeds = rows.take(part), [(self.run.seed, 5, row) for row in part]
-                batch = mdlm.corrupt(config, tokens, counts[part], seeds, batch_size=1)
-                terms = _to_host(self.call(self._losses, band, *batch, replay=False))
-                nats[part] = L * np.add.reduceat(terms, counts[part].cumsum() - counts[part], dtype=float)
-                real[part] = (tokens != config.mask_id).sum(1)
-        ranks.sum(totals)
-        nelbo = nats.sum() / real.sum()
-        return nelbo, math.sqrt((np.diff(nats - nelbo * real) ** 2).sum() / 2) / real.sum()
-
-    def _losses(self, band: int, *arrays: Array) -> Array:
-        weights, chunk = mdlm.for_products(self.bands[band]), self.run.cce_chunk_size
-        return mdlm.masked_losses(weights, self.config, mdlm.Batch(*arrays), self.mix, chunk)
-
-    def describe(self) -> str:
-        config, gpu = self.config, self.run.device == "cuda"
-        name = gpu and cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
-        layers, bands = config.layers_per_block, config.diff_blocks_num
-        return (
-            f"model   {self.run.preset}: {sum(w.size for w in self.weights.values()) / 1e6:.1f}M "
-            f"weights, {layers * bands} layers of which a step runs {layers}, "
-            f"vocabulary {config.vocab_size:,}\n"
-            f"device  {self.ranks.size} x {f'{name}, Triton kernels' if gpu else 'CPU, NumPy twins'}"
-            f"; {self.run.batch_size} rows of {config.seq_len} tokens a step"
-        )
 
 
 def _carve(flat: Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
@@ -471,50 +594,348 @@ def _carve(flat: Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
     return {name: piece.reshape(*flat.shape[:-1], *shape) for (name, shape), piece in pieces}
 
 
+# ---- Checkpoints as models -----------------------------------------------------------------------
+
+
+class _Saved(NamedTuple):
+    config: dict[str, int]
+    weights: mdlm.Weights
+    state: mdlm.Weights
+    info: dict[str, Any]
+    tokenizer: data.Tokenizer | None
+
+
+def _load(name: Any, run: _Run, given: dict[str, Any]) -> _Saved:
+    """Ours or cupydiff's. The flags may give another length, and a tokenizer if it has none."""
+    arrays, info = data.load_checkpoint(name)
+    try:
+        config, arrays = (
+            (mdlm.Config(**info["config"]), arrays) if info else mdlm.from_cupydiff(arrays)
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{name} is no whole checkpoint (at {error}): take another") from None
+    _check_tensors(name, arrays, shapes := mdlm.weight_shapes(config))
+    _check_same(name, given, {k: v for k, v in vars(config).items() if k != "seq_len"})
+    tokenizer = data.load_tokenizer(run.tokenizer) if run.tokenizer else None
+    if spec := info.get("tokenizer"):
+        same = not tokenizer or tokenizer.spec == spec
+        _require(same, f"{name} was trained with another --tokenizer: leave the flag out")
+        tokenizer = tokenizer or data.Tokenizer(spec)
+    return _Saved(vars(config), {key: arrays.pop(key) for key in shapes}, arrays, info, tokenizer)
+
+
+def _check_tensors(name: Any, arrays: mdlm.Weights, shapes: dict[str, Any]) -> None:
+    for key, shape in shapes.items():
+        if key not in arrays or arrays[key].shape != shape or not np.isfinite(arrays[key]).all():
+            raise InputError(f"{name} has no finite {key} of shape {shape}: take another")
+
+
+def _check_same(name: Any, now: dict[str, Any], then: dict[str, Any]) -> None:
+    for key in then:
+        if now.get(key, then[key]) != then[key]:
+            raise InputError(f"{name} has --{key} {then[key]}, not {now[key]}: keep that value")
+
+
+def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
+    tokenizer = saved.tokenizer if saved else run.tokenizer and data.load_tokenizer(run.tokenizer)
+    corpus = data.open_corpus(run.data, tokenizer or None, run.token_dtype, run.hf_dataset)
+    if saved and not tokenizer and corpus.is_text:
+        raise InputError("the checkpoint has no tokenizer to read text with: pass --tokenizer")
+    return corpus
+
+
 # ---- --mode train --------------------------------------------------------------------------------
 
+# A checkpoint keeps these flags, so a resume need not repeat them. The first ones fix which rows
+# each step sees, and cannot change.
+_FIXED = "preset", "seed", "batch_size", "sft_share", "long_context_from"
+_KEPT = *_FIXED, "total_steps", "muon_lr", "adamw_lr", "weight_decay", "warmup_steps"
 
-def _train(run: _Run, model: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
-    corpus = data.open_corpus(run.data)
-    _fill(run, preset="base" if not corpus.is_text else "tiny" if run.device == "cpu" else "small")
-    config = _configure(run, model, corpus.vocab_size)
-    _fill(run, eval_interval=max(run.total_steps // 5, min(run.total_steps, 100)))
-    tokens, L = sum(shard.size for shard in corpus.train), config.seq_len
-    if tokens < L or not corpus.val:
-        raise InputError(f"{run.data} holds less than one row of {L} tokens: lower --seq_len")
-    train, val = (data.Rows(s, L, config.vocab_size, run.seed) for s in (corpus.train, corpus.val))
-    trainer = _Trainer(run, config, ranks, mdlm.init_weights(config, run.seed))
-    folder = Path(run.checkpoint_dir or time.strftime("runs/%Y-%m-%d_%H%M%S"))
-    folder.mkdir(parents=True, exist_ok=True)
-    ranks.say(f"{trainer.describe()}\ndata    {tokens:,} tokens\nfolder  {folder}")
-    share, speeds, clock = run.batch_size // ranks.size, [], (time.perf_counter(), 0)
-    for step in (bar := tqdm(range(run.total_steps), disable=ranks.rank > 0, unit="step")):
-        first, done = step * run.batch_size + ranks.rank * share, step + 1
-        trainer.step(step, train.take(range(first, first + share)))
-        validate = done % run.eval_interval == 0 or done == run.total_steps
-        if done % run.log_interval == 0 or validate:
-            line = {"step": done} | trainer.metrics()
-            speeds.append((done - clock[1]) * run.batch_size * L / (time.perf_counter() - clock[0]))
-            line["tokens_per_s"] = round(speeds[-1])
-            bar.set_postfix_str(f"loss {line['loss']:.3f}, {speeds[-1]:,.0f} tokens/s", False)
-            if validate:
-                line["val_nelbo"], line["val_stderr"] = trainer.evaluate(val, 64 * run.batch_size)
-                ranks.say(f"step {done}: validation NELBO {line['val_nelbo']:.4f}")
-            if ranks.rank == 0:
-                with (folder / "metrics.jsonl").open("a") as log:
-                    print(json.dumps(line), file=log)
-            clock = time.perf_counter(), done
-    file = folder / f"step_{run.total_steps}.safetensors"
-    if ranks.rank == 0:
-        arrays = {name: _to_host(x) for name, x in (trainer.weights | trainer.state).items()}
-        data.save_checkpoint(file, arrays, {"config": dataclasses.asdict(config)})
-    return line | {"tokens_per_s": round(statistics.median(speeds)), "checkpoint": str(file)}
+
+class _Job:
+    """A training run, new or resumed: its data, its trainer and its folder."""
+
+    def __init__(self, run: _Run, given: dict[str, Any], ranks: _Ranks) -> None:
+        self.run, self.ranks, self.folder = run, ranks, Path(run.checkpoint_dir or "runs")
+        self.file = data.newest_checkpoint(self.folder.glob("*")) if run.resume else None
+        saved = _load(source, run, given) if (source := self.file or run.checkpoint) else None
+        resumed = saved.info if saved and self.file else {}
+        _require(resumed or not self.file, f"{self.file} is cupydiff's: pass it as --checkpoint")
+        vars(run).update(resumed.get("flags", {}) | given)
+        self.step = self.saved_step = resumed.get("step", run.start_step)
+        agreed = ranks.sum(np.array([self.step])) == self.step * ranks.size
+        _require(agreed, "the ranks find different checkpoints: give them one shared folder")
+
+        self.corpus = corpus = _open_corpus(run, saved)
+        for_text = "tiny" if run.device == "cpu" else "small"
+        _fill(run, preset=for_text if corpus.is_text else "base")
+        preset = _preset(run, corpus.vocab_size)
+        config = _configure(run, given, saved.config if saved else preset)
+        self.info: dict[str, Any] = {
+            "config": vars(config),
+            "flags": {name: getattr(run, name) for name in _KEPT},
+            "data": corpus.fingerprint(),
+            "tokenizer": corpus.tokenizer and corpus.tokenizer.spec,
+        }
+        if resumed:
+            self._check_unchanged(resumed)
+        _require(
+            self.step < run.total_steps + bool(resumed), "no step is left: raise --total_steps"
+        )
+        _require(corpus.instruct or not given.get("sft_share"), "--sft_share finds no such shards")
+        self._cut_rows(config)
+
+        weights = saved.weights if saved else mdlm.init_weights(config, run.seed)
+        self.trainer = trainer = _Trainer(run, config, ranks, weights)
+        if saved and resumed:
+            _check_tensors(self.file, saved.state, {n: x.shape for n, x in trainer.state.items()})
+            trainer.state = {name: trainer.xp.asarray(saved.state[name]) for name in trainer.state}
+        self.uploader: data.Uploader | None = None
+        if ranks.rank == 0:
+            self._open_folder()
+
+    def _check_unchanged(self, then: dict[str, Any]) -> None:
+        has_stages = self.run.long_context_from < 1 or self.corpus.instruct
+        fixed = [*_FIXED, "total_steps"] if has_stages else [*_FIXED]  # stages are shares of it
+        fixed += [] if self.run.muon_lr and then["flags"]["muon_lr"] else ["muon_lr"]
+        _check_same(self.file, vars(self.run), {name: then["flags"][name] for name in fixed})
+        _check_same(self.file, self.info["config"], then["config"])
+        _require(then["data"] == self.info["data"], f"{self.file} saw other --data: pass the same")
+
+    def _cut_rows(self, config: mdlm.Config) -> None:
+        run, corpus, L = self.run, self.corpus, config.seq_len
+        self.source = run.hf_dataset or run.data or "the built-in corpus"
+        self.tokens = sum(shard.size for shard in corpus.train + corpus.instruct)
+        short = f"{self.source} has less than one row of {L} tokens to train on"
+        _require(self.tokens >= L and corpus.val, f"{short}: add data, or lower --seq_len")
+        long_from, ranks = round(run.long_context_from * run.total_steps), self.ranks.size
+        if long_from < run.total_steps and run.batch_size % (2 * ranks) == ranks:
+            raise InputError(
+                f"{ranks} rank(s) cannot share half of {run.batch_size} rows in the long stage: "
+                "change --batch_size, or pass --long_context_from 1"
+            )
+        schedule = run.batch_size, run.total_steps, run.sft_share, long_from
+        self.batches = data.Curriculum(corpus, L, config.vocab_size, run.seed, *schedule)
+        self.val = data.Rows(corpus.val, L, config.vocab_size, run.seed)
+
+    def _open_folder(self) -> None:
+        self.folder = data.open_run(self.run.checkpoint_dir, self.step if self.run.resume else None)
+        if self.run.repo_id:
+            self.uploader = data.Uploader(self.run.repo_id, self.ranks.say)
+            if self.file:  # the run may have ended before this one got through
+                self.uploader.send(self.file, may_be_there=True)
+
+    def next_rows(self, signalled: int) -> tuple[Array, tuple[int, str] | None]:
+        """This rank's rows, or None and how to end. If one rank must stop, all do at this step."""
+        rows, ending = None, None
+        try:
+            rows = self.batches.take(self.step, self.ranks.rank, self.ranks.size)
+        except InputError as error:
+            ending = _BAD_INPUT, str(error)
+        votes = [bool(ending), signalled == signal.SIGINT, signalled == signal.SIGTERM]
+        failed, interrupted, terminated = self.ranks.sum(np.array(votes, int))
+        if (interrupted or terminated) and not failed:
+            remedy = f"add --resume --checkpoint_dir {self.folder} to go on"
+            status = 128 + (signal.SIGINT if interrupted else signal.SIGTERM)
+            ending = status, f"stopped at step {self.step}: {remedy}"
+        return None if failed or ending else rows, ending
+
+    def check(self, *values: Any) -> None:
+        if not all(np.isfinite(value).all() for value in values):
+            kept = f"the last good checkpoint is {self.file}" if self.file else "nothing is saved"
+            raise FloatingPointError(f"not finite by step {self.step}; {kept}: lower the rates")
+
+    def validate(self) -> dict[str, Any]:
+        nelbo, error, _ = self.trainer.evaluate(self.val, 64 * self.run.batch_size)
+        self.check(nelbo)
+        self.ranks.say(f"step {self.step}: validation NELBO {nelbo:.4f} +- {error:.4f}")
+        return {"val_nelbo": nelbo, "val_stderr": error}
+
+    def save(self) -> None:
+        if self.ranks.rank == 0 and self.saved_step != self.step:
+            arrays = {n: to_host(x) for n, x in (self.trainer.weights | self.trainer.state).items()}
+            self.check(*arrays.values())
+            file = self.folder / f"step_{self.step}.safetensors"
+            data.save_checkpoint(file, arrays, self.info | {"step": self.step})
+            self.file, self.saved_step = file, self.step
+            if self.uploader:
+                self.uploader.send(file)
+
+
+def _train(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
+    job, signals = _Job(run, given, ranks), [0]
+    trainer, line, speeds, ending = job.trainer, {}, [], None
+
+    def on_signal(number: int, _: Any) -> None:
+        signals.append(number)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+
+    def every(steps: int) -> bool:
+        return job.step % steps == 0 or job.step == run.total_steps
+
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    ranks.say(
+        f"{trainer.describe()}\ndata    {job.source}: {job.tokens:,} tokens of "
+        f"{'text' if job.corpus.is_text else 'shards'}, {run.batch_size} rows a step\n"
+        f"run     {run.preset}, steps {job.step} to {run.total_steps}, in {job.folder}"
+    )
+    tokens, clock = 0, time.perf_counter()
+    with _bar(ranks, total=run.total_steps, initial=job.step, unit="step") as bar:
+        while job.step < run.total_steps:
+            rows, ending = job.next_rows(signals[-1])
+            if rows is None:
+                break
+            trainer.step(job.step, rows)
+            job.step, tokens = job.step + 1, tokens + rows.size * ranks.size
+            bar.update()
+            if (
+                every(run.log_interval)
+                or every(run.eval_interval)
+                or every(run.checkpoint_interval)
+            ):
+                line = {"step": job.step, "seq_len": rows.shape[1]} | trainer.metrics()
+                job.check(line["loss"], line["grad_norm"])
+                speeds.append(round(tokens / (time.perf_counter() - clock)))
+                bar.set_postfix_str(f"loss {line['loss']:.3f}, {speeds[-1]:,} tokens/s", False)
+                line |= job.validate() if every(run.eval_interval) else {}
+                if ranks.rank == 0:
+                    data.log_metrics(job.folder, line | {"tokens_per_s": speeds[-1]})
+                if every(run.checkpoint_interval):
+                    job.save()
+                tokens, clock = 0, time.perf_counter()
+    job.save()
+    if job.step == run.total_steps:
+        line = line or job.validate()  # a finished run that was resumed has taken no step
+        if ranks.rank == 0:
+            _show_off(trainer, job.corpus.tokenizer, job.folder)
+    if job.uploader and (failed := job.uploader.finish()) and not ending:
+        ending = _NOT_UPLOADED, f"not uploaded, and kept here: {', '.join(map(str, failed))}"
+    return {
+        "step": job.step,
+        "val_nelbo": line.get("val_nelbo"),
+        "val_stderr": line.get("val_stderr"),
+        "tokens_per_s": round(statistics.median(speeds or [0])),
+        "checkpoint": job.file and str(job.file),
+        "ending": ending,
+    }
+
+
+def _show_off(model: _Model, tokenizer: data.Tokenizer | None, folder: Path) -> None:
+    canvas = np.full((1, min(model.config.seq_len, 128)), model.config.mask_id, np.int32)
+    *_, ids = model.sampler(tokenizer)(canvas, mdlm.Sampling(model.run.seed))
+    program = "mdlm" if Path(sys.argv[0]).stem == "mdlm" else f"python {sys.argv[0]}"
+    model.ranks.say(
+        f"A sample:\n{_printable(_text(ids[0], tokenizer, model.config.mask_id, 0))}\n"
+        f"For more: {program} --mode sample --checkpoint {shlex.quote(str(folder))}"
+    )
+
+
+# ---- --mode eval, --mode sample and --mode prepare -----------------------------------------------
+
+
+def _eval(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
+    """Every row of the split, and a small split several times over with new noise."""
+    saved = _load(run.checkpoint, run, given)
+    corpus, config = _open_corpus(run, saved), _configure(run, given, saved.config)
+    shards = corpus.val if run.split == "val" else corpus.train + corpus.instruct + corpus.val
+    _require(shards, f"{run.data} is too short to hold anything out: pass --split all")
+    _fill(run, batch_size=run.micro_batch_size * ranks.size)
+    rows = data.Rows(shards, config.seq_len, config.vocab_size, run.seed)
+    model = _Model(run, config, ranks, saved.weights)
+    passes = -(-max(2**18 // config.seq_len, 64) // len(rows))
+    ranks.say(model.describe())
+    nelbo, error, tokens = model.evaluate(rows, passes * len(rows))
+    tokenizer, tokens = corpus.tokenizer, tokens // passes
+    size = tokenizer and sum(tokenizer.count_bytes(shard.tokens()) for shard in shards)
+    return {
+        "val_nelbo": nelbo,
+        "val_stderr": error,
+        "perplexity": math.exp(min(nelbo, 700)),
+        "bits_per_byte": nelbo * tokens / size / math.log(2) if size else None,
+        "tokens": tokens,
+    }
+
+
+def _printable(text: str) -> str:
+    """Control characters as escapes, so that a model's output cannot steer a terminal."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
+
+
+def _text(ids: np.ndarray, tokenizer: data.Tokenizer | None, mask_id: int, given: int) -> str:
+    """A canvas as text, up to the first end of a document after its `given` first places."""
+    if tokenizer is None:
+        return " ".join("░" if token == mask_id else str(token) for token in ids)
+    ends = given + np.flatnonzero(ids[given:] == tokenizer.end)
+    ids = ids[: ends[0]] if len(ends) and mask_id not in ids else ids
+    runs = ((hole, list(run)) for hole, run in itertools.groupby(ids, lambda x: x == mask_id))
+    return "".join("░" * len(run) if hole else tokenizer.decode(run) for hole, run in runs)
+
+
+def _canvas(run: _Run, config: mdlm.Config, tokenizer: data.Tokenizer | None) -> list[int]:
+    """The prompt's ids, with the mask for each hole."""
+    ids: list[int] = []
+    pieces = re.split(r"\[MASK(?:\*(\d{1,9}))?\]", run.prompt or "")  # text, count, ..., text
+    for text, count in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
+        _require(tokenizer or not text, "the checkpoint has no tokenizer: pass --tokenizer")
+        given = tokenizer.encode(text).tolist() if tokenizer else []
+        _require(
+            max(given, default=0) < config.mask_id, "--prompt has a token that the model lacks"
+        )
+        _require(len(ids) + int(count or 1) <= _MOST["length"], "--prompt has too many holes")
+        ids += given + [config.mask_id] * int(count or 1)
+    _fill(run, length=0 if config.mask_id in ids else max(min(config.seq_len, 256) - len(ids), 32))
+    _require(run.length or config.mask_id in ids, "nothing to fill: raise --length, or add [MASK]")
+    return ids + [config.mask_id] * run.length
+
+
+def _trace(text: str, drawn: int) -> int:
+    """Show one step. On a terminal it replaces the `drawn` lines of the step before."""
+    text = _printable(text).replace("\n", "↵").replace("\t", " ")
+    if not sys.stderr.isatty():
+        print(text, file=sys.stderr)
+        return 0
+    width, height = (size or 80 for size in os.get_terminal_size(sys.stderr.fileno()))
+    lines = [text[i : i + width] + "\n" for i in range(0, len(text), width)][: height - 1]
+    up, clear, no_wrap, wrap = "\x1b[A" * drawn, "\x1b[J", "\x1b[?7l", "\x1b[?7h"
+    print(up, clear, no_wrap, *lines, wrap, sep="", end="", file=sys.stderr, flush=True)
+    return len(lines)
+
+
+def _sample(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
+    saved = _load(run.checkpoint, run, given)
+    config, tokenizer = _configure(run, given, saved.config), saved.tokenizer
+    canvas = np.array([_canvas(run, config, tokenizer)], np.int32).repeat(run.num_samples, 0)
+    kept = max(np.flatnonzero(canvas[0] != config.mask_id).tolist(), default=-1) + 1
+    _fill(run, order="confidence" if run.threshold else "random")
+    how = mdlm.Sampling(*(getattr(run, field.name) for field in dataclasses.fields(mdlm.Sampling)))
+    model = _Model(run, config, ranks, saved.weights)
+    drawn, sample, start = 0, model.sampler(tokenizer), time.perf_counter()
+    for ids in sample(canvas, how):
+        if run.trace:
+            drawn = _trace(_text(ids[0], tokenizer, config.mask_id, kept), drawn)
+    return {
+        "texts": [_text(row, tokenizer, config.mask_id, kept) for row in ids],
+        "ids": ids.tolist(),
+        "forward_passes": model.work[0],
+        "forward_tokens": model.work[1],
+        "seconds": round(time.perf_counter() - start, 3),
+    }
+
+
+def _prepare(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
+    _require(not run.data or Path(run.data).exists(), f"{run.data} does not exist: check --data")
+    tokenizer = data.load_tokenizer(run.tokenizer or "bytes")
+    with _bar(ranks, unit=" tokens", unit_scale=True, delay=1) as bar:
+        tokens = data.prepare(run.data, tokenizer, run.out, progress=bar.update)
+    return {"out": run.out, "tokens": tokens, "vocab_size": tokenizer.vocab_size}
 
 
 # ---- --mode bench --------------------------------------------------------------------------------
 
 
-def _bench(run: _Run, model: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
+def _bench(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     """Whole steps, from masking to the update, on random tokens. The weights are randomised, since
     zero gates give zero gradients, and a GPU multiplies zeros faster."""
     if run.profile and run.device == "cpu":
@@ -522,9 +943,9 @@ def _bench(run: _Run, model: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     _fill(run, preset="base" if run.device == "cuda" else "tiny")
     _fill(run, **{"batch_size": 64 * ranks.size, "bench_steps": 21} if run.preset == "base" else {})
     _fill(run, bench_steps=100)
-    config = _configure(run, model, 49_152 if run.preset == "base" else 258)
+    config = _configure(run, given, _preset(run, 49_152 if run.preset == "base" else 258))
     trainer = _Trainer(run, config, ranks, mdlm.init_weights(config, run.seed, randomise=True))
-    ranks.say(trainer.describe())
+    ranks.say(f"{trainer.describe()}\nbatch   {run.batch_size} rows of random tokens")
     rng, steps = np.random.default_rng([run.seed, ranks.rank]), itertools.count()
     shape, bands = (run.batch_size // ranks.size, config.seq_len), config.diff_blocks_num
 
@@ -533,7 +954,7 @@ def _bench(run: _Run, model: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
         for step in itertools.islice(steps, count):
             trainer.step(step, rng.integers(config.mask_id, size=shape, dtype=np.int32))
         if not math.isfinite(sum(trainer.metrics().values())):
-            raise InputError("the loss is not finite: lower --muon_lr and --adamw_lr")
+            raise FloatingPointError("the loss is not finite: lower the rates")
         return (time.perf_counter() - start) / max(count, 1)
 
     seconds_per_step(3)
@@ -621,24 +1042,38 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
-        run, model = _parse(argv)
+        run, given = _parse(argv)
         ranks = _Ranks(run, argv)
-        if "MDLM_JOB" in os.environ:
+        if "MDLM_JOB" in os.environ:  # end when the parent does
             threading.Thread(target=lambda: os.read(0, 1) or os._exit(_LOST), daemon=True).start()
         elif run.nproc > 1:
+            _require(ranks.size == 1, "srun or torchrun starts the ranks: leave out --nproc")
             return _spawn(run.nproc, argv)
-        _pick_device(run, loud=ranks.rank == 0)
-        ranks.connect(run.device)
-        result = {"train": _train, "bench": _bench}[run.mode](run, model, ranks)
+        _require(ranks.size == 1 or run.mode in _BATCHES, f"--mode {run.mode} takes one process")
+        if run.mode != "prepare":
+            _pick_device(run, loud=ranks.rank == 0)
+            ranks.connect(run.device)
+        modes = [_train, _bench, _eval, _sample, _prepare]
+        with np.errstate(over="ignore", invalid="ignore"):  # the results are checked instead
+            result = modes[_MODES.split().index(run.mode)](run, given, ranks)
         ranks.close()
-    except (InputError, OSError) as error:
-        _leave(2, str(error))
+    except (InputError, OSError, UnicodeError) as error:
+        _leave(_BAD_INPUT, str(error))
     except MemoryError:
-        _leave(2, "out of memory: lower --micro_batch_size, or --cce_chunk_size")
+        flag = "--num_samples" if run.mode == "sample" else "--micro_batch_size"
+        _leave(_BAD_INPUT, f"out of memory: lower {flag}")
+    except FloatingPointError as error:
+        _leave(_FAILED, str(error))
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT, "interrupted")
+    ending = result.pop("ending", None)
     result |= {"world_size": ranks.size, "backend": "triton" if run.device == "cuda" else "numpy"}
     if ranks.rank == 0:
-        plain = "\n".join(f"{key:14}{value}" for key, value in result.items() if key != "profile")
-        print(json.dumps(result) if run.json else plain)
+        lines = [f"{key:14}{value}" for key, value in result.items() if key != "profile"]
+        plain = "\n\n----\n\n".join(result["texts"]) if "texts" in result else "\n".join(lines)
+        print(json.dumps(result) if run.json else _printable(plain))
+    if ending:
+        _leave(*ending)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""A masked diffusion language model: its weights, forward, backward and objective.
+"""A masked diffusion language model: its weights, forward, backward, objective and sampler.
 
 The model is shown a text in which some tokens are replaced by a mask, and guesses them, looking
 both ways. Trained on every amount of masking, from one token to all, it can write: start from
@@ -19,8 +19,9 @@ kernels.py. Everything runs on NumPy arrays or, with the weights on a GPU, on Cu
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -335,7 +336,9 @@ def backward(
         if layer_done:
             layer_done(index)
     kernels.embed_backward(dstream[1], batch.tokens, batch.order, grads["embedding"])
-    for name, grad in (_time_embedding_backward(dc, weights, timed) | {"final_gain": dgain}).items():
+    for name, grad in (
+        _time_embedding_backward(dc, weights, timed) | {"final_gain": dgain}
+    ).items():
         grads[name] += grad
 
 
@@ -400,12 +403,15 @@ def corrupt(
     # Give each pair as many groups as any pair could need: the shapes then stay the same.
     groups[1::2] = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W - groups[:-1:2]
     owners, places = np.repeat(np.arange(B), groups), np.full(groups.sum() * W, -1)
-    for row, (k, seed, start) in enumerate(zip(counts, seeds, groups.cumsum() - groups, strict=True)):
+    for row, (k, seed, start) in enumerate(
+        zip(counts, seeds, groups.cumsum() - groups, strict=True)
+    ):
         places[start * W :][:k] = row * L + np.random.default_rng(seed).permutation(L)[:k]
     scored, tokens = np.flatnonzero(places >= 0), rows.flatten()
     targets, tokens[places[scored]] = tokens[places[scored]], config.mask_id
     real = targets != config.mask_id
     shares = real / (batch_size * counts.repeat(counts))
+    narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
         return np.append(x, np.full(-len(x) % 128, value)).astype(dtype)  # so that shapes recur
@@ -413,7 +419,7 @@ def corrupt(
     return Batch(
         tokens=tokens.reshape(B, L).astype(np.int32),
         t=(counts / L).astype(dtype),
-        order=np.argsort(tokens, kind="stable").astype(np.int32),
+        order=narrow.argsort(kind="stable").astype(np.int32),
         places=places.reshape(-1, W).astype(np.int32),
         owners=owners.astype(np.int32),
         scored=padded(scored, -1),
@@ -446,6 +452,154 @@ def loss_and_grads(
     return (losses * batch.shares).sum()
 
 
+# ---- Sampling: start from masks, and reveal a few at a time --------------------------------------
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """By default one hole is filled a step, in a random order: the model's own distribution."""
+
+    seed: int = 0
+    steps: int | None = None  # fewer steps fill several holes at once, each blind to the others
+    order: str = "random"  # or "confidence": the holes whose drawn tokens are likeliest go first
+    threshold: float | None = None  # in that order, also fill all that are at least this likely
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+# From tokens (B, L) and places in them (B, W) to the states at those places (B, W, D).
+Denoiser: TypeAlias = Callable[[np.ndarray, np.ndarray], Array]
+
+
+def _scramble(*numbers: Any) -> Array:
+    """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
+    x: Any = 0
+    for number in numbers:
+        x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> np.uint64(31)
+    return x
+
+
+def _draw(logits: Array, keys: Array, how: Sampling) -> Array:
+    """A token for each row. The largest of logit + Gumbel noise is a draw from the softmax. The
+    noise is float64, since float32 would starve unlikely tokens."""
+    if how.temperature == 0:
+        return logits.argmax(1)
+    xp = kernels.array_module(logits)
+    ids, scaled = _truncate(logits, how)
+    bits = _scramble(xp.asarray(keys)[:, None], ids.astype(np.uint64)) >> np.uint64(12)
+    best = (scaled - xp.log(-xp.log((bits + 0.5) / 2.0**52))).argmax(1)
+    return xp.take_along_axis(xp.broadcast_to(ids, scaled.shape), best[:, None], 1)[:, 0]
+
+
+def _fill(
+    denoise: Denoiser, table: Array, canvas: Array, mask_id: int, keys: Array, how: Sampling
+) -> Iterator[None]:
+    """Fill the holes of `canvas` in place, pausing after each step. Each place has a random key."""
+    for steps_left in range(how.steps or canvas.shape[1], 0, -1):
+        holes = canvas == mask_id
+        if not holes.any():
+            return
+        due = -(-holes.sum(1) // steps_left)  # how many each row fills in this step
+        asked = due if how.order == "random" else holes.sum(1)
+        places = np.lexsort((keys, ~holes))[:, : asked.max()]  # holes first, in a random order
+        valid = np.arange(asked.max()) < asked[:, None]
+        states, chosen = denoise(canvas, places), np.take_along_axis(keys, places, 1).ravel()
+        tokens, logps = [], []
+        x, chunk = states.reshape(places.size, -1), max(1, 2**24 // len(table))
+        for part, logits in kernels.chunked_logits(x, table, chunk):
+            tokens.append(_draw(logits, chosen[part], how))
+            logps.append(kernels.selective_log_softmax(logits, tokens[-1])[0])
+        drawn, logp = (np.concatenate(x).reshape(places.shape) for x in (tokens, logps))
+        if np.isnan(kernels.to_host(logp)).any():
+            raise FloatingPointError("the model's logits are not finite")
+        rows, cols = np.nonzero(valid if how.order == "random" else _surest(logp, valid, due, how))
+        canvas[rows, places[rows, cols]] = kernels.to_host(drawn)[rows, cols]
+        yield
+
+
+def sample(
+    denoise: Denoiser, table: Array, config: Config, canvas: np.ndarray, how: Sampling
+) -> Iterator[np.ndarray]:
+    """Yields the canvas (B, length) after each step, until it has no mask left.
+
+    `table` is the embedding of the ids that may be drawn. All noise is a function of the seed, the
+    row and the position, so a row does not depend on the others. All rows have the same holes.
+    A canvas longer than `seq_len` is filled window by window, each centred on the first hole left.
+    """
+    canvas, (B, length), L = canvas.copy(), canvas.shape, config.seq_len
+    row, position = np.indices((B, length), np.uint64)
+    keys = _scramble(np.full((1, 1), how.seed, np.uint64), row, position)
+    steps = how.steps or length
+    while len(holes := np.flatnonzero(canvas[0] == config.mask_id)):
+        start = max(0, min(holes[0] - L // 2, length - L))
+        window, inside = slice(start, start + L), int((holes < start + L).sum())
+        share = max(1, min(inside, steps * inside // len(holes)))
+        part, steps = replace(how, steps=share), steps - share
+        for _ in _fill(denoise, table, canvas[:, window], config.mask_id, keys[:, window], part):
+            yield canvas.copy()
+
+
+# ==== The first reading ends here. ================================================================
+
+# ---- The sampler's options -----------------------------------------------------------------------
+
+
+def _truncate(logits: Array, how: Sampling) -> tuple[Array, Array]:
+    """The candidates' ids, and their logits over the temperature: the top k, and of those the
+    fewest that have probability top_p together."""
+    xp = kernels.array_module(logits)
+    ids = xp.arange(logits.shape[1])[None, :]
+    if how.top_k and how.top_k < logits.shape[1]:
+        ids = kernels.radix_select(logits, how.top_k)
+        logits = xp.take_along_axis(logits, ids, 1)
+    scaled = logits.astype(np.float64) / how.temperature
+    if how.top_p < 1:
+        falling = -xp.sort(-scaled, axis=1)
+        mass = xp.exp(falling - falling[:, :1]).cumsum(1)
+        last = (mass < how.top_p * mass[:, -1:]).sum(1, keepdims=True)
+        scaled = xp.where(scaled >= xp.take_along_axis(falling, last, 1), scaled, -np.inf)
+    return ids, scaled
+
+
+def _surest(logp: Array, valid: np.ndarray, due: np.ndarray, how: Sampling) -> np.ndarray:
+    """Marks the `due` valid places of each row with the highest logp, or more by the threshold."""
+    xp = kernels.array_module(logp)
+    logp = xp.where(xp.asarray(valid), logp, xp.full_like(logp, -np.inf))
+    if how.threshold:
+        due = np.maximum(due, kernels.to_host((logp >= math.log(how.threshold)).sum(1)))
+    picks, marks = kernels.to_host(kernels.radix_select(logp, due)), np.zeros_like(valid)
+    marks[np.nonzero(picks >= 0)[0], picks[picks >= 0]] = True
+    return marks
+
+
+def denoiser(config: Config, states_of: Callable[..., Array]) -> Denoiser:
+    """Sends each row to the band that its share of masks selects.
+
+    `states_of(band, tokens, t, places)` runs `forward` with `Wanted(places)` on NumPy arguments.
+    """
+
+    def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
+        (B, L), W, holes = tokens.shape, places.shape[1], (tokens == config.mask_id).sum(1)
+        bands, states = band_of(config, holes.clip(1), L), None
+        places = np.pad(places, ((0, 0), (0, (1 << (W - 1).bit_length()) - W)))  # so shapes recur
+        for band in np.unique(bands).tolist():
+            rows = np.flatnonzero(bands == band)
+            flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
+            part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
+            states = np.empty_like(part, shape=(B, W, config.dim)) if states is None else states
+            states[slice(None) if len(rows) == B else rows] = part[:, :W]
+        return states
+
+    return denoise
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+
 def masked_losses(
     weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
 ) -> Array:
@@ -454,3 +608,72 @@ def masked_losses(
     x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
     table = weights["embedding"][:-1]
     return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares
+
+
+def evaluation_batches(
+    config: Config, take: Callable[[Array], Array], draws: int, seed: int, size: int, share: slice
+) -> Iterator[tuple[int, Array, Batch, Array]]:
+    """Cuts rows 0..draws into batches of one band, and yields (band, row numbers, batch, real
+    tokens in each row). k climbs evenly from 1 to L through the rows. A rank does its `share`."""
+    L = config.seq_len
+    counts = 1 + (np.arange(draws) * L + np.random.default_rng([seed, 4]).integers(L)) // draws
+    for band in range(config.diff_blocks_num):
+        mine = np.flatnonzero(band_of(config, counts, L) == band)[share]
+        for numbers in (mine[start : start + size] for start in range(0, len(mine), size)):
+            rows, seeds = take(numbers), [(seed, 5, number) for number in numbers]
+            batch = corrupt(config, rows, counts[numbers], seeds, batch_size=1)
+            yield band, numbers, batch, (rows != config.mask_id).sum(1)
+
+
+def row_nats(batch: Batch, terms: np.ndarray) -> np.ndarray:
+    """Each row's estimate of -log p(row), L / k times its cross-entropies, from `masked_losses`."""
+    owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]
+    return batch.tokens.shape[1] * np.bincount(owners, terms)
+
+
+def nelbo(nats: np.ndarray, real: np.ndarray) -> tuple[float, float]:
+    """Nats for each real token, and the standard error. Neighbouring rows have nearly the same k,
+    so the noise shows in how much they differ."""
+    mean = nats.sum() / real.sum()
+    return float(mean), math.sqrt((np.diff(nats - mean * real) ** 2).sum() / 2) / int(real.sum())
+
+
+# ---- cupydiff's checkpoints ----------------------------------------------------------------------
+
+
+def from_cupydiff(tensors: Weights, seq_len: int = 2048) -> tuple[Config, Weights]:
+    """The same model under other names, with no config: the shapes give it. Its two edit heads
+    are left out. A missing tensor raises KeyError."""
+    places = [re.match(r"blocks\.(\d+)\.layer_(\d+)\.", name) for name in tensors]
+    (V, D), first = tensors["token_emb"].shape, "blocks.0.layer_0."
+    E, F = len(tensors[first + "attn.q_norm"]), len(tensors[first + "mlp.w_down"])
+    H, G = (tensors[f"{first}attn.{x}_proj"].shape[-1] // E for x in "qk")
+    bands, layers = (1 + max(int(place[i]) for place in places if place) for i in (1, 2))
+
+    def layer(prefix: str) -> Weights:
+        def joined(*names: str) -> Array:
+            return np.concatenate([tensors[prefix + name] for name in names], axis=-1)
+
+        return {
+            "ada": joined("adaln_w").reshape(D, 6, D).swapaxes(0, 1),
+            "ada_bias": joined("adaln_b").reshape(6, 1, D),
+            "mix_gain": joined("rms_norm1"),
+            "qkv": joined("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+            "qk_gain": joined("attn.q_norm", "attn.k_norm").reshape(2, E),
+            "out": joined("attn.o_proj"),
+            "mlp_gain": joined("rms_norm2"),
+            "gate_up": joined("mlp.w_gate", "mlp.w_up"),
+            "down": joined("mlp.w_down"),
+        }
+
+    shared = {
+        "embedding": "token_emb",
+        "time1": "t_w1",
+        "time2": "t_w2",
+        "final_gain": "final_norm",
+    }
+    weights = {ours: tensors[theirs] for ours, theirs in shared.items()}
+    for band in range(bands):
+        stack = [layer(f"blocks.{band}.layer_{index}.") for index in range(layers)]
+        weights |= {f"band{band}.{n}": np.array([w[n] for w in stack]) for n in stack[0]}
+    return Config(V, seq_len, D, H, G, E, F, bands, layers), weights

@@ -69,7 +69,11 @@ def embed_inputs(draw, N, V, D, masks=50):
 
 
 def embed_backward(dy, table, ids):
-    return (K.embed_backward(dy, ids, ids.argsort(), np.zeros_like(table, np.promote_types(dy.dtype, "f"))),)
+    return (
+        K.embed_backward(
+            dy, ids, ids.argsort(), np.zeros_like(table, np.promote_types(dy.dtype, "f"))
+        ),
+    )
 
 
 def adaln_inputs(draw, B, L, D):
@@ -113,6 +117,31 @@ def head_inputs(draw, N, V, D, chunk, spread=1):
     targets = np.append([V - 1, 0], draw.ids(V, size=N))[:N].astype(np.int32)
     table = draw.normal(V, D) * spread / D**0.5  # a wide spread takes exp out of its safe range
     return {"x": draw.normal(N, D), "table": table, "targets": targets, "chunk": chunk}
+
+
+def head_forward(x, *rest):
+    """Training and evaluation each have their own way to the same losses."""
+    unused = np.ones_like(x, np.promote_types(x.dtype, "f"), shape=len(x))
+    return K.chunked_linear_loss_backward(unused, x, *rest)[0], K.chunked_linear_loss(x, *rest)
+
+
+def logits_inputs(draw, N, V, spread=1):
+    return {
+        "logits": draw.normal(N, V) * spread,
+        "targets": head_inputs(draw, N, V, 1, 1)["targets"],
+    }
+
+
+def log_softmax_backward(dlogp, *inputs):
+    return (K.selective_log_softmax_backward(dlogp, *inputs, K.selective_log_softmax(*inputs)[1]),)
+
+
+def select_inputs(draw, N, V, ties=0, wide=0, most=0):
+    scores, k = draw.normal(N, V), [most or V, 0, *draw.ids(1, most or V, N).tolist()][:N]
+    if ties:
+        awkward = np.array([-np.inf, -1, -1e-42, -0.0, 0.0, 1e-42, 1, np.inf, np.nan, -np.nan])
+        scores, k = awkward[draw.ids(10, size=(N, V))], [V * 3 // 5, V // 10, V - 1][:N]
+    return {"scores": scores, "k": k, "wide": bool(wide)}
 
 
 OPS = [
@@ -173,27 +202,49 @@ OPS = [
         lambda *inputs: K.attention(*inputs)[:1],
         lambda dout, *args: K.attention_backward(dout, *args[:3], *K.attention(*args), args[3]),
         kernels="attention attention_dq attention_dkv",
-        cases="B=2 L=5 H=4 G=2 E=3 keys=7 groups=3 | B=1 L=1 H=1 G=1 E=16 keys=9 | B=1 L=256 H=2 G=2 E=64"
-        "| B=1 L=129 H=3 G=1 E=32 keys=31 | B=1 L=97 H=2 G=1 E=128 | B=1 L=150 H=1 G=1 E=64 offset=100"
-        "| B=1 L=150 H=1 G=1 E=64 offset=-100 | B=4 L=128 H=2 G=1 E=64 groups=3"
-        "| B=2 L=67 H=4 G=2 E=64 groups=5",
+        cases="B=2 L=5 H=4 G=2 E=3 keys=7 groups=3 | B=1 L=1 H=1 G=1 E=16 keys=9"
+        "| B=1 L=256 H=2 G=2 E=64 | B=1 L=129 H=3 G=1 E=32 keys=31 | B=1 L=97 H=2 G=1 E=128"
+        "| B=1 L=150 H=1 G=1 E=64 offset=100 | B=1 L=150 H=1 G=1 E=64 offset=-100"
+        "| B=4 L=128 H=2 G=1 E=64 groups=3 | B=2 L=67 H=4 G=2 E=64 groups=5",
         long=("B=1 L=64 H=2 G=2 E=64", {"q": 1, "k": 1, "v": 1}),
         huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
     ),
     Op(
         "chunked_linear_loss",
         head_inputs,
-        lambda *inputs: (K.chunked_linear_loss(*inputs),),
-        lambda *args: K.chunked_linear_loss_backward(*args)[1:],
-        kernels="exp_logits softmax_error scale_rows embed",
+        head_forward,
+        lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
+        kernels="exp_logits softmax_error scale_rows embed selective_log_softmax",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
-        "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3 | N=131 V=257 D=72 chunk=100",
+        "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3"
+        "| N=131 V=257 D=72 chunk=100",
         long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
         huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
     ),
+    Op(
+        "selective_log_softmax",
+        logits_inputs,
+        lambda *inputs: K.selective_log_softmax(*inputs)[:1],
+        log_softmax_backward,
+        kernels="selective_log_softmax selective_log_softmax_backward",
+        cases="N=3 V=7 | N=1 V=2 | N=2 V=4096 | N=5 V=300 spread=60 | N=3 V=50257 | N=9 V=257",
+        long=("N=64 V=257", {"logits": 0, "targets": 0}),
+        huge=("N=67 V=50257", {"logits": 0, "targets": 0}, 67 * 50257),
+    ),
+    Op(
+        "radix_select",
+        select_inputs,
+        lambda scores, k, wide: (K.radix_select(scores, np.resize(k, len(scores)), wide),),
+        lambda *_: (),
+        kernels="radix_select",
+        cases="N=2 V=5 | N=1 V=2 | N=2 V=1024 | N=3 V=2500 ties=1 | N=2 V=9000 ties=1 wide=1"
+        "| N=3 V=8192 wide=1 | N=5 V=301",
+        long=("N=64 V=300", {"scores": 0}),
+        huge=("N=67 V=50257 most=50", {"scores": 0}, 67 * 50257),
+    ),
 ]
-CONSTANTS = {"rope"}  # float inputs that have no gradient
-WIDE = {"gate", "gain", "gains", "scale", "shift", "rope"}  # float32 on a GPU, as are vectors
+CONSTANTS = {"rope", "scores"}  # float inputs that have no gradient
+WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores"}  # float32, like vectors
 
 
 def is_float(x):
@@ -207,7 +258,7 @@ def variables(inputs):
 def upstream(op, inputs):
     """A random gradient for each output."""
     rng = np.random.default_rng(1)
-    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values())]
+    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values()) if is_float(y)]
 
 
 def worst_error(got, want):
@@ -269,7 +320,9 @@ def check_op(op, case=None):
     douts = upstream(op, inputs)
 
     def loss():
-        return sum((y * dy).sum() for y, dy in zip(op.forward(*inputs.values()), douts, strict=True))
+        return sum(
+            (y * dy).sum() for y, dy in zip(op.forward(*inputs.values()), douts, strict=True)
+        )
 
     for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
         yield within(1e-6, name, grad, differences(loss, inputs[name]))
@@ -347,7 +400,7 @@ def gradients():
         forward=lambda x, *_: (0 * x,), backward=lambda _, *inputs: [0 * x for x in inputs]
     )
     return [
-        *((op.name, check_op, op) for op in OPS),
+        *((op.name, check_op, op) for op in OPS if op.name != "radix_select"),  # has no gradient
         *((f"model, band {band}", check_model, band) for band in range(3)),
         ("model, new", check_shut_gates),
         ("nothing unchecked", check_nothing_unchecked, OPS),
@@ -403,9 +456,13 @@ def check_bound_is_tight(text):
         given, states = joint, np.zeros((1, L, 4))
         for place, token in enumerate(tokens[0, :real]):
             if token != 3:
-                given = given * np.moveaxis(np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place)
+                given = given * np.moveaxis(
+                    np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place
+                )
         for place in range(real):
-            states[0, place, :3] = np.log(np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99)
+            states[0, place, :3] = np.log(
+                np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99
+            )
         return states[0, wanted.places]
 
     losses = []
@@ -421,7 +478,9 @@ def check_zero_logits():
         config, counts = sized(vocab_size=vocab), np.array([1, 6, 3])
         weights, rows = model_case(config, 0)[0], np.arange(18).reshape(3, 6)
         weights["final_gain"][:] = 0
-        loss, _ = model_grads(config, weights, mdlm.corrupt(config, rows, counts, [0] * 3, 3, float))
+        loss, _ = model_grads(
+            config, weights, mdlm.corrupt(config, rows, counts, [0] * 3, 3, float)
+        )
         yield within(1e-15, f"ln({vocab} - 1)", loss, math.log(vocab - 1))
 
 
@@ -507,6 +566,18 @@ def check_who_takes_what():
     yield "the embedding goes to AdamW", len(muon) + len(adamw), 0.0
 
 
+def check_select_is_a_sort():
+    for case in op_named("radix_select").each_case():
+        scores, k, _ = op_named("radix_select").make(case).values()
+        for dtype in (np.float32, np.float64):
+            for row, picks, n in zip(
+                scores, K.radix_select(scores.astype(dtype), k), k, strict=True
+            ):
+                ranked = np.lexsort((-np.where(np.isnan(row), 0, row), ~np.isnan(row)))
+                assert picks.tolist() == sorted(ranked[:n]) + [-1] * (max(k) - n), case
+    yield "the picks of a stable sort", sum(k), 0.0
+
+
 def maths():
     return [
         ("mask counts", check_uniform_counts),
@@ -519,6 +590,7 @@ def maths():
         ("optimizers", check_optimizers),
         ("clipping and schedule", check_clip_and_schedule),
         ("optimizer of each weight", check_who_takes_what),
+        ("radix_select", check_select_is_a_sort),
     ]
 
 
@@ -653,23 +725,29 @@ def both_ways(op, args):
 
 
 def agree(bound, name, got, want):
-    rows = [within(bound, f"{key} at {name}", got[key], want[key]) for key in want]
+    """Integers must be exact."""
+    rows = [within(bound * is_float(want[k]), f"{k} at {name}", got[k], want[k]) for k in want]
     return name, sum(row[1] for row in rows), max(row[2] for row in rows)
+
+
+def floats(args):
+    return [name for name, x in args.items() if is_float(x)]
 
 
 def gate_non_finite(op):
     """A NaN in any input spoils exactly the results that it spoils in the twin."""
     device = Device()
     args = device.case(op, op.each_case()[-1])
-    for name in variables(args):
+    clean = device.run(op, args)
+    for name in floats(args):
         spoilt = args | {name: args[name].copy()}
-        spoilt[name].flat[-2] = np.nan
+        spoilt[name].flat[min(args[name].size - 2, 2 * args[name].size // 3)] = np.nan
         got, want = device.run(op, spoilt), both_ways(op, spoilt)
-        for key in want:
-            same = np.array_equal(np.isfinite(got[key]), np.isfinite(want[key]))
-            assert same, f"a NaN in {name} spoils other parts of {key}"
-        assert any(np.isnan(y).any() for y in got.values()), f"a NaN in {name} vanished"
-    yield "a NaN in each input", len(variables(args)), 0.0
+        for key, y in want.items():
+            pair = (np.isfinite(got[key]), np.isfinite(y)) if is_float(y) else (got[key], y)
+            assert np.array_equal(*pair), f"a NaN in {name} spoils other parts of {key}"
+        assert any((got[key] != clean[key]).any() for key in got), f"a NaN in {name} vanished"
+    yield "a NaN in each input", len(floats(args)), 0.0
 
 
 def gate_repeat(op):
@@ -697,7 +775,7 @@ def gate_shapes(op, chip=90):
             return x
         return x.repeat(2, axis)[(slice(None),) * (axis % x.ndim) + (slice(0, None, 2),)]
 
-    for name, axis in itertools.product(variables(args) * (chip == 90), (0, -1)):
+    for name, axis in itertools.product(floats(args) * (chip == 90), (0, -1)):
         with contextlib.suppress(ValueError):  # to refuse is right too
             got = device.run(op, args, functools.partial(every_other, axis, name))
             agree(device.bound, f"strided {name}", got, want)
@@ -812,13 +890,23 @@ def planted_faults():
 
     return [
         ("a NaN leaks", gate_non_finite, forward(one_hot)),
-        ("a NaN is lost", gate_non_finite, forward(lambda t, i: K.embed(np.where(t == t, t, 0), i))),
+        (
+            "a NaN is lost",
+            gate_non_finite,
+            forward(lambda t, i: K.embed(np.where(t == t, t, 0), i)),
+        ),
         ("a write past the end", gate_non_finite, forward(functools.partial(launch, 1))),
         ("a row unwritten", gate_non_finite, forward(functools.partial(launch, -1))),
         ("runs differ", gate_repeat, forward(lambda *a: K.embed(*a) * (1 + next(calls) / 64))),
         ("odd sizes", gate_shapes, forward(lambda table, ids: launch(-(len(ids) % 2), table, ids))),
         ("strides ignored", gate_shapes, forward(lambda table, ids: K.embed(dense(table), ids))),
-        ("bfloat16 sums", gate_sums, plant(backward=on_kernels(narrow_sums, op.backward)), op.long, [1024]),
+        (
+            "bfloat16 sums",
+            gate_sums,
+            plant(backward=on_kernels(narrow_sums, op.backward)),
+            op.long,
+            [1024],
+        ),
         ("32-bit offsets", gate_huge, [forward(narrow_offsets)]),
     ]
 
@@ -855,6 +943,8 @@ SHIPPED = {  # the widths of `base`, and the largest head
     "qk_norm_rope": ["B=2 L=64 H=8 G=8 E=64"],
     "attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"],
     "chunked_linear_loss": ["N=16 V=49151 D=512 chunk=16"],
+    "selective_log_softmax": ["N=2 V=49151"],
+    "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],
 }
 
 
@@ -886,7 +976,10 @@ def gate_limits(chip, ops):
             inputs = op.make(case)
             args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
             args = {n: Device.round(device, n, x) if is_float(x) else x for n, x in args.items()}
-            with without_a_gpu(chip, device.narrow, _launch=compile_only), np.errstate(all="ignore"):
+            with (
+                without_a_gpu(chip, device.narrow, _launch=compile_only),
+                np.errstate(all="ignore"),
+            ):
                 both_ways(op, args)
     assert set(shared) == {f"_{name}_kernel" for op in ops for name in op.kernels.split()}
     name = max(shared, key=shared.get)
@@ -916,17 +1009,17 @@ def attempt(part, index):
     try:
         rows = list(check(*args))
     except SkipTest as reason:
-        return "skipped", f"{name:36}skipped: {reason}"
+        return "skipped", f"{name:37}skipped: {reason}"
     except Exception:  # reported and counted, so that one failure does not hide the others
-        return "failed", f"{name:36}FAILED\n{traceback.format_exc()}"
-    lines = [f"{name:36}{what:54}{count or '':>9}{error:10.1e}" for what, count, error in rows]
+        return "failed", f"{name:37}FAILED\n{traceback.format_exc()}"
+    lines = [f"{name:37}{what:54}{count or '':>9}{error:10.1e}" for what, count, error in rows]
     return "passed", "\n".join(line.replace("   0.0e+00", "") for line in lines)
 
 
 def run(part):
     """In fresh processes, since Triton chooses between compiler and interpreter on import."""
     interpret = str(int(part == "contract" and not has_gpu()))
-    print(f"\n{part:36}{'input':54}{'elements':>9}{'error':>10}")
+    print(f"\n{part:37}{'input':54}{'elements':>9}{'error':>10}")
     workers, outcomes = min(os.cpu_count(), 12), []
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET=interpret, OPENBLAS_NUM_THREADS="1"),

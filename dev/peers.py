@@ -1,0 +1,129 @@
+"""Our ops beside other libraries', at the shapes of a `base` step. Needs a GPU, torch and Liger.
+
+    python dev/peers.py              # or some of: attention head muon select
+
+Both sides get the same numbers, and their results are compared before anything is timed.
+"""
+
+import statistics
+import sys
+from pathlib import Path
+
+import cupy as cp
+import ml_dtypes
+import torch
+import torch.nn.functional as F
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import kernels  # noqa: E402
+import optim  # noqa: E402
+
+
+def normal(*shape, scale=1.0, dtype=torch.bfloat16):
+    """The same random numbers as a torch tensor and as a CuPy array."""
+    x = (torch.randn(*shape, device="cuda") * scale).to(dtype)
+    ours = cp.from_dlpack(x.float()).astype("f" if dtype == torch.float32 else ml_dtypes.bfloat16)
+    return x.requires_grad_(), ours
+
+
+def assert_close(ours, theirs, bound=0.02):
+    ours, theirs = torch.from_dlpack(ours.astype("f")), theirs.detach().float()
+    assert (ours - theirs).norm() <= bound * theirs.norm()
+
+
+def report(name, *, repeats=10, **sides):
+    """The median time on the GPU. A pause is queued first, so that launching is not timed."""
+    times = {}
+    for side, function in sides.items():
+        function()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        torch.cuda._sleep(30_000_000)
+        events[0].record()
+        for event in events[1:]:
+            function()
+            event.record()
+        torch.cuda.synchronize()
+        times[side] = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+    print(f"{name:40}" + "  ".join(f"{side} {ms:.3f} ms" for side, ms in times.items()), flush=True)
+
+
+def attention():
+    theirs, (q, k, v, dout) = zip(*(normal(64, 2048, 8, 64) for _ in range(4)), strict=True)
+    *qkv, upstream = (x.transpose(1, 2) for x in theirs)
+
+    def cudnn():
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(*qkv)
+
+    y, saved = cudnn(), kernels.attention(q, k, v)
+    sides = {
+        "ours": lambda: kernels.attention_backward(dout, q, k, v, *saved),
+        "cuDNN": lambda: torch.autograd.grad(y, qkv, upstream, retain_graph=True),
+    }
+    for ours, wanted in zip([saved[0], *sides["ours"]()], [y, *sides["cuDNN"]()], strict=True):
+        assert_close(ours, wanted.transpose(1, 2))
+    report("attention, forward", ours=lambda: kernels.attention(q, k, v), cuDNN=cudnn)
+    report("attention, backward", **sides)
+
+
+def head():
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    (x, our_x), (table, our_table) = normal(65_536, 512), normal(49_152, 512, scale=0.04)
+    targets = torch.randint(49_152, (65_536,), device="cuda")
+    compiled = torch.compile(lambda x, table: F.cross_entropy(F.linear(x, table).float(), targets))
+    args = cp.full(65_536, 1 / 65_536, "f"), our_x, our_table, cp.from_dlpack(targets), 16_384
+
+    def liger(x, table):
+        return LigerFusedLinearCrossEntropyFunction.apply(x, table, targets)[0]
+
+    sides = {
+        "ours": lambda: kernels.chunked_linear_loss_backward(*args)[1:],
+        "compiled": lambda: torch.autograd.grad(compiled(x, table), (x, table)),
+        "Liger": lambda: torch.autograd.grad(liger(x, table), (x, table)),
+    }
+    for ours, wanted in zip(sides["ours"](), sides["compiled"](), strict=True):
+        assert_close(ours, wanted)
+    report("head and loss, both passes", **sides)
+
+
+def muon():
+    shapes = [(512, 512)] * 4 + [(512, 1408)] * 2 + [(1408, 512)]
+    params, weights, grads = [], {}, {}
+    for name, shape in enumerate(shapes):
+        stack, grads[str(name)] = normal(6, *shape, dtype=torch.float32)
+        weights[str(name)] = cp.zeros_like(grads[str(name)])
+        for grad in stack.detach():
+            params.append(torch.zeros(shape[::-1], device="cuda", requires_grad=True))
+            params[-1].grad = grad.T.contiguous()
+    state, theirs = optim.muon_state(weights), torch.optim.Muon(params, 0.01, weight_decay=0)
+
+    def ours():
+        optim.muon_step(weights, grads, state, 0.01, matmul=kernels.matmul)
+
+    ours(), theirs.step()
+    assert_close(weights["4"][0], params[24].T, 0.05)
+    report("Muon, one stack", repeats=3, ours=ours, torch=theirs.step)
+
+
+def select(shapes=((64, 2048, 128), (4, 131_072, 512), (2048, 49_152, 50))):
+    for rows, size, k in shapes:
+        theirs, x = normal(rows, size, dtype=torch.float32)
+        theirs = theirs.detach()
+        sides = {
+            name: lambda x=x, k=k, wide=wide: kernels.radix_select(x, k, wide)
+            for name, wide in {"ours": None, "narrow": False, "wide": True}.items()
+        }
+        for side in sides.values():
+            picked = cp.sort(cp.take_along_axis(x, side(), 1))[:, ::-1]
+            assert_close(picked, theirs.topk(k).values, 0)
+        sides["torch"] = lambda x=theirs, k=k: x.topk(k)
+        sides["unsorted"] = lambda x=theirs, k=k: x.topk(k, sorted=False)
+        report(f"top {k} of {rows} x {size}", **sides)
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    for name in sys.argv[1:] or ["attention", "head", "muon", "select"]:
+        globals()[name]()

@@ -1,0 +1,220 @@
+"""Text and shards are read right or refused, and rows come as promised."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import MICRO, PROSE, ROOT, metrics, ok, random_ids, refused, shard
+
+import data
+
+
+def all_tokens(path, **options):
+    corpus = data.open_corpus(str(path), **options)
+    return np.concatenate([part.tokens() for part in corpus.train + corpus.val]).tolist()
+
+
+def test_one_stream_in_every_layout_gives_one_loss():
+    ids = np.frombuffer(PROSE.encode(), np.uint8)
+    np.save("real.npy", ids.astype(np.int32))
+    ok("--mode prepare --data text.txt --out prepared")
+    sources = [
+        ["text.txt"],
+        ["prepared"],
+        ["real.npy"],
+        [shard("nanogpt.bin", ids)],
+        [shard("olmo.npy", ids)],
+        [shard("gpt2.bin", ids, header=(20240520, 1, len(ids)))],
+        [shard("llama/deep/below.bin", ids, "<u4", (20240801, 7, len(ids))).parent.parent],
+        [shard("megatron.bin", ids, "<i4"), "--token_dtype", "int32"],
+    ]
+    for number, source in enumerate(sources):
+        ok(MICRO, f"--vocab_size 258 --checkpoint_dir run{number} --data", source)
+    ends = [metrics(f"run{number}")[-1] for number in range(len(sources))]
+    assert len({(end["loss"], end["val_nelbo"]) for end in ends}) == 1
+
+
+def test_a_header_gives_the_vocabulary():
+    shard("gpt2.bin", [1] * 99, header=(20240520, 1, 99))
+    shard("llama.bin", [1] * 99, "<u4", (20240801, 7, 99))
+    shard("bare.bin", [1] * 99)
+    sizes = [data.open_corpus(f"{name}.bin").vocab_size for name in ("gpt2", "llama", "bare")]
+    assert sizes == [50_258, 128_257, 49_152]
+
+
+IDS = random_ids(999)
+BROKEN = {
+    "wide.bin": (lambda f: shard(f, IDS, "<u4"), "--token_dtype"),
+    "wider.bin": (lambda f: shard(f, IDS * 2500, "<u4"), "--token_dtype"),
+    "cut.bin": (lambda f: shard(f, IDS, header=(20240520, 1, 1000)), "short"),
+    "odd.bin": (lambda f: f.write_bytes(b"abc" * 333), "short"),
+    "none.bin": (lambda f: f.touch(), "empty"),
+    "eval.bin": (lambda f: shard(f, IDS, header=(20240522, 1, 999)), "evaluation"),
+    "state.bin": (lambda f: shard(f, IDS, header=(20240527, 1, 999)), "optimizer"),
+    "later.bin": (lambda f: shard(f, IDS, header=(0x4D4C444D, 2, 999)), "version 2"),
+    "lfs.bin": (lambda f: f.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS"),
+    "lfs.txt": (lambda f: f.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS"),
+    "table.parquet": (lambda f: f.write_bytes(b"PAR1"), "Parquet"),
+    "cut.npy": (lambda f: (np.save(f, IDS), f.write_bytes(f.read_bytes()[:-8])), "short"),
+    "real.npy": (lambda f: np.save(f, IDS / 2), "integers"),
+    "minus.npy": (lambda f: np.save(f, IDS - 1), "-1"),
+    "pickle.npy": (lambda f: np.save(f, np.array([{}])), "damaged"),
+    "utf16.txt": (lambda f: f.write_text(PROSE, "utf-16"), "UTF-8"),
+    "latin.txt": (lambda f: f.write_text("naïve " * 99, "latin-1"), "UTF-8"),
+    "body.jsonl": (lambda f: f.write_text('{"text": "a"}\n{"body": "b"}\n'), "line 2"),
+    "torn.jsonl": (lambda f: f.write_text('{"text": "a"}\n\n{"text": "b'), "line 3"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named(name):
+    Path("folder").mkdir()
+    BROKEN[name][0](Path("folder", name))
+    refused(MICRO, "--data folder", naming=f"{name} {BROKEN[name][1]}")
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing():
+    Path("windows.txt").write_text(PROSE, "utf-8-sig", newline="\r\n")
+    assert all_tokens("windows.txt") == list(PROSE.encode())
+
+
+def test_documents_are_parted_by_an_end_token():
+    files = {"a.md": "A", "b/c.py": "C", "b/empty.txt": "", "d.png": "no", ".git/e.txt": "no"}
+    files["f.jsonl"] = '{"text": "F\\n"}\n\n{"id": 1, "text": "G"}\n'
+    for name, text in files.items():
+        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("docs", name).write_text(text)
+    assert all_tokens("docs") == [65, 256, 67, 256, 70, 10, 256, 71]
+
+
+def test_only_the_word_marks_a_shard():
+    names = "val val_01 x/validation/y fineweb-valid3 interval eval medieval msft sft_1 x/smoltalk2"
+    for name in names.split():
+        shard(f"instruct/val/{name}.bin", IDS)  # words above the data folder do not count
+    corpus = data.open_corpus("instruct/val")
+    train, instruct, val = ({Path(part.name).stem for part in parts} for parts in corpus[:3])
+    assert train == {"interval", "eval", "medieval", "msft"}
+    assert instruct == {"sft_1", "smoltalk2"} and val == {"val", "val_01", "y", "fineweb-valid3"}
+
+
+def test_the_last_tenth_is_held_out():
+    shard("s/a.bin", range(950)), shard("s/b.bin", range(950, 1000))
+    assert [part.size for part in data.open_corpus("s").val] == [50, 50]
+    assert all_tokens("s") == list(range(1000))
+
+
+@pytest.mark.parametrize("shards", [1, 3, 300])
+def test_an_epoch_sees_each_token_once(shards):
+    for number, ids in enumerate(np.array_split(np.arange(3001), shards)):
+        shard(f"s/{number:03}.bin", ids)
+    shard("s/val.bin", [5])
+    rows = data.Rows(data.open_corpus("s").train, 7, 4000, seed=0)
+    epochs = [rows.take(range(e * len(rows), (e + 1) * len(rows))) for e in range(3)]
+    for epoch in epochs:
+        assert sorted(epoch[epoch != 3999]) == list(range(3001))
+        assert abs(np.corrcoef(np.arange(len(rows)), epoch[:, 0])[0, 1]) < 0.2, "not shuffled"
+    assert len({frozenset(epoch[:, 0]) for epoch in epochs}) > 1, "the rows' edges never move"
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_the_curriculum(ranks):
+    shard("s/web.bin", range(40_000)), shard("s/sft.bin", range(40_000, 44_000))
+    shard("s/val.bin", [5])
+    plan = data.Curriculum(data.open_corpus("s"), 2, 50_000, 0, 240, 85, 0.08, long_from=75)
+    steps = [np.concatenate([plan.take(s, r, ranks) for r in range(ranks)]) for s in range(85)]
+    assert all((rows == plan.take(step)).all() for step, rows in enumerate(steps))
+    assert [rows.shape for rows in steps] == [(240, 2)] * 75 + [(120, 4)] * 10
+    share = np.array([(rows >= 40_000).mean() for rows in steps])
+    wanted = np.interp(np.arange(85) + 0.5, [25, 65], [0, 0.08])
+    assert not share[:25].any() and np.abs(share - wanted).max() <= 1 / 120
+    assert abs(share.mean() - wanted.mean()) < 2e-4
+    assert len(np.unique(steps[:75])) == np.size(steps[:75]), "ranks or steps share rows"
+
+
+def test_a_tokenizer_travels_from_the_text_to_the_sample(tokenizer_file):
+    made = ok("--mode prepare --data text.txt --out s --tokenizer", tokenizer_file)
+    direct = ok(MICRO, "--data text.txt --tokenizer", tokenizer_file)
+    refused("--mode prepare --data text.txt --out s", naming="--out")
+    refused(MICRO, "--data s --tokenizer bytes", naming="another tokenizer")
+    Path(tokenizer_file).unlink()
+    result = ok(MICRO, "--data s")
+    assert result["val_nelbo"] == direct["val_nelbo"] and made["vocab_size"] == 262
+    assert data.open_corpus("s").tokenizer.decode(all_tokens("s")) == PROSE
+    Path("s/tokenizer.json").unlink()
+    sample = ok("--mode sample --length 1 --checkpoint", result["checkpoint"], "--prompt the")
+    assert sample["ids"][0][0] == 257 and sample["texts"][0].startswith("the")
+
+
+def test_text_that_spells_a_special_token_stays_text(tokenizer_file):
+    tokenizer = data.load_tokenizer(tokenizer_file)
+    ids = tokenizer.encode("a<|endoftext|>b")
+    assert tokenizer.end == 260 not in ids and tokenizer.decode(ids) == "a<|endoftext|>b"
+    Path("list.json").write_text("[]")
+    refused(MICRO, "--tokenizer list.json", naming="list.json")
+    refused(MICRO, "--tokenizer absent.json", naming="absent.json")
+
+
+def test_bytes_are_counted_exactly(tokenizer_file):
+    text = "🦊日" * 100_000  # long enough to be decoded in pieces
+    for tokenizer in map(data.load_tokenizer, ("bytes", tokenizer_file)):
+        ids = np.append(tokenizer.encode(text), tokenizer.end)
+        assert tokenizer.count_bytes(ids) == len(text.encode())
+
+
+def test_prepare_cuts_shards_and_leaves_nothing_after_a_failure():
+    Path("docs.jsonl").write_text("".join(json.dumps({"text": PROSE}) + "\n" for _ in range(5)))
+    data.prepare("docs.jsonl", data.Tokenizer(), "s", shard_size=30_000)
+    assert len(list(Path("s").iterdir())) == 3 and all_tokens("s") == all_tokens("docs.jsonl")
+    Path("docs.jsonl").write_text('{"text": "fine"}\nbroken')
+    refused("--mode prepare --data docs.jsonl --out new/s", naming="line 2")
+    assert not any(Path("new").iterdir())
+
+
+def measured(code):
+    """Runs code that sets `figure`, in a process of its own. Returns that, and the memory in MB:
+    what the process holds apart from mapped files, and its peak with them."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    script = f"""import sys, time; sys.path.insert(0, {str(ROOT)!r}); began = time.time()
+import data
+{code}
+status = dict(line.split(":") for line in open("/proc/self/status"))
+print(figure, *(int(status[key].split()[0]) / 1e3 for key in ("RssAnon", "VmHWM")))"""
+    figures = list(map(float, subprocess.check_output([sys.executable, "-c", script]).split()))
+    print(figures)
+    return figures
+
+
+BATCHES = "plan = data.Curriculum(data.open_corpus('s'), 2048, 49152, 0, 512, 85000, 0.08, 75000)\n"
+
+
+@pytest.mark.parametrize("files, gigabytes", [(1, 20), (1, 200), (100, 2)])
+def test_huge_shards_open_at_once(files, gigabytes):
+    for number in range(files):
+        with shard(f"s/{number}.bin", IDS).open("r+b") as sparse:
+            sparse.truncate(gigabytes * 10**9)
+    seconds, own, _ = measured(BATCHES + "plan.take(0); figure = time.time() - began")
+    assert seconds < 5 and own < 300
+
+
+def test_the_loader_feeds_eight_gpus():
+    for number in range(4):
+        shard(f"s/{number}.bin", random_ids(10_000_000))
+    timed = "began = time.time(); figure = sum(plan.take(step).size for step in range(30))"
+    assert measured(f"{BATCHES}{timed} / (time.time() - began)")[0] > 30e6
+
+
+def test_prepare_streams():
+    def peak(megabytes):
+        with open("big.txt", "w") as file:
+            file.writelines("x" * 999 + "\n" for _ in range(megabytes * 1000))
+        tokens, _, memory = measured("figure = data.prepare('big.txt', data.Tokenizer(), 's')")
+        assert tokens == megabytes * 10**6
+        for file in [Path("big.txt"), *Path("s").iterdir()]:
+            file.unlink()
+        return memory
+
+    assert peak(500) < 1.2 * peak(50)

@@ -1,0 +1,88 @@
+"""The whole program on a GPU. The kernels themselves are test_gradcheck.py's subject."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import (
+    assert_same_tensors,
+    finish,
+    ok,
+    random_ids,
+    run,
+    shard,
+    shared_file,
+    start,
+    wait_for,
+)
+
+from test_gradcheck import has_gpu
+
+pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+TINY = "--device cuda --preset tiny --data text.txt"
+
+
+def content(result):
+    return Path(result["checkpoint"]).read_bytes()
+
+
+def test_two_runs_give_the_same_bits():
+    flags = "--device cuda --preset small --total_steps 30 --data"
+    first, second = (ok(flags, shared_file("tinyshakespeare.txt")) for _ in range(2))
+    assert content(first) == content(second) and first["backend"] == "triton"
+
+
+def test_a_killed_run_resumes_to_the_same_bits():
+    for number in range(3):
+        shard(f"s/{number}.bin", random_ids(50_000, seed=number))
+    flags = TINY, "--data s --vocab_size 51 --diff_blocks_num 3 --long_context_from 0.7 --resume"
+    flags = *flags, "--micro_batch_size 13 --checkpoint_interval 50 --checkpoint_dir"
+    job = start(*flags, "killed")
+    wait_for(Path("killed/step_100.safetensors").exists, 120)
+    job.kill()
+    assert finish(job).returncode == -signal.SIGKILL
+    assert content(ok(*flags, "killed")) == content(ok(*flags, "whole"))
+
+
+def test_eight_nccl_ranks_take_one_ranks_steps():
+    one, eight = ok(TINY, "--total_steps 10"), ok(TINY, "--total_steps 10 --nproc 8 --share_gpu")
+    assert eight["val_nelbo"] == pytest.approx(one["val_nelbo"], abs=1e-3)
+    assert_same_tensors(eight, one, 0.1)
+
+
+def test_layers_sent_during_the_backward():
+    flags = TINY, "--total_steps 3 --seq_len 512 --batch_size 256 --micro_batch_size 64"
+    assert_same_tensors(ok(*flags, "--nproc 2 --share_gpu"), ok(*flags), 0.01)
+
+
+def test_a_dead_nccl_rank_ends_the_job():
+    job = start(
+        TINY, "--total_steps 99999 --log_interval 1 --nproc 2 --share_gpu --checkpoint_dir a"
+    )
+    wait_for(lambda: Path("a/metrics.jsonl").exists() and Path("a/metrics.jsonl").stat().st_size)
+    ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+    os.kill(int(ranks[1]), signal.SIGKILL)
+    assert "rank 1 was killed" in finish(job, timeout=10).stderr
+
+
+def test_too_many_ranks_and_too_little_memory():
+    done = run(TINY, "--nproc 16", env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert done.returncode == 2 and "--nproc" in done.stderr.splitlines()[-1]
+    done = run(
+        "--mode bench --preset tiny --vocab_size 1000000 --batch_size 8192 --cce_chunk_size 99999"
+    )
+    assert done.returncode == 2 and "--micro_batch_size" in done.stderr.splitlines()[-1]
+
+
+def test_evaluation_and_sampling_match_the_cpu():
+    checkpoint = "--checkpoint", ok(TINY, "--diff_blocks_num 3 --kv_heads 1")["checkpoint"]
+    evaluate = "--mode eval --data text.txt", *checkpoint
+    first = ok(*evaluate)["val_nelbo"]
+    assert ok(*evaluate, "--batch_size 37")["val_nelbo"] == pytest.approx(first, abs=1e-4)
+    assert ok(*evaluate, "--device cpu")["val_nelbo"] == pytest.approx(first, abs=2e-3)
+    for how in ("", "--top_k 5 --top_p 0.9", "--threshold 0.9", "--temperature 0 --steps 5"):
+        sample = "--mode sample --prompt Line --length 20 --num_samples 16", *checkpoint, how
+        gpu, cpu = (np.array(ok(*sample, "--device", where)["ids"]) for where in ("cuda", "cpu"))
+        assert (gpu == cpu).all(1).mean() >= 0.7, how  # bfloat16 can tip a close draw

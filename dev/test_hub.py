@@ -1,0 +1,197 @@
+"""The Hub, against a small server of our own on loopback."""
+
+import base64
+import hashlib
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from conftest import MICRO, ROOT, finish, metrics, ok, random_ids, refused, run, start, wait_for
+
+TOKEN, COMMIT = "hf_" + "s3cret" * 6, "c0ffee" + "0" * 34
+STREAM = f"{MICRO} --hf_dataset me/corpus --data_dir shards --vocab_size 51 --checkpoint_dir a"
+UPLOAD = f"{MICRO} --data text.txt --repo_id me/model --checkpoint_interval 2 --checkpoint_dir a"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, status, body, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def answer(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append(request := f"{self.command} {path}")
+        fault = hub.fault(request)
+        if fault == "drop":
+            return
+        if fault or self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.reply(fault or 401, {"error": f"no: {self.headers.get('Authorization')}"})
+        if path == "/api/validate-yaml":
+            return self.reply(200, {})
+        if path == "/api/repos/create":
+            hub.created.append(wish := json.loads(body))
+            hub.repos.setdefault(repo := f"{wish['organization']}/{wish['name']}", {})
+            return self.reply(200, {"url": f"{hub.url}/{repo}"})
+        parts = [part for part in path.split("/") if part not in ("", "api", "datasets", "models")]
+        repo, (verb, *rest) = "/".join(parts[:2]), parts[2:] or ["info"]
+        if repo not in hub.repos:
+            return self.reply(404, {}, X_Error_Code="RepoNotFound")
+        self.in_repository(hub.repos[repo], verb, "/".join(rest[1:]), body, repo)
+
+    def in_repository(self, files, verb, name, body, repo):
+        def digest(name):
+            return hashlib.sha1(files[name]).hexdigest()
+
+        if verb in ("info", "revision"):
+            self.reply(200, {"id": repo, "sha": COMMIT})
+        elif verb == "tree":
+            entries = [{"path": n, "size": len(files[n]), "oid": digest(n)} for n in files]
+            self.reply(200, [entry | {"type": "file"} for entry in entries])
+        elif verb == "resolve" and name in files:
+            self.reply(200, files[name], ETag=f'"{digest(name)}"', X_Repo_Commit=COMMIT)
+        elif verb == "preupload":
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            self.reply(200, {"files": [file | mode for file in json.loads(body)["files"]]})
+        elif verb == "commit":
+            added = [x["value"] for x in map(json.loads, body.splitlines()) if x["key"] == "file"]
+            files |= {file["path"]: base64.b64decode(file["content"]) for file in added}
+            self.reply(
+                200, {"commitUrl": f"{self.server.url}/{repo}/commit/0", "commitOid": COMMIT}
+            )
+        else:
+            self.reply(404, {}, X_Error_Code="EntryNotFound")
+
+    do_GET = do_HEAD = do_POST = answer
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """`hub.fault(request)` may wait, or return a status or "drop". `hub.client` has the options
+    for a run against this server, with short pauses between its tries."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    server.requests, server.created, server.fault = [], [], lambda request: None
+    ids = {f"x/{n}.bin": random_ids(1280, seed=n).astype("<u2").tobytes() for n in range(8)}
+    server.repos = {"me/corpus": ids | {"val.bin": ids["x/0.bin"], "README.md": b"Noise."}}
+    env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
+    env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "PYTHONPATH": str(ROOT)}
+    code = "import sys, launch, data; data._PAUSES = 0.01, 0.01; sys.exit(launch.main())"
+    server.client = {"env": env, "program": [sys.executable, "-c", code]}
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield server
+    server.shutdown()
+
+
+def once_each(fault, *parts):
+    """Fails the first request that has each of these parts."""
+    pending = list(parts)
+
+    def decide(request):
+        for part in [part for part in pending if part in request][:1]:
+            pending.remove(part)
+            return fault
+
+    return decide, pending
+
+
+def downloads(hub):
+    return [r for r in hub.requests if r.startswith("GET") and "/resolve/" in r]
+
+
+def test_no_network_unless_asked(hub):
+    ok(MICRO, "--data text.txt --checkpoint_dir a", **hub.client)
+    ok("--mode sample --checkpoint a --length 2", **hub.client)
+    refused("--mode sample --checkpoint a/typo", naming="a/typo", **hub.client)
+    assert not hub.requests
+
+
+def test_training_starts_while_later_shards_are_held_back(hub):
+    gate = threading.Event()
+
+    def hold(request):
+        if request.startswith("GET") and "/resolve/" in request and len(downloads(hub)) > 3:
+            gate.wait(60)
+
+    hub.fault = hold
+    job = start(STREAM, "--total_steps 80 --nproc 2 --log_interval 1", **hub.client)
+    wait_for(lambda: Path("a/metrics.jsonl").exists() and len(metrics("a")) == 20)
+    wait_for(lambda: len(downloads(hub)) == 5)  # it has asked for the next two already
+    assert len(list(Path("shards").rglob("*.bin"))) == 3
+    gate.set()
+    assert finish(job).returncode == 0
+    assert len(downloads(hub)) == len(set(downloads(hub))) == 9, "two ranks fetched one shard"
+
+
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_passing_failures_are_tried_again(hub, fault):
+    calls = "GET /api/datasets", "/tree/", "HEAD /datasets", "GET /datasets"
+    hub.fault, pending = once_each(fault, *calls, "/repos/create", "/preupload/", "/commit/")
+    result = ok(STREAM, "--repo_id me/model", **hub.client)
+    sent = hub.repos["me/model"]["checkpoints/step_3.safetensors"]
+    assert sent == Path(result["checkpoint"]).read_bytes() and not pending
+
+
+def test_a_missing_repository_a_refused_token_and_a_dead_hub(hub):
+    refused(STREAM, "--hf_dataset me/absent", naming="me/absent 404", **hub.client)
+    hub.repos["me/tables"] = {"train.parquet": b"PAR1"}
+    refused(STREAM, "--hf_dataset me/tables", naming="train.parquet", **hub.client)
+    for fault, naming in {401: "HF_TOKEN", 503: "503 later", "drop": "reach"}.items():
+        hub.fault = lambda request, fault=fault: fault
+        refused(STREAM, naming=f"me/corpus {naming}", **hub.client)
+
+
+def test_a_shard_that_never_comes_saves_the_run(hub):
+    hub.fault = lambda request: 403 if "/resolve/" in request and len(downloads(hub)) > 3 else None
+    done = run(STREAM, "--total_steps 80", **hub.client)
+    assert done.returncode == 2 and "403" in done.stderr and list(Path("a").glob("step_*"))
+    hub.fault = lambda request: None
+    resumed = ok(STREAM, "--total_steps 80 --resume", **hub.client)["checkpoint"]
+    whole = ok(STREAM, "--total_steps 80 --checkpoint_dir b", **hub.client)["checkpoint"]
+    assert Path(resumed).read_bytes() == Path(whole).read_bytes()
+
+
+def test_uploads_do_not_stall_training_and_can_be_sampled(hub, tokenizer_file):
+    gate = threading.Event()
+    hub.repos["me/words"] = {"tokenizer.json": Path(tokenizer_file).read_bytes()}
+    hub.fault = lambda request: "/commit/" in request and not gate.wait(60)
+    job = start(UPLOAD, "--total_steps 10 --tokenizer me/words", **hub.client)
+    wait_for(Path("a/step_10.safetensors").exists)
+    assert not hub.repos.get("me/model")
+    gate.set()
+    done, files = finish(job), hub.repos["me/model"]
+    assert done.returncode == 0 and len(files) == 6 and b"me/model" in files["README.md"]
+    assert all(wish.get("private") or wish["visibility"] == "private" for wish in hub.created)
+    assert not any(TOKEN.encode() in content for content in files.values())
+    sample = "--mode sample --length 5 --checkpoint"
+    assert ok(sample, "me/model", **hub.client)["ids"] == ok(sample, "a")["ids"]
+
+
+@pytest.mark.parametrize("fault", [401, 503, "drop"])
+def test_a_failed_upload_loses_nothing_and_shows_in_the_status(hub, fault):
+    hub.fault = lambda request: fault
+    done = run(UPLOAD, "--json", **hub.client)
+    assert done.returncode == 3 and json.loads(done.stdout)["step"] == 3
+    assert "step_2.safetensors" in done.stderr.splitlines()[-1] and TOKEN not in done.stderr
+    assert not any(TOKEN.encode() in file.read_bytes() for file in Path("a").iterdir())
+    hub.fault = lambda request: None
+    ok(UPLOAD, "--resume", **hub.client)
+    assert "checkpoints/step_3.safetensors" in hub.repos["me/model"]
+
+
+def test_nothing_in_a_repository_is_overwritten(hub):
+    hub.repos["me/model"] = {"README.md": b"Mine.", "checkpoints/step_2.safetensors": b"Old."}
+    assert run(UPLOAD, **hub.client).returncode == 3
+    assert [*hub.repos["me/model"].values()][:2] == [b"Mine.", b"Old."]

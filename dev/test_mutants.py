@@ -1,0 +1,97 @@
+"""Scale each result of each backward by 1.001 in turn: the gradient check must notice."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+import kernels
+import mdlm
+import test_gradcheck as checks
+
+MODEL = dataclasses.replace(checks.SMALLEST, dim=4, heads=2, kv_heads=1, head_dim=2, mlp_dim=2)
+IN_PLACE = {"backward": lambda args: args[2], "embed_backward": lambda args: args[3]}
+NAMES = sorted(
+    {
+        (module.__name__, name)
+        for module in (kernels, mdlm)
+        for name, _ in checks.defined(module)
+        if "backward" in name and not name.endswith("_kernel")
+    }
+    | {("mdlm", "full_mix")}  # for the backward inside it
+)
+
+
+def leaves(x):
+    if isinstance(x, np.ndarray):
+        return [x]
+    return [leaf for item in (x.values() if isinstance(x, dict) else x) for leaf in leaves(item)]
+
+
+def rebuilt(x, target):
+    """x with one of its arrays scaled, and no array changed in place."""
+    if isinstance(x, np.ndarray):
+        return x * 1.001 if x is target else x
+    if isinstance(x, dict):
+        return {key: rebuilt(item, target) for key, item in x.items()}
+    return type(x)(rebuilt(item, target) for item in x)
+
+
+@pytest.fixture(scope="module")
+def verdict():
+    """Whether the checks pass. The slopes do not depend on any backward, so they are found once."""
+    cases, slopes = [], {}
+    for op in checks.OPS:
+        cases += [functools.partial(checks.check_op, op)] * (op.name != "radix_select")
+    cases.append(functools.partial(checks.check_model, 0, MODEL))
+
+    def remembered(loss, x, differences=checks.differences):
+        key = case_number[0], x.tobytes(), len(asked)
+        asked.append(key)
+        return slopes[key] if key in slopes else slopes.setdefault(key, differences(loss, x))
+
+    def passes():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checks, "differences", remembered)
+            for case_number[0], case in enumerate(cases):
+                asked.clear()
+                try:
+                    list(case())
+                except AssertionError:
+                    return False
+        return True
+
+    case_number, asked = [0], []
+    assert passes()
+    return passes
+
+
+@pytest.mark.parametrize("module, name", NAMES)
+def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
+    real, widths = getattr(globals()[module], name), []
+
+    def mutant(function, index, *args, **options):
+        result = function(*args, **options)
+        written = options.get("into") or (name == "attention_backward" and args[7:] and args[7])
+        written = IN_PLACE[name](args) if name in IN_PLACE else written
+        arrays = leaves(written if name in IN_PLACE or written else result)
+        widths.append(len(arrays))
+        if index >= len(arrays):  # some calls return fewer
+            return result
+        if name in IN_PLACE or written:
+            arrays[index] *= 1.001
+            return result
+        return rebuilt(result, arrays[index])
+
+    def mix(index, *args):
+        plain = real(*args)
+        return plain._replace(backward=functools.partial(mutant, plain.backward, index))
+
+    index = 0
+    while index < max(widths, default=1):
+        change = (mix, index) if name == "full_mix" else (mutant, real, index)
+        monkeypatch.setattr(globals()[module], name, functools.partial(*change))
+        assert not verdict(), f"result {index} of {name} can be wrong unnoticed"
+        index += 1
+    print(f"{index} mutants of {name} caught")

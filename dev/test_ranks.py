@@ -1,0 +1,107 @@
+"""Any number of ranks takes the same steps, and a job that loses one ends."""
+
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from conftest import LAUNCH, MICRO, assert_same_tensors, finish, metrics, ok, start, wait_for
+
+THREE_STEPS = f"{MICRO} --data text.txt --batch_size 24"
+ENDLESS = f"{MICRO} --data text.txt --total_steps 100000 --log_interval 1 --checkpoint_dir a"
+
+
+@pytest.mark.parametrize(
+    "split",
+    ["--nproc 3", "--nproc_per_node 8", "--micro_batch_size 5", "--nproc 3 --micro_batch_size 3"],
+)
+def test_every_tensor_agrees_for_any_split(split):
+    one, many = ok(THREE_STEPS), ok(THREE_STEPS, split, "--cce_chunk_size 50")
+    assert_same_tensors(many, one, 1e-4)
+    assert many["val_nelbo"] == pytest.approx(one["val_nelbo"], abs=1e-5)
+
+
+def test_every_tensor_agrees_when_layers_are_sent_early():
+    flags = THREE_STEPS, "--batch_size 4096 --micro_batch_size 2048 --total_steps 4"
+    flags = *flags, "--eval_interval 9 --dim 8 --mlp_dim 8 --heads 1 --total_steps 3"
+    assert_same_tensors(ok(*flags, "--nproc 2"), ok(*flags), 1e-4)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_under_torchrun():
+    pytest.importorskip("torch")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port() - 1}", LAUNCH[1]]
+    result = ok(THREE_STEPS, program=torchrun)
+    assert result["world_size"] == 2
+    assert_same_tensors(result, ok(THREE_STEPS), 1e-4)
+
+
+def test_slurm_variables_and_strangers_at_the_port():
+    port = free_port()
+
+    def rank(number):
+        env = {"SLURM_PROCID": str(number), "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port - 1)}
+        return start(THREE_STEPS, "--checkpoint_dir a", env=env)
+
+    def knock():
+        strangers.append(socket.socket())
+        return strangers[-1].connect_ex(("127.0.0.1", port)) == 0
+
+    first, strangers = rank(0), []
+    wait_for(lambda: time.sleep(0.1) or knock())  # this one stays silent
+    for junk in (b"GET / HTTP/1.1\r\n\r\n", bytes(32) + (1).to_bytes(4), b""):
+        assert knock()
+        strangers[-1].sendall(junk)
+        strangers[-1].shutdown(socket.SHUT_WR)
+    assert [finish(process).returncode for process in (rank(1), first)] == [0, 0]
+    assert_same_tensors({"checkpoint": "a/step_3.safetensors"}, ok(THREE_STEPS), 1e-4)
+
+
+def running_job():
+    """The launcher, and its ranks' process ids in order."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    job = start(ENDLESS, "--nproc 4")
+    wait_for(lambda: Path("a/metrics.jsonl").exists() and Path("a/metrics.jsonl").stat().st_size)
+    return job, list(map(int, Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()))
+
+
+def alive(pid):
+    try:
+        return ") Z" not in Path(f"/proc/{pid}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_dead_rank_is_named_and_ends_the_job(victim):
+    job, ranks = running_job()
+    os.kill(ranks[victim], signal.SIGKILL)
+    done = finish(job, timeout=5)
+    assert done.returncode == 1 and f"rank {victim} was killed by SIGKILL" in done.stderr
+    assert not any(map(alive, ranks)) and "Traceback" not in done.stderr
+
+
+def test_a_killed_launcher_leaves_no_rank():
+    job, ranks = running_job()
+    job.kill()
+    wait_for(lambda: not any(map(alive, ranks)), seconds=5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_ends_all_ranks(number):
+    job, ranks = running_job()
+    job.send_signal(number)
+    done = finish(job, timeout=20)
+    assert done.returncode == 128 + number and "--resume" in done.stderr.splitlines()[-1]
+    assert Path(f"a/step_{metrics('a')[-1]['step']}.safetensors").exists()
+    assert not any(map(alive, ranks))

@@ -1,0 +1,146 @@
+"""Checkpoints: a run survives anything, and is never continued as something else."""
+
+import json
+import resource
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from conftest import (
+    MICRO,
+    assert_same_tensors,
+    finish,
+    metrics,
+    ok,
+    random_ids,
+    refused,
+    run,
+    shard,
+    start,
+    tensors,
+    wait_for,
+)
+
+import data
+
+TEXT = f"{MICRO} --data text.txt --checkpoint_dir a"
+
+
+def test_twenty_kills_change_no_bit():
+    """The run crosses shard edges, epochs, the instruction ramp and the change of length."""
+    for number, name in enumerate(["a", "b", "c", "sft"]):
+        shard(f"shards/{name}.bin", random_ids(700, seed=number))
+    flags = MICRO, "--data shards --vocab_size 51 --diff_blocks_num 3 --total_steps 30 --resume"
+    flags = *flags, "--long_context_from 0.6 --sft_share 0.4 --checkpoint_interval 2"
+    unbroken = Path(ok(*flags, "--checkpoint_dir whole")["checkpoint"]).read_bytes()
+    assert {line["seq_len"] for line in metrics("whole")} == {16, 32}
+    rng, torn = np.random.default_rng(0), 0
+    for attempt in range(20):
+        folder, step = Path(f"killed{attempt}"), 2 * rng.integers(1, 15)
+        job, file = start(*flags, "--checkpoint_dir", folder), folder / f"step_{step}.safetensors"
+        partial = folder / f".{file.name}.partial"
+        while not (partial.exists() or file.exists()):  # a save is too quick to sleep through
+            assert job.poll() is None
+        time.sleep(rng.random() * 0.01 * (attempt % 2))
+        job.kill()
+        assert finish(job).returncode == -signal.SIGKILL
+        torn += any(folder.glob(".*.partial"))
+        assert Path(ok(*flags, "--checkpoint_dir", folder)["checkpoint"]).read_bytes() == unbroken
+        assert [x["loss"] for x in metrics(folder)] == [x["loss"] for x in metrics("whole")]
+    assert torn, "no kill came during a save"
+
+
+def test_a_resume_needs_no_flags_and_takes_any_number_of_ranks():
+    whole = ok(TEXT, "--total_steps 6 --seed 3 --muon_lr 0.005 --checkpoint_interval 3")
+    Path(whole["checkpoint"]).rename("whole.safetensors")
+    again = "--device cpu --data text.txt --checkpoint_dir a --resume"
+    assert_same_tensors(ok(again, "--nproc 2"), {"checkpoint": "whole.safetensors"}, 1e-4)
+    assert ok(again)["val_nelbo"] == pytest.approx(whole["val_nelbo"], abs=1e-5)  # nothing is left
+    assert ok(again, "--total_steps 8")["step"] == 8
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["--dim 32", "--seq_len 8", "--batch_size 4", "--seed 1", "--muon_lr 0", "--data b.txt"],
+)
+def test_a_changed_run_is_refused_by_name(change):
+    ok(TEXT)
+    Path("b.txt").write_bytes(Path("text.txt").read_bytes().replace(b"Line 77", b"Lime 77"))
+    before = {file: file.read_bytes() for file in Path("a").iterdir()}
+    refused(TEXT, "--resume --total_steps 5", change, naming=change.split()[0])
+    refused(TEXT, naming="--resume")
+    assert before == {file: file.read_bytes() for file in Path("a").iterdir()}
+
+
+def test_a_warm_start_takes_the_weights_alone(trained):
+    flags = "--device cpu --data text.txt --batch_size 8 --muon_lr 1e-9 --adamw_lr 1e-9"
+    result = ok(flags, "--checkpoint", trained, "--seq_len 24 --start_step 7 --total_steps 9")
+    new, old = tensors(result), safetensors.numpy.load_file(trained / "step_600.safetensors")
+    np.testing.assert_allclose(new["band1.qkv"], old["band1.qkv"], atol=1e-6)
+    assert (result["step"], new["embedding.steps"]) == (9, 2)
+    refused(flags, "--checkpoint", trained, "--heads 4", naming="--heads")
+
+
+def test_a_non_finite_loss_keeps_the_good_checkpoint():
+    good = Path(ok(TEXT)["checkpoint"]).read_bytes()
+    done = run(TEXT, "--resume --total_steps 40 --checkpoint_interval 20 --adamw_lr 1e9")
+    assert done.returncode == 1 and "step_3.safetensors" in done.stderr.splitlines()[-1]
+    assert [file.read_bytes() for file in Path("a").glob("step*")] == [good]
+
+
+def test_a_full_disk_keeps_the_last_checkpoint():
+    def small_files_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    ok(TEXT)
+    done = run(TEXT, "--resume --total_steps 5", preexec_fn=small_files_only)
+    assert done.returncode == 2 and "cannot write a/step_5" in done.stderr.splitlines()[-1]
+    assert {file.name for file in Path("a").iterdir()} == {"metrics.jsonl", "step_3.safetensors"}
+    assert ok(TEXT, "--resume --total_steps 5")["step"] == 5
+
+
+def test_ctrl_c_saves():
+    job = start(TEXT, "--total_steps 100000 --json")
+    wait_for(lambda: Path("a/metrics.jsonl").exists() and metrics("a"))
+    job.send_signal(signal.SIGINT)
+    done = finish(job)
+    result = json.loads(done.stdout)
+    assert done.returncode == 130 and tensors(result)["embedding.steps"] == result["step"]
+
+
+def test_a_bad_id_deep_in_a_shard_saves_first():
+    ids = random_ids(200_000)
+    ids[30_000:50_000:500] = 99  # where the first glimpse does not look
+    shard("deep.bin", ids)
+    done = run(MICRO, "--data deep.bin --vocab_size 51 --total_steps 999 --nproc 2 --json")
+    assert done.returncode == 2 and "deep.bin holds the id 99" in done.stderr.splitlines()[-1]
+    assert tensors(json.loads(done.stdout))["embedding.steps"] > 0
+
+
+def test_a_view_is_saved_with_its_own_values():
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    data.save_checkpoint(Path("x.safetensors"), {"x": x.T}, {"note": "naïve"})
+    arrays, info = data.load_checkpoint("x.safetensors")
+    assert (arrays["x"] == x.T).all() and info == {"format": 1, "note": "naïve"}
+
+
+def test_broken_checkpoints_are_named(trained):
+    whole = trained / "step_600.safetensors"
+    arrays, info = data.load_checkpoint(whole)
+    Path("cut.safetensors").write_bytes(whole.read_bytes()[:-9])
+    Path("lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    data.save_checkpoint(Path("new.safetensors"), arrays, info | {"format": 2})
+    data.save_checkpoint(Path("part.safetensors"), arrays | {"band1.out": np.zeros(1)}, info)
+    safetensors.numpy.save_file({"x": np.zeros(1)}, "other.safetensors")
+    causes = {
+        "cut": "short",
+        "lfs": "LFS",
+        "new": "version 2",
+        "part": "band1.out",
+        "other": "whole",
+    }
+    for name, cause in (causes | {"absent": "no checkpoint"}).items():
+        refused(f"--mode sample --checkpoint {name}.safetensors", naming=f"{name}.saf {cause}")

@@ -1,0 +1,67 @@
+"""Shapes that nobody thought of: the twins against differences, the kernels against the twins."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import test_gradcheck as checks
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=12)
+
+
+def cases(name, on_kernels):
+    """The kernels take widths in eights and four sizes of head. The twins take anything."""
+
+    def upto(small, large, least=1):
+        return st.integers(least, large if on_kernels else small)
+
+    width = st.integers(1, 20).map(lambda n: 8 * n) if on_kernels else st.integers(2, 5)
+    head = st.sampled_from([16, 32, 64, 128] if on_kernels else [2, 4])
+    heads = {"H": st.sampled_from([2, 4]), "G": st.sampled_from([1, 2]), "E": head}
+    sizes = {
+        "matmul": {"N": upto(5, 99), "D": upto(5, 99), "F": upto(5, 99)},
+        "embed": {"N": upto(9, 700), "V": upto(5, 20), "D": upto(4, 99), "masks": upto(99, 99)},
+        "adaln_norm": {"B": upto(3, 3), "L": upto(4, 70), "D": upto(5, 300, least=2)},
+        "swiglu": {"N": upto(4, 300), "D": width, "F": width},
+        "qk_norm_rope": {"B": upto(2, 3), "L": upto(3, 70), **heads},
+        "attention": {"B": upto(2, 2), "L": upto(4, 150), "keys": upto(4, 150, 2), **heads}
+        | {"groups": st.integers(0, 3)},
+        "chunked_linear_loss": {"N": upto(6, 150), "V": upto(6, 400, 2), "D": width}
+        | {"chunk": upto(7, 200, least=40 if on_kernels else 1)},
+        "selective_log_softmax": {"N": upto(4, 4), "V": upto(9, 9000, 2)},
+        "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
+    }
+    return st.fixed_dictionaries(sizes[name]).map(lambda d: " ".join(f"{k}={d[k]}" for k in d))
+
+
+@pytest.mark.parametrize("name", [op.name for op in checks.OPS if op.name != "radix_select"])
+@SEEDED
+@given(st.data())
+def test_twins(name, data):
+    assert list(checks.check_op(checks.op_named(name), data.draw(cases(name, on_kernels=False))))
+
+
+@SEEDED
+@given(st.data())
+def kernels_agree(op, data):
+    device, case = checks.Device(), data.draw(cases(op.name, on_kernels=True))
+    args = device.case(op, case)
+    checks.agree(device.bound, case, device.run(op, args), checks.both_ways(op, args))
+
+
+def test_kernels():
+    """In another process, which can still choose Triton's interpreter."""
+    pytest.importorskip("triton")
+    env = os.environ | {"TRITON_INTERPRET": str(int(not checks.has_gpu()))}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    assert subprocess.run([sys.executable, __file__], env=env).returncode == 0
+
+
+if __name__ == "__main__":
+    for op in checks.OPS:
+        kernels_agree(op)
