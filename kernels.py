@@ -1063,52 +1063,65 @@ def radix_select_numpy(x: Array, k: int) -> Array:
     return places[~tied | (tied.cumsum() <= need)]
 
 
-# One program takes a row through all four bytes, with its list of places in `survivors`. Only the
-# first byte's two passes are over the whole row: few places outlive them.
+# One program takes a row through all four bytes, with its list of places in `survivors`. Counting
+# is dear, so a cheap test thins the row first. Deal it into k or more heaps: each heap's largest is
+# a different number, so the k-th largest of the row is at least the smallest of them.
 @_jit
-def _radix_keys(
-    x: _Pointer, survivors: _Pointer, at: _Tile, count: int, FIRST: tl.constexpr
-) -> tuple[_Tile, _Tile]:
-    place = at if FIRST else tl.load(survivors + at, at < count, other=0)
-    value = _load(x + place, at < count)
+def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
+    value = _load(x + place, inside)
     bits = value.to(tl.uint32, bitcast=True)
     key = tl.where(value < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
-    return place, tl.where(value != value, 0xFFFFFFFF, key)
+    return tl.where(inside, tl.where(value != value, 0xFFFFFFFF, key), 0)
+
+
+@_jit
+def _append(places: _Pointer, count: int, place: _Tile, keep: _Tile) -> int:
+    slot = count + tl.cumsum(keep.to(tl.int32)) - 1
+    tl.debug_barrier()  # all threads have read their part of the list before any overwrites it
+    tl.store(places + slot, place, keep)
+    return count + tl.sum(keep.to(tl.int32))
 
 
 @_jit
 def _radix_select_kernel(
     x: _Pointer, stride: int, ks: _Pointer, survivors: _Pointer, picks: _Pointer,
-    size: int, most: int, TILE: tl.constexpr,
+    size: int, most: int, HEAPS: tl.constexpr, SCAN: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, byte_values = tl.program_id(0).to(tl.int64), tl.arange(0, 256)
+    row, count, tops = tl.program_id(0).to(tl.int64), 0, tl.zeros((SCAN,), tl.uint32)
     x, survivors, picks = x + row * stride, survivors + row * size, picks + row * most
-    need, count, prefix = tl.load(ks + row), size, tl.zeros((), tl.uint32)
-    for level in tl.static_range(4):
+    for first in range(0, size if most <= HEAPS else 0, SCAN):
+        place = first + tl.arange(0, SCAN)
+        tops = tl.maximum(tops, _radix_key(x, place, place < size))
+    floor = tl.min(tl.max(tops.reshape(SCAN // HEAPS, HEAPS), 0))
+    for first in range(0, size, SCAN):
+        place = first + tl.arange(0, SCAN)
+        keep = (place < size) & (_radix_key(x, place, place < size) >= floor)
+        count = _append(survivors, count, place, keep)
+
+    need, prefix = tl.load(ks + row), tl.zeros((), tl.uint32)
+    for shift in tl.static_range(24, -1, -8):
+        tl.debug_barrier()
         counts = tl.zeros((256,), tl.int32)
         for first in range(0, count, TILE):
             at = first + tl.arange(0, TILE)
-            head = _radix_keys(x, survivors, at, count, level == 0)[1] >> (24 - 8 * level)
+            head = _radix_key(x, tl.load(survivors + at, at < count, other=0), at < count) >> shift
             undecided = (at < count) & (head >> 8 == prefix)
             counts += tl.histogram((head & 255).to(tl.int32), 256, mask=undecided)
         byte = tl.sum((tl.cumsum(counts, reverse=True) >= need).to(tl.int32)) - 1
         prefix = prefix << 8 | byte.to(tl.uint32)
-        need -= tl.sum(tl.where(byte_values > byte, counts, 0))
+        need -= tl.sum(tl.where(tl.arange(0, 256) > byte, counts, 0))
         kept, ties = 0, 0
         for first in range(0, count, TILE):
             at = first + tl.arange(0, TILE)
-            place, key = _radix_keys(x, survivors, at, count, level == 0)
-            keep = (at < count) & (key >> (24 - 8 * level) >= prefix)
-            if level == 3:
-                tied = (keep & (key == prefix)).to(tl.int32)
+            place = tl.load(survivors + at, at < count, other=0)
+            head = _radix_key(x, place, at < count) >> shift
+            keep = (at < count) & (head >= prefix)
+            if shift == 0:
+                tied = (keep & (head == prefix)).to(tl.int32)
                 keep &= (tied == 0) | (ties + tl.cumsum(tied) <= need)
                 ties += tl.sum(tied)
-            slot = kept + tl.cumsum(keep.to(tl.int32)) - 1
-            tl.debug_barrier()  # all threads have read their survivors before any is overwritten
-            tl.store((picks if level == 3 else survivors) + slot, place, keep)
-            kept += tl.sum(keep.to(tl.int32))
+            kept = _append(picks if shift == 0 else survivors, kept, place, keep)
         count = kept
-        tl.debug_barrier()
     for first in range(count, most, TILE):
         at = first + tl.arange(0, TILE)
         tl.store(picks + at, -1, at < most)
@@ -1128,10 +1141,11 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
         for row in range(N):
             picks[row, : k[row]] = radix_select_numpy(x[row], k[row])
         return picks
-    wide = N <= 264 and size > 4096 if wide is None else wide
-    survivors, picks = _empty((N, size), np.int32), _empty((N, int(k.max())), np.int32)
-    warps = 32 if wide else 4
-    args = *_strided(x), cp.asarray(k), survivors, picks, size, picks.shape[1], 256 * warps
+    wide = N <= 132 and size >= 32_768 if wide is None else wide  # measured on an H100's 132 cores
+    most, (warps, scan, tile) = int(k.max()), (32, 8192, 2048) if wide else (4, 1024, 256)
+    survivors, picks = _empty((N, size), np.int32), _empty((N, most), np.int32)
+    heaps = min(triton.next_power_of_2(max(most, 32)), scan)
+    args = *_strided(x), cp.asarray(k), survivors, picks, size, most, heaps, scan, tile
     _launch(_radix_select_kernel, [N], *args, num_warps=warps)
     return picks
 

@@ -238,7 +238,7 @@ OPS = [
         lambda *_: (),
         kernels="radix_select",
         cases="N=2 V=5 | N=1 V=2 | N=2 V=1024 | N=3 V=2500 ties=1 | N=2 V=9000 ties=1 wide=1"
-        "| N=3 V=8192 wide=1 | N=5 V=301",
+        "| N=3 V=8192 wide=1 most=512 | N=4 V=3000 most=40 | N=5 V=301",
         long=("N=64 V=300", {"scores": 0}),
         huge=("N=67 V=50257 most=50", {"scores": 0}, 67 * 50257),
     ),
@@ -810,7 +810,7 @@ def gate_sums(op, spec, times):
             result = results.pop(key)
             last = tuple(slice(-size, None) for size in y.shape)
             got[key], want[key] = device.get(result[last]), y * (n if result.size == y.size else 1)
-        if "targets" in args:
+        if {"table", "targets"} <= set(args):
             unused = np.setdiff1d(np.arange(len(args["table"])), args["targets"])
             got["unused"], want["unused"] = got["dtable"][unused], want["dtable"][unused]
         yield agree(device.bound, f"{n} x ({spec[0]})", got, want)
