@@ -1063,9 +1063,9 @@ def radix_select_numpy(x: Array, k: int) -> Array:
     return places[~tied | (tied.cumsum() <= need)]
 
 
-# One program takes a row through all four bytes, with its list of places in `survivors`. Counting
-# is dear, so a cheap test thins the row first. Deal it into k or more heaps: each heap's largest is
-# a different number, so the k-th largest of the row is at least the smallest of them.
+# One program takes a row. Each of its warps has a stretch of the row and its own list of surviving
+# places, so warps meet only to add up counts. Counting is dear, so a cheap test thins the row first.
+# Deal it into k or more heaps: the k-th largest number is at least the smallest of the heaps' tops.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
@@ -1075,56 +1075,64 @@ def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
 
 
 @_jit
-def _append(places: _Pointer, count: int, place: _Tile, keep: _Tile) -> int:
-    slot = count + tl.cumsum(keep.to(tl.int32)) - 1
-    tl.debug_barrier()  # all threads have read their part of the list before any overwrites it
-    tl.store(places + slot, place, keep)
-    return count + tl.sum(keep.to(tl.int32))
+def _survivors(x: _Pointer, lists: _Tile, first: int, count: _Tile) -> tuple[_Tile, _Tile, _Tile]:
+    """The next 32 places of each list, their keys, and which of them exist."""
+    at = first + tl.arange(0, 32)[None, :]
+    place = tl.load(lists + at, at < count, other=0)
+    return place, _radix_key(x, place, at < count), at < count
+
+
+@_jit
+def _append(lists: _Tile, count: _Tile, place: _Tile, keep: _Tile) -> _Tile:
+    tl.store(lists + count + tl.cumsum(keep.to(tl.int32), 1) - 1, place, keep)
+    return count + tl.sum(keep.to(tl.int32), 1, keep_dims=True)
 
 
 @_jit
 def _radix_select_kernel(
-    x: _Pointer, stride: int, ks: _Pointer, survivors: _Pointer, picks: _Pointer,
-    size: int, most: int, HEAPS: tl.constexpr, SCAN: tl.constexpr, TILE: tl.constexpr,
+    x: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, picks: _Pointer,
+    size: int, most: int, HEAPS: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, count, tops = tl.program_id(0).to(tl.int64), 0, tl.zeros((SCAN,), tl.uint32)
-    x, survivors, picks = x + row * stride, survivors + row * size, picks + row * most
-    for first in range(0, size if most <= HEAPS else 0, SCAN):
-        place = first + tl.arange(0, SCAN)
-        tops = tl.maximum(tops, _radix_key(x, place, place < size))
-    floor = tl.min(tl.max(tops.reshape(SCAN // HEAPS, HEAPS), 0))
-    for first in range(0, size, SCAN):
-        place = first + tl.arange(0, SCAN)
-        keep = (place < size) & (_radix_key(x, place, place < size) >= floor)
-        count = _append(survivors, count, place, keep)
+    row, stretch = tl.program_id(0).to(tl.int64), tl.cdiv(size, WARPS * 128) * 128
+    start, lanes = tl.arange(0, WARPS)[:, None] * stretch, tl.arange(0, 128)[None, :]
+    x, lists, picks = x + row * stride, scratch + row * size + start, picks + row * most
+    tops, none = tl.zeros((WARPS, 128), tl.uint32), tl.zeros((WARPS, 1), tl.int32)
+    for first in tl.range(0, stretch if most <= HEAPS else 0, 128, num_stages=3):
+        tops = tl.maximum(tops, _radix_key(x, start + first + lanes, start + first + lanes < size))
+    floor, count = tl.min(tl.max(tops.reshape(WARPS * 128 // HEAPS, HEAPS), 0)), none
+    for first in tl.range(0, stretch, 128, num_stages=3):
+        at = start + first + lanes
+        count = _append(lists, count, at, (at < size) & (_radix_key(x, at, at < size) >= floor))
 
-    need, prefix = tl.load(ks + row), tl.zeros((), tl.uint32)
-    for shift in tl.static_range(24, -1, -8):
-        tl.debug_barrier()
-        counts = tl.zeros((256,), tl.int32)
-        for first in range(0, count, TILE):
-            at = first + tl.arange(0, TILE)
-            head = _radix_key(x, tl.load(survivors + at, at < count, other=0), at < count) >> shift
-            undecided = (at < count) & (head >> 8 == prefix)
-            counts += tl.histogram((head & 255).to(tl.int32), 256, mask=undecided)
+    need, prefix, ties = tl.load(ks + row), tl.zeros((), tl.uint32), none
+    for level in range(4):
+        tl.debug_barrier()  # the lists are written
+        shift, longest, counts = 24 - 8 * level, tl.max(count), tl.zeros((256,), tl.int32)
+        for first in range(0, longest, 32):
+            place, key, exists = _survivors(x, lists, first, count)
+            undecided = (exists & (key >> shift >> 8 == prefix)).ravel()
+            counts += tl.histogram((key >> shift & 255).to(tl.int32).ravel(), 256, undecided)
         byte = tl.sum((tl.cumsum(counts, reverse=True) >= need).to(tl.int32)) - 1
-        prefix = prefix << 8 | byte.to(tl.uint32)
+        prefix, kept, ties = prefix << 8 | byte.to(tl.uint32), none, none
         need -= tl.sum(tl.where(tl.arange(0, 256) > byte, counts, 0))
-        kept, ties = 0, 0
-        for first in range(0, count, TILE):
-            at = first + tl.arange(0, TILE)
-            place = tl.load(survivors + at, at < count, other=0)
-            head = _radix_key(x, place, at < count) >> shift
-            keep = (at < count) & (head >= prefix)
-            if shift == 0:
-                tied = (keep & (head == prefix)).to(tl.int32)
-                keep &= (tied == 0) | (ties + tl.cumsum(tied) <= need)
-                ties += tl.sum(tied)
-            kept = _append(picks if shift == 0 else survivors, kept, place, keep)
+        for first in range(0, longest, 32):
+            place, key, exists = _survivors(x, lists, first, count)
+            tl.debug_barrier()  # the lists are read before they are overwritten
+            kept = _append(lists, kept, place, exists & (key >> shift >= prefix))
+            ties += tl.sum((exists & (key >> shift == prefix)).to(tl.int32), 1, keep_dims=True)
         count = kept
-    for first in range(count, most, TILE):
-        at = first + tl.arange(0, TILE)
-        tl.store(picks + at, -1, at < most)
+
+    tl.debug_barrier()
+    allowed = tl.minimum(tl.maximum(need - (tl.cumsum(ties, 0) - ties), 0), ties)  # earlier first
+    filled = tl.cumsum(count - ties + allowed, 0) - (count - ties + allowed)
+    for first in range(0, tl.max(count), 32):
+        place, key, exists = _survivors(x, lists, first, count)
+        tied = (exists & (key == prefix)).to(tl.int32)
+        keep = exists & ((tied == 0) | (tl.cumsum(tied, 1) <= allowed))
+        filled = _append(picks, filled, place, keep)
+        allowed -= tl.sum(tied, 1, keep_dims=True)
+    for first in range(tl.load(ks + row), most, 128):
+        tl.store(picks + first + lanes, -1, first + lanes < most)
 
 
 def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
@@ -1141,11 +1149,11 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
         for row in range(N):
             picks[row, : k[row]] = radix_select_numpy(x[row], k[row])
         return picks
-    wide = N <= 132 and size >= 32_768 if wide is None else wide  # measured on an H100's 132 cores
-    most, (warps, scan, tile) = int(k.max()), (32, 8192, 2048) if wide else (4, 1024, 256)
-    survivors, picks = _empty((N, size), np.int32), _empty((N, most), np.int32)
-    heaps = min(triton.next_power_of_2(max(most, 32)), scan)
-    args = *_strided(x), cp.asarray(k), survivors, picks, size, most, heaps, scan, tile
+    wide = N <= 132 and size >= 65_536 if wide is None else wide  # measured on an H100's 132 cores
+    most, warps = int(k.max()), 32 if wide else 4
+    scratch, picks = _empty((N, size), np.int32), _empty((N, most), np.int32)
+    heaps = min(triton.next_power_of_2(max(most, 32)), warps * 128)
+    args = *_strided(x), cp.asarray(k), scratch, picks, size, most, heaps, warps
     _launch(_radix_select_kernel, [N], *args, num_warps=warps)
     return picks
 
