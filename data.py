@@ -13,6 +13,7 @@ Reading order: text, shards, the corpus, rows and the curriculum, checkpoints, a
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
@@ -40,6 +41,8 @@ class InputError(ValueError):
 
 def _refuse_stand_ins(file: Path) -> bytes:
     """Returns the file's first kilobyte, unless that shows it not to be the data itself."""
+    if file.exists() and not file.is_file():
+        raise InputError(f"{file} is not a regular file: save its content in one")
     with file.open("rb") as stream:
         head = stream.read(1024)
     if head.startswith(b"version https://git-lfs"):
@@ -49,22 +52,34 @@ def _refuse_stand_ins(file: Path) -> bytes:
     return head
 
 
-def _files(path: Path, suffixes: Iterable[str]) -> list[Path]:
-    """The file itself, or those below the folder that have such a suffix and are not hidden."""
-    if not path.is_dir():
-        return [path] * (path.suffix.lower() in suffixes)
-    found = []
+def _files(path: str | None, suffixes: Iterable[str]) -> tuple[list[Path], str]:
+    """The files below a folder that have such a suffix and are not hidden, and a few words on what
+    that leaves out. A file stands for itself, and None for Python's own standard library."""
+    if path is None:
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "the built-in corpus"
+    if not Path(path).exists():
+        raise InputError(f"{path} does not exist: check --data")
+    if not Path(path).is_dir():
+        return [Path(path)], path
+    found, entered = [], set()
     for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        if (real := os.path.realpath(folder)) in entered:  # a link has led back
+            folders.clear()
+            continue
+        entered.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(file for file in found if file.suffix.lower() in suffixes)
+    taken = sorted(file for file in found if file.suffix.lower() in suffixes)
+    left = sorted(set(found) - set(taken) - {Path(path, "tokenizer.json")})
+    skipped = f", skipping {len(left):,} such as {left[0].name}" if left else ""
+    return taken, f"{path} ({len(taken):,} files{skipped})"
 
 
 # ---- Text ----------------------------------------------------------------------------------------
 
 _TEXT = set(
     ".txt .md .rst .tex .jsonl .py .c .h .cc .cpp .hpp .cu .cuh .rs .go .java .kt .scala .cs .js"
-    " .jsx .ts .tsx .rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css".split()
+    " .jsx .ts .tsx .rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css .parquet".split()
 )
 _ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]"
 _PIECE = 1 << 18  # characters of a file that are read at a time
@@ -134,6 +149,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     file = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
     if _is_hub_name(name):
         file = Path(_hub(name, lambda api: api.hf_hub_download(name, "tokenizer.json")))
+    if not file.exists():
+        raise InputError(f"there is no {file}: --tokenizer takes a file, owner/name, or bytes")
     _refuse_stand_ins(file)
     if file.stat().st_size > _MOST_METADATA:
         raise InputError(f"{file} is over 64 MiB, too large for a checkpoint: use a smaller one")
@@ -159,12 +176,8 @@ def _documents(file: Path) -> Iterator[Iterable[str]]:
             yield [record["text"]] if record["text"] else []
 
 
-def _tokenize(path: str | None, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """All the text's ids, a piece at a time. With no path, Python's own standard library."""
-    if path is None:
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    else:
-        files = _files(Path(path), _TEXT | {".parquet"}) if Path(path).is_dir() else [Path(path)]
+def _tokenize(files: list[Path], source: str, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """All the text's ids, a piece at a time."""
     dtype, started = _id_type(tokenizer.vocab_size), False
     for file in files:
         try:
@@ -177,7 +190,7 @@ def _tokenize(path: str | None, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
         except UnicodeError:
             raise InputError(f"{file} is not UTF-8 text: save it as UTF-8") from None
     if not started:
-        raise InputError(f"{path} is empty: --data takes text, .jsonl, or .bin and .npy shards")
+        raise InputError(f"{source} is empty: --data takes text, .jsonl, or .bin and .npy shards")
 
 
 def _id_type(vocab_size: int) -> np.dtype:
@@ -278,13 +291,14 @@ def prepare(
     out: str,
     shard_size: int = 100_000_000,
     progress: Callable[[int], Any] = lambda tokens: None,
-) -> int:
-    """Stream text into a new folder of shards, which appears whole. Returns the token count."""
-    folder, total = Path(out).resolve(), 0
+) -> tuple[int, str]:
+    """Stream text into a new folder of shards, which appears whole. Returns the token count, and
+    what was read."""
+    (files, source), folder, total = _files(path, _TEXT), Path(out).resolve(), 0
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{out} is not an empty folder: choose another --out")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    pieces = _tokenize(path, tokenizer)
+    pieces = _tokenize(files, source, tokenizer)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=folder.parent) as temporary:
         (work := Path(temporary, "shards")).mkdir()
         for number, first in enumerate(pieces):  # the inner loop takes from `pieces` too
@@ -303,7 +317,7 @@ def prepare(
         if tokenizer.spec != "bytes":
             (work / "tokenizer.json").write_text(tokenizer.spec, "utf-8")
         work.replace(folder)
-    return total
+    return total, source
 
 
 def _crc(text: str) -> int:
@@ -323,6 +337,7 @@ class Corpus(NamedTuple):
     vocab_size: int
     tokenizer: Tokenizer | None
     is_text: bool
+    source: str  # where it comes from, in words
 
     def fingerprint(self) -> int:
         return _crc(repr([[(s.stamp, s.start, s.stop) for s in part] for part in self[:3]]))
@@ -340,6 +355,18 @@ def _hold_out(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
     return [shard for shard in train if shard.size], [shard for shard in val if shard.size]
 
 
+def _open_text(path: str | None, tokenizer: Tokenizer, token_dtype: str | None) -> Corpus:
+    if token_dtype:
+        raise InputError("--token_dtype has no effect on text: leave it out")
+    files, source = _files(path, _TEXT)
+    try:
+        tokens = np.concatenate(list(_tokenize(files, source, tokenizer)))
+    except MemoryError:
+        raise InputError(f"{source} does not fit in memory: run --mode prepare on it") from None
+    train, val = _hold_out([_shard(source, lambda: tokens, len(tokens))])
+    return Corpus(train, [], val, tokenizer.vocab_size, tokenizer, True, source)
+
+
 def open_corpus(
     path: str | None,
     tokenizer: Tokenizer | None = None,
@@ -348,21 +375,15 @@ def open_corpus(
 ) -> Corpus:
     """The shards at `path` or, if there are none, its text. A dataset downloads to `path`."""
     if hf_dataset:
-        root = Path(path or f"shards/{hf_dataset}")
+        root, source = Path(path or f"shards/{hf_dataset}"), hf_dataset
         shards, layouts = _hub_shards(hf_dataset, root, token_dtype)
-    elif path is not None and not Path(path).exists():
-        raise InputError(f"{path} does not exist: check --data")
-    elif path is not None and (files := _files(Path(path), _SHARDS)):
+    else:
+        files, source = _files(path, _SHARDS)
+        if not (path and files and files[0].suffix.lower() in _SHARDS):
+            return _open_text(path, tokenizer or Tokenizer(), token_dtype)
         root = Path(path) if Path(path).is_dir() else Path(path).parent
         layouts = {file: _read_layout(file, token_dtype) for file in files}
         shards = [_open_shard(file, layout) for file, layout in layouts.items()]
-    elif token_dtype:
-        raise InputError("--token_dtype has no effect on text: leave it out")
-    else:
-        tokenizer = tokenizer or Tokenizer()
-        tokens = np.concatenate(list(_tokenize(path, tokenizer)))
-        train, val = _hold_out([_shard(path or "the built-in corpus", lambda: tokens, len(tokens))])
-        return Corpus(train, [], val, tokenizer.vocab_size, tokenizer, is_text=True)
 
     vocab_size = next((layout.vocab_size for layout in layouts.values() if layout.vocab_size), None)
     for file, (_, _, own_size, crc) in layouts.items():
@@ -387,7 +408,7 @@ def open_corpus(
     if not val:
         train, val = _hold_out(train)
     vocab_size = vocab_size or (tokenizer.vocab_size if tokenizer else 49_152)
-    return Corpus(train, instruct, val, vocab_size, tokenizer, is_text=False)
+    return Corpus(train, instruct, val, vocab_size, tokenizer, False, source)
 
 
 # ---- Rows, and the curriculum --------------------------------------------------------------------
@@ -415,11 +436,17 @@ class Rows:
     within the window. It is 256 shards wide, or up to 4 if they have to be downloaded. A shard's
     last row is padded with the mask, the last id. Later epochs cut the rows at other places, so
     that a small corpus is not seen in the same pieces again and again.
+
+    Evaluation turns `windows` off, so that any stretch of its rows is a fair sample of all shards.
     """
 
-    def __init__(self, shards: list[Shard], length: int, vocab_size: int, seed: int) -> None:
+    def __init__(
+        self, shards: list[Shard], length: int, vocab_size: int, seed: int, windows: bool = True
+    ) -> None:
         self.shards, self.length, self.vocab_size, self.seed = shards, length, vocab_size, seed
-        self._window = min(4, -(-len(shards) // 4)) if any(s.fetch for s in shards) else 256
+        self._streams = windows and any(shard.fetch for shard in shards)
+        narrow = min(4, -(-len(shards) // 4))
+        self._window = narrow if self._streams else 256 if windows else len(shards)
         self._size = sum(-(-shard.size // length) for shard in shards)
         self._epoch = functools.lru_cache(2)(self._plan)
         self._enter = functools.lru_cache(2)(self._fetch)
@@ -463,7 +490,8 @@ class Rows:
         shards, edges, keys, shift = self._epoch(epoch)
         first = (bisect_right(edges, index) - 1) // self._window * self._window
         low, high = edges[first], edges[min(first + self._window, len(shards))]
-        self._enter(epoch, first)
+        if self._streams:
+            self._enter(epoch, first)
         index = low + _shuffled(index - low, high - low, keys)
         which = bisect_right(edges, index) - 1
         shard, start = shards[which], (index - edges[which]) * self.length
@@ -516,6 +544,9 @@ class Curriculum:
         before, after = (int(self._instruction_rows(s) / stretch) for s in (step, step + 1))
         rows = [(plain, n) for n in range(step * size - before, (step + 1) * size - after)]
         rows += [(instruct, n) for n in range(before, after)]
+        if after > before:  # a row's place in the batch goes with its noise, so theirs must vary
+            turn = np.random.default_rng([plain.seed, 6, step]).integers(size)
+            rows = rows[turn:] + rows[:turn]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
         return np.stack([source._row(number) for source, number in mine])
 
@@ -545,19 +576,24 @@ def save_checkpoint(file: Path, arrays: dict[str, np.ndarray], info: dict[str, A
     _write_whole(file, safetensors.numpy.save(dense, {"flat-mdlm": metadata}))
 
 
-def newest_checkpoint(names: Iterable[Any]) -> Any:
+def _newest(names: Iterable[Any]) -> Any:
     """The name or path with the highest step, or None."""
     found = ((re.search(r"step_(\d+)\.safetensors$", str(name)), name) for name in names)
     return max(((int(match[1]), name) for match, name in found if match), default=(0, None))[1]
 
 
+def newest_checkpoint(folder: Path) -> Path | None:
+    """In a run's folder, or in a copy of its repository."""
+    return _newest([*folder.glob("*"), *folder.glob("checkpoints/*")])
+
+
 def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """From a file, a folder or a Hub repository. Another program's file has an empty `info`."""
-    file = Path(name)
-    if file.is_dir():
-        file = newest_checkpoint([*file.glob("*"), *file.glob("checkpoints/*")])
-    elif _is_hub_name(repo := str(name)):
-        newest = newest_checkpoint(_hub(repo, lambda api: api.list_repo_files(repo)))
+    file = newest_checkpoint(Path(name)) if Path(name).is_dir() else Path(name)
+    if _is_hub_name(repo := str(name)):
+        newest = _newest(
+            _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
+        )
         file = newest and Path(_hub(repo, lambda api: api.hf_hub_download(repo, newest)))
     if file is None or not file.exists():
         raise InputError(f"there is no checkpoint at {name}: check --checkpoint")
@@ -583,11 +619,11 @@ def open_run(name: str | None, resume_at: int | None = None) -> Path:
     folder = Path(name) if name else next(fresh)
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "metrics.jsonl"
-    if resume_at is None and (log.exists() or newest_checkpoint(folder.glob("*"))):
-        raise InputError(f"{folder} holds a run: pass --resume, or another --checkpoint_dir")
     lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
-    whole = [line for line in lines if line.endswith(b"\n")]
-    _write_whole(log, b"".join(line for line in whole if json.loads(line)["step"] <= resume_at))
+    if resume_at is None and (lines or newest_checkpoint(folder)):
+        raise InputError(f"{folder} holds a run: pass --resume, or another --checkpoint_dir")
+    steps = ((re.match(rb'{"step": (\d+).*\n', line), line) for line in lines)
+    _write_whole(log, b"".join(line for at, line in steps if at and int(at[1]) <= (resume_at or 0)))
     return folder
 
 
@@ -636,11 +672,25 @@ def _hub(repo: str, call: Callable[[Any], Any]) -> Any:
             status = 0 if response is None else response.status_code
             if 400 <= status < 500 and status not in (408, 429):
                 remedy = "check the name, and that HF_TOKEN or `hf auth login` gives access"
-                raise InputError(f"the Hub answered {status} for {repo}: {remedy}") from None
+                raise InputError(f"{repo} gets {status} from the Hub: {remedy}") from None
             if pause is None:
                 why = status or type(error).__name__
-                raise InputError(f"cannot reach {repo} on the Hub ({why}): try later") from None
+                raise InputError(f"{repo} is out of reach on the Hub ({why}): try later") from None
             time.sleep(pause)
+
+
+def _listing(repo: str, **where: Any) -> dict[str, Any]:
+    """A repository's files, by path."""
+    tree = _hub(repo, lambda api: list(api.list_repo_tree(repo, recursive=True, **where)))
+    return {entry.path: entry for entry in tree if hasattr(entry, "size")}
+
+
+def _is_copy(file: Path, entry: Any) -> bool:
+    """Whether a file has the content of an entry of a listing, by Git's or by Git LFS's hash."""
+    digest = hashlib.sha256() if entry.lfs else hashlib.sha1(b"blob %d\0" % entry.size)
+    with file.open("rb") as stream:
+        found = hashlib.file_digest(stream, lambda: digest).hexdigest()
+    return found == (entry.lfs.sha256 if entry.lfs else entry.blob_id)
 
 
 def _hub_shards(
@@ -651,8 +701,7 @@ def _hub_shards(
 
     revision = _hub(repo, lambda api: api.dataset_info(repo).sha)  # the data must not move mid-run
     where = {"repo_type": "dataset", "revision": revision}
-    tree = _hub(repo, lambda api: list(api.list_repo_tree(repo, recursive=True, **where)))
-    files = {entry.path: entry for entry in tree if hasattr(entry, "size")}
+    files = _listing(repo, **where)
     names = sorted(name for name in files if name.endswith(_SHARDS))
     if not names:
         example = next((name for name in files if name.endswith((".parquet", ".jsonl"))), "text")
@@ -663,11 +712,15 @@ def _hub_shards(
 
     def download(name: str) -> Path:
         with WeakFileLock(root / ".cache" / f"{_crc(name)}.lock"):  # one rank does it for all
-            _hub(repo, lambda api: api.hf_hub_download(repo, name, local_dir=root, **where))
+            if not (root / name).exists():
+                _hub(repo, lambda api: api.hf_hub_download(repo, name, local_dir=root, **where))
+        if not _is_copy(root / name, files[name]):
+            raise InputError(f"{root / name} is not {repo}'s: move it, or use another --data_dir")
         return root / name
 
-    layout = _read_layout(download(names[0]), token_dtype)
-    if (beside := str(Path(names[0]).with_name("tokenizer.json").as_posix())) in files:
+    first = min(names, key=lambda name: bool(_VALIDATION.search(name) or _INSTRUCTION.search(name)))
+    layout = _read_layout(download(first), token_dtype)
+    if (beside := str(Path(first).with_name("tokenizer.json").as_posix())) in files:
         download(beside)
 
     def shard(name: str) -> Shard:
@@ -676,9 +729,7 @@ def _hub_shards(
         @functools.cache
         def checked() -> Path:
             if _read_layout(file := download(name), token_dtype) != layout:
-                raise InputError(
-                    f"{file} is laid out unlike {names[0]}: download it all, use --data"
-                )
+                raise InputError(f"{file} is laid out unlike {first}: download it all, use --data")
             return file
 
         def try_now() -> None:
@@ -697,42 +748,46 @@ def _hub_shards(
             raise InputError(f"{name} in {repo} is empty: remove it")
         return Shard(str(root / name), load, 0, size, _crc(files[name].blob_id), fetch=fetch)
 
-    return [shard(name) for name in names], {root / names[0]: layout}
+    return [shard(name) for name in names], {root / first: layout}
 
 
 class Uploader:
     """Sends checkpoints to a model repository, in the background. A new one is made private."""
 
-    def __init__(self, repo: str, warn: Callable[[str], Any]) -> None:
+    def __init__(self, repo: str, folder: Path, warn: Callable[[str], Any]) -> None:
         self._repo, self._warn, self._worker = repo, warn, ThreadPoolExecutor(1)
         self._failed: list[Path] = []
-        self._worker.submit(self._open).add_done_callback(
-            self._report
-        )  # so a bad token shows early
+        own = {file.name for file in folder.rglob("*.safetensors")}
+        self._worker.submit(self._greet, own).add_done_callback(self._report)
 
-    def _open(self) -> tuple[str, list[str]]:
+    def _open(self) -> tuple[str, dict[str, Any]]:
         """The repository's full name, and its files."""
         name = self._repo
         name = _hub(name, lambda api: api.create_repo(name, private=True, exist_ok=True)).repo_id
-        return name, _hub(name, lambda api: api.list_repo_files(name))
+        return name, _listing(name)
 
-    def _send(self, file: Path, may_be_there: bool) -> None:
+    def _greet(self, own: set[str]) -> None:
+        """So that a bad token, or a repository in use, shows at the start."""
+        repo, present = self._open()
+        if (newest := _newest(present)) and Path(newest).name not in own:
+            self._warn(f"warning: {repo} has {newest}, which is not of this run")
+
+    def _send(self, file: Path) -> None:
         from huggingface_hub import CommitOperationAdd
 
         self._failed.append(file)
         (repo, present), target = self._open(), f"checkpoints/{file.name}"
-        if target in present and not may_be_there:
-            raise InputError(f"{repo} has another run's {target}: choose another --repo_id")
         contents: dict[str, Any] = {target: file, "README.md": _CARD.format(repo=repo).encode()}
+        new = [item for item in contents.items() if item[0] not in present]
 
         def commit(api: Any) -> None:
-            adds = [
-                CommitOperationAdd(*item) for item in contents.items() if item[0] not in present
-            ]
+            adds = [CommitOperationAdd(*item) for item in new]
             api.create_commit(repo, adds, commit_message=f"Add {file.name}")
 
         if target not in present:
             _hub(repo, commit)
+        elif not _is_copy(file, present[target]):
+            raise InputError(f"{repo} has another run's {target}: choose another --repo_id")
         self._failed.remove(file)
 
     def _report(self, upload: Future) -> None:
@@ -740,8 +795,8 @@ class Uploader:
             why = error if isinstance(error, InputError) else type(error).__name__
             self._warn(f"warning: cannot upload, and training goes on: {why}")
 
-    def send(self, file: Path, may_be_there: bool = False) -> None:
-        self._worker.submit(self._send, file, may_be_there).add_done_callback(self._report)
+    def send(self, file: Path) -> None:
+        self._worker.submit(self._send, file).add_done_callback(self._report)
 
     def finish(self) -> list[Path]:
         """Waits for the uploads, and returns the files that did not arrive."""

@@ -1064,8 +1064,8 @@ def radix_select_numpy(x: Array, k: int) -> Array:
 
 
 # One program takes a row. Each of its warps has a stretch of the row and its own list of surviving
-# places, so warps meet only to add up counts. Counting is dear, so a cheap test thins the row first.
-# Deal it into k or more heaps: the k-th largest number is at least the smallest of the heaps' tops.
+# places, so warps meet only to add up counts. Counting is dear, so a cheap test thins the row
+# first: deal it into k or more heaps, and the k-th largest is at least the smallest of their tops.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)

@@ -8,8 +8,9 @@
     python launch.py --mode prepare --data corpus/ --tokenizer openai-community/gpt2 --out shards
     python launch.py --mode bench --profile
 
-Read `_Trainer` and `_train` first. Above them are the flags, and the ranks: the processes that each
-take a slice of every batch and add up their gradients.
+Read `_Trainer.step` and `_steps` first: one step, and the loop around it. `_Job` holds that loop's
+data and files. Above them are the flags, and the ranks: the processes that each take a slice of
+every batch and add up their gradients. Below them are the other modes.
 """
 
 import argparse
@@ -81,8 +82,9 @@ _FROM_0, _SHARE, _ABOVE_0 = ({"within": x} for x in [(0, 1 << 31), (0, 1), (1e-9
 
 @dataclasses.dataclass
 class _Run:
-    """The flags, apart from the model's: those are the fields of `mdlm.Config`. A flag that is
-    None here gets its value from the preset, the data, the checkpoint or the machine."""
+    """The flags, apart from the model's: those are the fields of `mdlm.Config`. A value on the
+    command line stands. Next comes a resumed checkpoint's, and then the default here. What is still
+    None after that, `_fill` sets from the preset, the data or the machine."""
 
     mode: str = _flag("Run", _MODES, "what to do", "train", choices=_MODES.split())
     preset: str = _flag("Run", _STEPS, "model and schedule", choices=list(_SCHEDULES))
@@ -235,6 +237,7 @@ def _preset(run: _Run, vocab_size: int) -> dict[str, int]:
     """Fills in the preset's schedule, and returns its model."""
     _fill(run, **_SCHEDULES[run.preset])
     _fill(run, warmup_steps=min(run.total_steps // 20, 2_000))
+    _require(run.warmup_steps <= run.total_steps, "--warmup_steps must fit in --total_steps")
     _fill(run, long_context_from=75 / 85 if run.preset == "base" else 1.0)
     _fill(run, eval_interval=min(max(run.total_steps // 5, 100), 2_500))
     sizes = {name: size for name, size in mdlm.PRESETS[run.preset].items() if name != "kv_heads"}
@@ -264,10 +267,23 @@ _FAILED, _BAD_INPUT, _NOT_UPLOADED, _LOST = 1, 2, 3, 4  # lost: only because ano
 
 def _leave(status: int, message: str) -> NoReturn:
     """End at once, with one line. Under `_spawn`, the line goes to the parent, which picks one."""
-    sys.stdout.flush()
     line = _printable(" ".join(f"mdlm: {message}".splitlines())) + "\n"
-    os.write(0 if "MDLM_JOB" in os.environ else 2, line.encode(errors="backslashreplace"))
+    descriptor = 0 if "MDLM_JOB" in os.environ else 2  # a rank's standard input is a socket to it
+    with contextlib.suppress(OSError):  # nobody is listening
+        os.write(descriptor, line.encode(errors="backslashreplace"))
     os._exit(status)
+
+
+class _Stop(Exception):
+    """All ranks have agreed to stop. The arguments are `_leave`'s."""
+
+
+def _on_signals(handler: Callable[[int, Any], None]) -> None:
+    """Ctrl-C, SIGTERM, and a closed terminal unless nohup has said to ignore that."""
+    for number in signal.Signals:
+        hangup = number.name == "SIGHUP" and signal.getsignal(number) != signal.SIG_IGN
+        if hangup or number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
 
 
 def _spawn(count: int, argv: list[str]) -> int:
@@ -290,8 +306,7 @@ def _spawn(count: int, argv: list[str]) -> int:
         for process in ranks:
             process.send_signal(number)
 
-    signal.signal(signal.SIGINT, pass_on)
-    signal.signal(signal.SIGTERM, pass_on)
+    _on_signals(pass_on)
     deadline = math.inf
     while None in (statuses := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
         if any(statuses):  # a moment more, for the rank that is at fault to say so
@@ -300,33 +315,34 @@ def _spawn(count: int, argv: list[str]) -> int:
     for process in ranks:
         process.kill()
         process.wait()
-    failed = sorted(
-        (status == _LOST, rank, status) for rank, status in enumerate(statuses) if status
-    )
-    for _, culprit, status in failed[:1]:
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
-        print(lines[culprit].read().strip() or f"mdlm: rank {culprit} {how}", file=sys.stderr)
-        return status if status > 0 else 1
-    return 0
+    if not any(statuses):
+        return 0
+    _, culprit, status = min((code == _LOST, n, code) for n, code in enumerate(statuses) if code)
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
+    print(lines[culprit].read().strip() or f"mdlm: rank {culprit} {how}", file=sys.stderr)
+    return status if status > 0 else _FAILED
+
+
+def _from_environment(name: str, slurm: str, default: int) -> int:
+    under_srun = "SLURM_STEP_NUM_TASKS" in os.environ  # and not merely inside a Slurm job
+    value = os.environ.get(name, os.environ.get(slurm, default) if under_srun else default)
+    _require(str(value).isdecimal(), f"{name} is {value!r}: set it to a number, or unset it")
+    return int(value)
 
 
 class _Ranks:
     """This process's place in the job. Rank 0 has a TCP link to each of the others, which carries
-    raw numbers only: small agreements, NCCL's id, and on a CPU the gradients too."""
+    raw bytes only: small agreements, NCCL's id, and on a CPU the gradients too."""
 
-    def __init__(self, run: _Run, argv: list[str]) -> None:
-        def read(name: str, slurm: str, default: int) -> int:
-            in_step = "SLURM_STEP_NUM_TASKS" in os.environ  # under srun, not merely in a Slurm job
-            return int(os.environ.get(name, os.environ.get(slurm, default) if in_step else default))
-
-        self.rank = read("RANK", "SLURM_PROCID", 0)
-        self.size = read("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
-        self.local_rank = read("LOCAL_RANK", "SLURM_LOCALID", self.rank)
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.rank = _from_environment("RANK", "SLURM_PROCID", 0)
+        self.size = _from_environment("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
+        self.local_rank = _from_environment("LOCAL_RANK", "SLURM_LOCALID", self.rank)
+        _require(self.rank < self.size, f"RANK {self.rank} needs a larger WORLD_SIZE")
+        self._flags, self._share_gpu = sorted(given.items()), given.get("share_gpu")
         self._links: dict[int, socket.socket] = {}
         self._nccl: Any = None
-        self._closing = False
-        self._argv, self._share_gpu = argv, run.share_gpu
-        _require(0 <= self.rank < self.size, f"RANK {self.rank} needs a larger WORLD_SIZE")
+        self._signal, self._interruptible, self._closing = 0, False, False
 
     def say(self, line: str) -> None:
         if self.rank == 0:
@@ -347,13 +363,14 @@ class _Ranks:
     def _link_up(self) -> None:
         if not {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ):
             raise InputError("several ranks need MASTER_ADDR and MASTER_PORT: export them")
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + 1  # torchrun has one
-        job = hashlib.sha256(repr((os.environ.get("MDLM_JOB"), self.size, self._argv)).encode())
+        port = _from_environment("MASTER_PORT", "", 0) + 1  # torchrun holds that port itself
+        address, deadline = (os.environ["MASTER_ADDR"], port), time.monotonic() + 600
+        job = hashlib.sha256(repr((os.environ.get("MDLM_JOB"), self.size, self._flags)).encode())
         greetings = [job.digest() + rank.to_bytes(4) for rank in range(self.size)]
-        deadline = time.monotonic() + 600
-        with (
-            socket.create_server(address) if self.rank == 0 else contextlib.nullcontext() as server
-        ):
+        if "MDLM_JOB" not in os.environ:
+            self.say(f"ranks   waiting at {address[0]}:{port} for {self.size} with the same flags")
+        server = socket.create_server(address) if self.rank == 0 else None
+        with server or contextlib.nullcontext():
             while len(self._links) < (self.size - 1 if server else 1):
                 if time.monotonic() > deadline:
                     raise InputError(f"not all ranks met at {address}: give each the same flags")
@@ -384,8 +401,8 @@ class _Ranks:
             os.environ.update(NCCL_HOSTID=f"rank{self.rank}", NCCL_SOCKET_IFNAME="lo")
             os.environ.update(NCCL_IB_DISABLE="1")
         threading.Thread(target=self._watch, daemon=True).start()
-        unique = np.frombuffer(bytearray(nccl.get_unique_id() if self.rank == 0 else 128), np.uint8)
-        self._nccl = nccl.NcclCommunicator(self.size, self.sum(unique).tobytes(), self.rank)
+        unique = self._broadcast(nccl.get_unique_id() if self.rank == 0 else b"", 128, sender=0)
+        self._nccl = nccl.NcclCommunicator(self.size, unique, self.rank)
         self._stream = cp.cuda.Stream(non_blocking=True, priority=-1)
 
     def _watch(self) -> None:
@@ -426,6 +443,38 @@ class _Ranks:
     def wait(self) -> None:
         if self._nccl:
             cp.cuda.get_current_stream().wait_event(self._stream.record())
+
+    def on_signal(self, number: int, _: Any) -> None:
+        """The job stops in the next `together`, or in the one that is running."""
+        self._signal, interrupt, self._interruptible = number, self._interruptible, False
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+        if interrupt:
+            raise KeyboardInterrupt
+
+    def together(self, work: Callable[[], Any]) -> Any:
+        """work(), which must change no weight. If a signal or bad data stops it on one rank, all
+        ranks raise `_Stop` here: at the same step, which can then be saved."""
+        result, status, message = None, 0, ""
+        try:
+            self._interruptible = True
+            result = None if self._signal else work()
+            self._interruptible = False
+        except (InputError, OSError) as error:
+            status, message, self._interruptible = _BAD_INPUT, str(error), False
+        except KeyboardInterrupt:
+            self._signal = self._signal or signal.SIGINT
+        if self._signal:
+            status, message = 128 + self._signal, f"stopped by {signal.Signals(self._signal).name}"
+        statuses = self.sum(status * (np.arange(self.size) == self.rank))
+        if statuses.any():
+            speaker = statuses.argmax()
+            heard = self._broadcast(message.encode(errors="replace"), 4096, speaker)
+            raise _Stop(int(statuses[speaker]), heard.decode(errors="replace").strip())
+        return result
+
+    def _broadcast(self, content: bytes, size: int, sender: Any) -> bytes:
+        mine = content[:size].ljust(size) if self.rank == sender else bytes(size)
+        return self.sum(np.frombuffer(bytearray(mine), np.uint8)).tobytes()
 
     def close(self) -> None:
         self._closing = True
@@ -481,12 +530,15 @@ class _Model:
             weights, batch = mdlm.for_products(self.bands[band]), mdlm.Batch(*arrays)
             return mdlm.masked_losses(weights, self.config, batch, self.mix, run.cce_chunk_size)
 
-        batches = mdlm.evaluation_batches(self.config, rows.take, draws, run.seed, size, share)
-        with _bar(ranks, total=draws // ranks.size, unit="row", leave=False, delay=1) as bar:
-            for band, numbers, batch, real in batches:
-                terms = to_host(self.call(losses, band, *batch, replay=False))
-                totals[:, numbers] = mdlm.row_nats(batch, terms), real
-                bar.update(len(numbers))
+        def score() -> None:
+            batches = mdlm.evaluation_batches(self.config, rows.take, draws, run.seed, size, share)
+            with _bar(ranks, total=draws // ranks.size, unit="row", leave=False, delay=1) as bar:
+                for band, numbers, batch, real in batches:
+                    terms = to_host(self.call(losses, band, *batch, replay=False))
+                    totals[:, numbers] = mdlm.row_nats(batch, terms), real
+                    bar.update(len(numbers))
+
+        ranks.together(score)
         nats, real = ranks.sum(totals)
         _require(real.any(), "the data holds nothing but the mask id: check --vocab_size")
         return *mdlm.nelbo(nats, real), int(real.sum())
@@ -649,7 +701,15 @@ def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
 # A checkpoint keeps these flags, so a resume need not repeat them. The first ones fix which rows
 # each step sees, and cannot change.
 _FIXED = "preset", "seed", "batch_size", "sft_share", "long_context_from"
-_KEPT = *_FIXED, "total_steps", "muon_lr", "adamw_lr", "weight_decay", "warmup_steps"
+_KEPT: tuple[str, ...] = (
+    *_FIXED,
+    "total_steps",
+    "muon_lr",
+    "adamw_lr",
+    "weight_decay",
+    "warmup_steps",
+)
+_KEPT += "log_interval", "eval_interval", "checkpoint_interval"
 
 
 class _Job:
@@ -657,11 +717,11 @@ class _Job:
 
     def __init__(self, run: _Run, given: dict[str, Any], ranks: _Ranks) -> None:
         self.run, self.ranks, self.folder = run, ranks, Path(run.checkpoint_dir or "runs")
-        self.file = data.newest_checkpoint(self.folder.glob("*")) if run.resume else None
+        self.file = data.newest_checkpoint(self.folder) if run.resume else None
         saved = _load(source, run, given) if (source := self.file or run.checkpoint) else None
         resumed = saved.info if saved and self.file else {}
         _require(resumed or not self.file, f"{self.file} is cupydiff's: pass it as --checkpoint")
-        vars(run).update(resumed.get("flags", {}) | given)
+        vars(run).update({name: resumed["flags"][name] for name in _KEPT if resumed} | given)
         self.step = self.saved_step = resumed.get("step", run.start_step)
         agreed = ranks.sum(np.array([self.step])) == self.step * ranks.size
         _require(agreed, "the ranks find different checkpoints: give them one shared folder")
@@ -700,13 +760,13 @@ class _Job:
         fixed += [] if self.run.muon_lr and then["flags"]["muon_lr"] else ["muon_lr"]
         _check_same(self.file, vars(self.run), {name: then["flags"][name] for name in fixed})
         _check_same(self.file, self.info["config"], then["config"])
-        _require(then["data"] == self.info["data"], f"{self.file} saw other --data: pass the same")
+        _require(then["data"] == self.info["data"], f"{self.file} saw other --data or --hf_dataset")
 
     def _cut_rows(self, config: mdlm.Config) -> None:
         run, corpus, L = self.run, self.corpus, config.seq_len
-        self.source = run.hf_dataset or run.data or "the built-in corpus"
         self.tokens = sum(shard.size for shard in corpus.train + corpus.instruct)
-        short = f"{self.source} has less than one row of {L} tokens to train on"
+        _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
+        short = f"{corpus.source} has less than one row of {L} tokens to train on"
         _require(self.tokens >= L and corpus.val, f"{short}: add data, or lower --seq_len")
         long_from, ranks = round(run.long_context_from * run.total_steps), self.ranks.size
         if long_from < run.total_steps and run.batch_size % (2 * ranks) == ranks:
@@ -716,29 +776,17 @@ class _Job:
             )
         schedule = run.batch_size, run.total_steps, run.sft_share, long_from
         self.batches = data.Curriculum(corpus, L, config.vocab_size, run.seed, *schedule)
-        self.val = data.Rows(corpus.val, L, config.vocab_size, run.seed)
+        self.val = data.Rows(corpus.val, L, config.vocab_size, run.seed, windows=False)
 
     def _open_folder(self) -> None:
         self.folder = data.open_run(self.run.checkpoint_dir, self.step if self.run.resume else None)
         if self.run.repo_id:
-            self.uploader = data.Uploader(self.run.repo_id, self.ranks.say)
+            self.uploader = data.Uploader(self.run.repo_id, self.folder, self.ranks.say)
             if self.file:  # the run may have ended before this one got through
-                self.uploader.send(self.file, may_be_there=True)
+                self.uploader.send(self.file)
 
-    def next_rows(self, signalled: int) -> tuple[Array, tuple[int, str] | None]:
-        """This rank's rows, or None and how to end. If one rank must stop, all do at this step."""
-        rows, ending = None, None
-        try:
-            rows = self.batches.take(self.step, self.ranks.rank, self.ranks.size)
-        except InputError as error:
-            ending = _BAD_INPUT, str(error)
-        votes = [bool(ending), signalled == signal.SIGINT, signalled == signal.SIGTERM]
-        failed, interrupted, terminated = self.ranks.sum(np.array(votes, int))
-        if (interrupted or terminated) and not failed:
-            remedy = f"add --resume --checkpoint_dir {self.folder} to go on"
-            status = 128 + (signal.SIGINT if interrupted else signal.SIGTERM)
-            ending = status, f"stopped at step {self.step}: {remedy}"
-        return None if failed or ending else rows, ending
+    def next_rows(self) -> np.ndarray:
+        return self.batches.take(self.step, self.ranks.rank, self.ranks.size)
 
     def check(self, *values: Any) -> None:
         if not all(np.isfinite(value).all() for value in values):
@@ -762,53 +810,54 @@ class _Job:
                 self.uploader.send(file)
 
 
+def _steps(job: _Job, bar: tqdm) -> Iterator[dict[str, Any]]:
+    """The training loop. It yields a line of metrics whenever one is due."""
+    run, ranks, tokens, clock = job.run, job.ranks, 0, time.perf_counter()
+
+    def due(interval: int) -> bool:
+        return job.step % interval == 0 or job.step == run.total_steps
+
+    while job.step < run.total_steps:
+        rows = ranks.together(job.next_rows)
+        job.trainer.step(job.step, rows)
+        job.step, tokens = job.step + 1, tokens + rows.size * ranks.size
+        bar.update()
+        if due(run.log_interval) or due(run.eval_interval) or due(run.checkpoint_interval):
+            line = {"step": job.step, "seq_len": rows.shape[1]} | job.trainer.metrics()
+            line["tokens_per_s"] = speed = round(tokens / (time.perf_counter() - clock))
+            bar.set_postfix_str(f"loss {line['loss']:.3f}, {speed:,} tokens/s", refresh=False)
+            job.check(line["loss"], line["grad_norm"])
+            yield line | job.validate() if due(run.eval_interval) else line
+            if due(run.checkpoint_interval):
+                job.save()
+            tokens, clock = 0, time.perf_counter()
+
+
 def _train(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
-    job, signals = _Job(run, given, ranks), [0]
-    trainer, line, speeds, ending = job.trainer, {}, [], None
-
-    def on_signal(number: int, _: Any) -> None:
-        signals.append(number)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
-
-    def every(steps: int) -> bool:
-        return job.step % steps == 0 or job.step == run.total_steps
-
-    signal.signal(signal.SIGINT, on_signal)
-    signal.signal(signal.SIGTERM, on_signal)
+    job, line, speeds, ending = _Job(run, given, ranks), {}, [], None
+    _on_signals(ranks.on_signal)
     ranks.say(
-        f"{trainer.describe()}\ndata    {job.source}: {job.tokens:,} tokens of "
+        f"{job.trainer.describe()}\ndata    {job.corpus.source}: {job.tokens:,} tokens of "
         f"{'text' if job.corpus.is_text else 'shards'}, {run.batch_size} rows a step\n"
-        f"run     {run.preset}, steps {job.step} to {run.total_steps}, in {job.folder}"
+        f"run     steps {job.step} to {run.total_steps} on {run.preset}'s schedule, saved in "
+        f"{job.folder} and {run.repo_id or 'not uploaded'}"
     )
-    tokens, clock = 0, time.perf_counter()
-    with _bar(ranks, total=run.total_steps, initial=job.step, unit="step") as bar:
-        while job.step < run.total_steps:
-            rows, ending = job.next_rows(signals[-1])
-            if rows is None:
-                break
-            trainer.step(job.step, rows)
-            job.step, tokens = job.step + 1, tokens + rows.size * ranks.size
-            bar.update()
-            if (
-                every(run.log_interval)
-                or every(run.eval_interval)
-                or every(run.checkpoint_interval)
-            ):
-                line = {"step": job.step, "seq_len": rows.shape[1]} | trainer.metrics()
-                job.check(line["loss"], line["grad_norm"])
-                speeds.append(round(tokens / (time.perf_counter() - clock)))
-                bar.set_postfix_str(f"loss {line['loss']:.3f}, {speeds[-1]:,} tokens/s", False)
-                line |= job.validate() if every(run.eval_interval) else {}
+    try:
+        with _bar(ranks, total=run.total_steps, initial=job.step, unit="step") as bar:
+            for line in _steps(job, bar):
+                speeds.append(line["tokens_per_s"])
                 if ranks.rank == 0:
-                    data.log_metrics(job.folder, line | {"tokens_per_s": speeds[-1]})
-                if every(run.checkpoint_interval):
-                    job.save()
-                tokens, clock = 0, time.perf_counter()
-    job.save()
-    if job.step == run.total_steps:
+                    data.log_metrics(job.folder, line)
         line = line or job.validate()  # a finished run that was resumed has taken no step
         if ranks.rank == 0:
-            _show_off(trainer, job.corpus.tokenizer, job.folder)
+            _show_off(job.trainer, job.corpus.tokenizer, job.folder)
+    except _Stop as stop:
+        job.save()
+        status, why = stop.args
+        ending = (
+            status,
+            f"{why}. At step {job.step}, --resume --checkpoint_dir {job.folder} goes on",
+        )
     if job.uploader and (failed := job.uploader.finish()) and not ending:
         ending = _NOT_UPLOADED, f"not uploaded, and kept here: {', '.join(map(str, failed))}"
     return {
@@ -838,13 +887,16 @@ def _eval(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     """Every row of the split, and a small split several times over with new noise."""
     saved = _load(run.checkpoint, run, given)
     corpus, config = _open_corpus(run, saved), _configure(run, given, saved.config)
+    known = run.data or run.hf_dataset or saved.info.get("data") == corpus.fingerprint()
+    _require(known, "--mode eval needs --data: this model did not learn the built-in corpus")
     shards = corpus.val if run.split == "val" else corpus.train + corpus.instruct + corpus.val
     _require(shards, f"{run.data} is too short to hold anything out: pass --split all")
     _fill(run, batch_size=run.micro_batch_size * ranks.size)
-    rows = data.Rows(shards, config.seq_len, config.vocab_size, run.seed)
+    rows = data.Rows(shards, config.seq_len, config.vocab_size, run.seed, windows=False)
     model = _Model(run, config, ranks, saved.weights)
     passes = -(-max(2**18 // config.seq_len, 64) // len(rows))
-    ranks.say(model.describe())
+    part = "all of it" if run.split == "all" else "the held-out part (--split all scores all)"
+    ranks.say(f"{model.describe()}\ndata    {corpus.source}: {part}")
     nelbo, error, tokens = model.evaluate(rows, passes * len(rows))
     tokenizer, tokens = corpus.tokenizer, tokens // passes
     size = tokenizer and sum(tokenizer.count_bytes(shard.tokens()) for shard in shards)
@@ -876,7 +928,7 @@ def _text(ids: np.ndarray, tokenizer: data.Tokenizer | None, mask_id: int, given
 def _canvas(run: _Run, config: mdlm.Config, tokenizer: data.Tokenizer | None) -> list[int]:
     """The prompt's ids, with the mask for each hole."""
     ids: list[int] = []
-    pieces = re.split(r"\[MASK(?:\*(\d{1,9}))?\]", run.prompt or "")  # text, count, ..., text
+    pieces = re.split(r"\[MASK(?: ?\* ?(\d{1,9}))?\]", run.prompt or "")  # text, count, ..., text
     for text, count in itertools.zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
         _require(tokenizer or not text, "the checkpoint has no tokenizer: pass --tokenizer")
         given = tokenizer.encode(text).tolist() if tokenizer else []
@@ -925,11 +977,10 @@ def _sample(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
 
 
 def _prepare(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
-    _require(not run.data or Path(run.data).exists(), f"{run.data} does not exist: check --data")
     tokenizer = data.load_tokenizer(run.tokenizer or "bytes")
     with _bar(ranks, unit=" tokens", unit_scale=True, delay=1) as bar:
-        tokens = data.prepare(run.data, tokenizer, run.out, progress=bar.update)
-    return {"out": run.out, "tokens": tokens, "vocab_size": tokenizer.vocab_size}
+        tokens, source = data.prepare(run.data, tokenizer, run.out, progress=bar.update)
+    return {"source": source, "out": run.out, "tokens": tokens, "vocab_size": tokenizer.vocab_size}
 
 
 # ---- --mode bench --------------------------------------------------------------------------------
@@ -992,7 +1043,22 @@ _PRODUCTS: dict[str, Callable[..., float]] = {  # multiply-adds, from an op's ar
     "attention": lambda q, k, *_: 2 * q.size * k.shape[1],
     "attention_backward": lambda dout, q, k, *_: 4 * q.size * k.shape[1],
     "chunked_linear_loss_backward": lambda dloss, x, table, *_: 3 * x.size * len(table),
+    "muon_step": lambda ws, *_: sum(
+        5 * w.size * (side := min(w.shape[-2:])) * (2 + side / max(w.shape[-2:]))
+        for w in ws.values()
+    ),
 }
+_BYTES: dict[str, Callable[..., float]] = {  # for ops that do not just read and write all once
+    "embed": lambda table, ids, *_: 2 * ids.size * table[0].nbytes,
+    "qk_norm_rope": lambda qkv, *args: 2 * _qk_bytes(qkv, args[-1]),
+    "qk_norm_rope_backward": lambda dqkv, *args: 3 * _qk_bytes(dqkv, args[-1]),
+    "muon_step": lambda ws, *_: 5 * sum(w.nbytes for w in ws.values()),
+    "adamw_step": lambda ws, *_: 7 * sum(w.nbytes for w in ws.values()),
+}
+
+
+def _qk_bytes(qkv: Array, heads: int) -> int:
+    return sum(x.nbytes for x in kernels.split_heads(qkv, heads)[:2])
 
 
 @contextlib.contextmanager
@@ -1008,8 +1074,7 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
         start, depth[0] = stream.record(cp.cuda.Event()), depth[0] + 1
         result, depth[0] = op(*args, **kwargs), depth[0] - 1
         if not depth[0]:  # an op inside another belongs to the outer one
-            passes = {"muon_step": 5, "adamw_step": 7}.get(name)  # over weights, grads and state
-            size = passes * nbytes(tuple(args[0].values())) if passes else nbytes((args, result))
+            size = _BYTES[name](*args) if name in _BYTES else nbytes((args, result))
             work = _PRODUCTS[name](*args, **kwargs) if name in _PRODUCTS else 0
             calls.append((name, start, stream.record(cp.cuda.Event()), size, work))
         return result
@@ -1039,41 +1104,53 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
 # ---- Main ----------------------------------------------------------------------------------------
 
 
-def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    try:
-        run, given = _parse(argv)
-        ranks = _Ranks(run, argv)
-        if "MDLM_JOB" in os.environ:  # end when the parent does
-            threading.Thread(target=lambda: os.read(0, 1) or os._exit(_LOST), daemon=True).start()
-        elif run.nproc > 1:
-            _require(ranks.size == 1, "srun or torchrun starts the ranks: leave out --nproc")
-            return _spawn(run.nproc, argv)
-        _require(ranks.size == 1 or run.mode in _BATCHES, f"--mode {run.mode} takes one process")
-        if run.mode != "prepare":
-            _pick_device(run, loud=ranks.rank == 0)
-            ranks.connect(run.device)
-        modes = [_train, _bench, _eval, _sample, _prepare]
-        with np.errstate(over="ignore", invalid="ignore"):  # the results are checked instead
-            result = modes[_MODES.split().index(run.mode)](run, given, ranks)
-        ranks.close()
-    except (InputError, OSError, UnicodeError) as error:
-        _leave(_BAD_INPUT, str(error))
-    except MemoryError:
-        flag = "--num_samples" if run.mode == "sample" else "--micro_batch_size"
-        _leave(_BAD_INPUT, f"out of memory: lower {flag}")
-    except FloatingPointError as error:
-        _leave(_FAILED, str(error))
-    except KeyboardInterrupt:
-        _leave(128 + signal.SIGINT, "interrupted")
+def _run(run: _Run, given: dict[str, Any], ranks: _Ranks) -> None:
+    if run.mode != "prepare":
+        _pick_device(run, loud=ranks.rank == 0)
+        ranks.connect(run.device)
+    modes = {
+        "train": _train,
+        "bench": _bench,
+        "eval": _eval,
+        "sample": _sample,
+        "prepare": _prepare,
+    }
+    with np.errstate(over="ignore", invalid="ignore"):  # the results are checked instead
+        result = modes[run.mode](run, given, ranks)
+    ranks.close()
     ending = result.pop("ending", None)
     result |= {"world_size": ranks.size, "backend": "triton" if run.device == "cuda" else "numpy"}
     if ranks.rank == 0:
         lines = [f"{key:14}{value}" for key, value in result.items() if key != "profile"]
         plain = "\n\n----\n\n".join(result["texts"]) if "texts" in result else "\n".join(lines)
-        print(json.dumps(result) if run.json else _printable(plain))
+        print(json.dumps(result) if run.json else _printable(plain), flush=True)
     if ending:
-        _leave(*ending)
+        raise _Stop(*ending)
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        run, given = _parse(argv)
+        ranks = _Ranks(given)
+        _require(ranks.size == 1 or run.mode in _BATCHES, f"--mode {run.mode} takes one process")
+        if "MDLM_JOB" in os.environ:  # end when the parent does
+            threading.Thread(target=lambda: os.read(0, 1) or os._exit(_LOST), daemon=True).start()
+        elif run.nproc > 1:
+            _require(ranks.size == 1, "srun or torchrun starts the ranks: leave out --nproc")
+            return _spawn(run.nproc, argv)
+        _run(run, given, ranks)
+    except _Stop as stop:
+        _leave(*stop.args)
+    except (InputError, OSError, UnicodeError) as error:
+        _leave(_BAD_INPUT, str(error))
+    except MemoryError:
+        flag = "--num_samples" if run.mode == "sample" else "--micro_batch_size"
+        _leave(_BAD_INPUT, f"out of memory: lower {flag}, or the model's size")
+    except FloatingPointError as error:
+        _leave(_FAILED, str(error))
+    except KeyboardInterrupt:
+        _leave(128 + signal.SIGINT, "interrupted")
     return 0
 
 

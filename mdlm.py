@@ -2,7 +2,14 @@
 
 The model is shown a text in which some tokens are replaced by a mask, and guesses them, looking
 both ways. Trained on every amount of masking, from one token to all, it can write: start from
-masks alone, and fill them in a few at a time.
+masks alone, and fill them in a few at a time. With t the share of the tokens that are masked:
+
+    x = embedding[tokens] * sqrt(D)
+    c = a small MLP of sines and cosines of t
+    in each layer:   shift1, scale1, gate1, shift2, scale2, gate2 = c @ ada + ada_bias
+                     x += gate1 * mix(rmsnorm(x) * mix_gain * (1 + scale1) + shift1)
+                     x += gate2 * mlp(rmsnorm(x) * mlp_gain * (1 + scale2) + shift2)
+    logits = (rmsnorm(x) * final_gain) @ embedding.T
 
     import numpy as np, mdlm
     config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["tiny"])
@@ -144,7 +151,11 @@ def _time_embedding_backward(dc: Array, w: Weights, saved: Any) -> Weights:
     return {"time1": matmul(waves.T, kernels.silu_backward(dact, hidden)), "time2": dtime2}
 
 
-# ---- Picking tokens. A place is an index into the flattened (B, L), and -1 picks zeros -----------
+# ---- Picking tokens ------------------------------------------------------------------------------
+#
+# Only masked tokens are scored, so the last layer picks them out and skips the rest: half its work.
+# The other layers want all tokens, and there `_pick` and `_for_groups` return their input. Read the
+# layer that way first. A place is an index into the flattened (B, L), and -1 picks zeros.
 
 
 class Wanted(NamedTuple):
@@ -300,7 +311,7 @@ def forward(
     """
     c, timed = _time_embedding(weights, t)
     y = kernels.embed(weights["embedding"], tokens)
-    stream = np.zeros_like(y), y, np.full_like(c, math.sqrt(config.dim))
+    stream = np.zeros_like(y), y, np.full_like(c, math.sqrt(config.dim))  # x = 0 + sqrt(D) * y
     for index in range(config.layers_per_block):
         w, last = _layer_weights(config, weights, index), index == config.layers_per_block - 1
         stream, layer = _layer(w, stream, c, mix, wanted if wanted and last else Wanted())
@@ -385,6 +396,18 @@ class Batch(NamedTuple):
     shares: Array  # (M,) the weight of each cross-entropy in the loss
 
 
+def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
+    """Each row's places cut into groups, and the groups' owners. A pair of rows gets as many groups
+    as any pair could need, so that the shapes are the same in every step."""
+    counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
+    groups = -(-counts // W)
+    groups[1::2] = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W - groups[:-1:2]
+    grouped = np.full((groups.sum(), W), -1, np.int32)
+    for places, first in zip(masks, groups.cumsum() - groups, strict=True):
+        grouped[first:].reshape(-1)[: len(places)] = places
+    return grouped, np.arange(len(masks), dtype=np.int32).repeat(groups)
+
+
 def corrupt(
     config: Config,
     rows: Array,
@@ -398,20 +421,15 @@ def corrupt(
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
-    (B, L), W = rows.shape, min(128, -(-rows.shape[1] // 2))
-    groups = -(-counts // W)
-    # Give each pair as many groups as any pair could need: the shapes then stay the same.
-    groups[1::2] = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W - groups[:-1:2]
-    owners, places = np.repeat(np.arange(B), groups), np.full(groups.sum() * W, -1)
-    for row, (k, seed, start) in enumerate(
-        zip(counts, seeds, groups.cumsum() - groups, strict=True)
-    ):
-        places[start * W :][:k] = row * L + np.random.default_rng(seed).permutation(L)[:k]
-    scored, tokens = np.flatnonzero(places >= 0), rows.flatten()
-    targets, tokens[places[scored]] = tokens[places[scored]], config.mask_id
+    (B, L), tokens = rows.shape, rows.flatten()
+    orders = [np.random.default_rng(seed).permutation(L) for seed in seeds]
+    masks = [row * L + orders[row][: counts[row]] for row in range(B)]
+    hidden = np.concatenate(masks)
+    targets, tokens[hidden] = tokens[hidden], config.mask_id
     real = targets != config.mask_id
     shares = real / (batch_size * counts.repeat(counts))
     narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
+    places, owners = _grouped(masks, L)
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
         return np.append(x, np.full(-len(x) % 128, value)).astype(dtype)  # so that shapes recur
@@ -420,9 +438,9 @@ def corrupt(
         tokens=tokens.reshape(B, L).astype(np.int32),
         t=(counts / L).astype(dtype),
         order=narrow.argsort(kind="stable").astype(np.int32),
-        places=places.reshape(-1, W).astype(np.int32),
-        owners=owners.astype(np.int32),
-        scored=padded(scored, -1),
+        places=places,
+        owners=owners,
+        scored=padded(np.flatnonzero(places >= 0), -1),
         targets=padded(targets * real, 0),
         shares=padded(shares, 0, dtype),
     )
@@ -472,6 +490,27 @@ class Sampling:
 Denoiser: TypeAlias = Callable[[np.ndarray, np.ndarray], Array]
 
 
+def denoiser(config: Config, states_of: Callable[..., Array]) -> Denoiser:
+    """Sends each row to the band that its share of masks selects.
+
+    `states_of(band, tokens, t, places)` runs `forward` with `Wanted(places)` on NumPy arguments.
+    """
+
+    def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
+        (B, L), W, holes = tokens.shape, places.shape[1], (tokens == config.mask_id).sum(1)
+        bands, states = band_of(config, holes.clip(1), L), None
+        places = np.pad(places, ((0, 0), (0, (1 << (W - 1).bit_length()) - W)))  # so shapes recur
+        for band in np.unique(bands).tolist():
+            rows = np.flatnonzero(bands == band)
+            flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
+            part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
+            states = np.empty_like(part, shape=(B, W, config.dim)) if states is None else states
+            states[slice(None) if len(rows) == B else rows] = part[:, :W]
+        return states
+
+    return denoise
+
+
 def _scramble(*numbers: Any) -> Array:
     """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
     x: Any = 0
@@ -489,13 +528,13 @@ def _draw(logits: Array, keys: Array, how: Sampling) -> Array:
     if how.temperature == 0:
         return logits.argmax(1)
     xp = kernels.array_module(logits)
-    ids, scaled = _truncate(logits, how)
+    ids, scaled = _truncate(logits, how)  # by default, every id and logits / temperature
     bits = _scramble(xp.asarray(keys)[:, None], ids.astype(np.uint64)) >> np.uint64(12)
     best = (scaled - xp.log(-xp.log((bits + 0.5) / 2.0**52))).argmax(1)
     return xp.take_along_axis(xp.broadcast_to(ids, scaled.shape), best[:, None], 1)[:, 0]
 
 
-def _fill(
+def _reveal(
     denoise: Denoiser, table: Array, canvas: Array, mask_id: int, keys: Array, how: Sampling
 ) -> Iterator[None]:
     """Fill the holes of `canvas` in place, pausing after each step. Each place has a random key."""
@@ -539,7 +578,7 @@ def sample(
         window, inside = slice(start, start + L), int((holes < start + L).sum())
         share = max(1, min(inside, steps * inside // len(holes)))
         part, steps = replace(how, steps=share), steps - share
-        for _ in _fill(denoise, table, canvas[:, window], config.mask_id, keys[:, window], part):
+        for _ in _reveal(denoise, table, canvas[:, window], config.mask_id, keys[:, window], part):
             yield canvas.copy()
 
 
@@ -574,27 +613,6 @@ def _surest(logp: Array, valid: np.ndarray, due: np.ndarray, how: Sampling) -> n
     picks, marks = kernels.to_host(kernels.radix_select(logp, due)), np.zeros_like(valid)
     marks[np.nonzero(picks >= 0)[0], picks[picks >= 0]] = True
     return marks
-
-
-def denoiser(config: Config, states_of: Callable[..., Array]) -> Denoiser:
-    """Sends each row to the band that its share of masks selects.
-
-    `states_of(band, tokens, t, places)` runs `forward` with `Wanted(places)` on NumPy arguments.
-    """
-
-    def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
-        (B, L), W, holes = tokens.shape, places.shape[1], (tokens == config.mask_id).sum(1)
-        bands, states = band_of(config, holes.clip(1), L), None
-        places = np.pad(places, ((0, 0), (0, (1 << (W - 1).bit_length()) - W)))  # so shapes recur
-        for band in np.unique(bands).tolist():
-            rows = np.flatnonzero(bands == band)
-            flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
-            part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
-            states = np.empty_like(part, shape=(B, W, config.dim)) if states is None else states
-            states[slice(None) if len(rows) == B else rows] = part[:, :W]
-        return states
-
-    return denoise
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------

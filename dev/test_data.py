@@ -87,7 +87,10 @@ def test_documents_are_parted_by_an_end_token():
     for name, text in files.items():
         Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
         Path("docs", name).write_text(text)
+    Path("docs/b/loop").symlink_to("..")
     assert all_tokens("docs") == [65, 256, 67, 256, 70, 10, 256, 71]
+    assert "4 files, skipping 1 such as d.png" in data.open_corpus("docs").source
+    refused("--mode prepare --data /dev/stdin", naming="regular", stdin=subprocess.PIPE)
 
 
 def test_only_the_word_marks_a_shard():
@@ -130,6 +133,7 @@ def test_the_curriculum(ranks):
     share = np.array([(rows >= 40_000).mean() for rows in steps])
     wanted = np.interp(np.arange(85) + 0.5, [25, 65], [0, 0.08])
     assert not share[:25].any() and np.abs(share - wanted).max() <= 1 / 120
+    assert len({(rows[:, 0] >= 40_000).argmax() % 2 for rows in steps[65:75]}) == 2
     assert abs(share.mean() - wanted.mean()) < 2e-4
     assert len(np.unique(steps[:75])) == np.size(steps[:75]), "ranks or steps share rows"
 
@@ -211,7 +215,7 @@ def test_prepare_streams():
     def peak(megabytes):
         with open("big.txt", "w") as file:
             file.writelines("x" * 999 + "\n" for _ in range(megabytes * 1000))
-        tokens, _, memory = measured("figure = data.prepare('big.txt', data.Tokenizer(), 's')")
+        tokens, _, memory = measured("figure = data.prepare('big.txt', data.Tokenizer(), 's')[0]")
         assert tokens == megabytes * 10**6
         for file in [Path("big.txt"), *Path("s").iterdir()]:
             file.unlink()

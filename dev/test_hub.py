@@ -10,7 +10,20 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from conftest import MICRO, ROOT, finish, metrics, ok, random_ids, refused, run, start, wait_for
+from conftest import (
+    MICRO,
+    PROSE,
+    ROOT,
+    finish,
+    metrics,
+    ok,
+    random_ids,
+    refused,
+    run,
+    shard,
+    start,
+    wait_for,
+)
 
 TOKEN, COMMIT = "hf_" + "s3cret" * 6, "c0ffee" + "0" * 34
 STREAM = f"{MICRO} --hf_dataset me/corpus --data_dir shards --vocab_size 51 --checkpoint_dir a"
@@ -52,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def in_repository(self, files, verb, name, body, repo):
         def digest(name):
-            return hashlib.sha1(files[name]).hexdigest()
+            return hashlib.sha1(b"blob %d\0" % len(files[name]) + files[name]).hexdigest()
 
         if verb in ("info", "revision"):
             self.reply(200, {"id": repo, "sha": COMMIT})
@@ -122,14 +135,14 @@ def test_training_starts_while_later_shards_are_held_back(hub):
     gate = threading.Event()
 
     def hold(request):
-        if request.startswith("GET") and "/resolve/" in request and len(downloads(hub)) > 3:
+        if request.startswith("GET") and "/resolve/" in request and len(downloads(hub)) > 2:
             gate.wait(60)
 
     hub.fault = hold
     job = start(STREAM, "--total_steps 80 --nproc 2 --log_interval 1", **hub.client)
     wait_for(lambda: Path("a/metrics.jsonl").exists() and len(metrics("a")) == 20)
-    wait_for(lambda: len(downloads(hub)) == 5)  # it has asked for the next two already
-    assert len(list(Path("shards").rglob("*.bin"))) == 3
+    wait_for(lambda: len(downloads(hub)) == 4)  # it has asked for the next two already
+    assert len(list(Path("shards").rglob("*.bin"))) == 2
     gate.set()
     assert finish(job).returncode == 0
     assert len(downloads(hub)) == len(set(downloads(hub))) == 9, "two ranks fetched one shard"
@@ -193,5 +206,32 @@ def test_a_failed_upload_loses_nothing_and_shows_in_the_status(hub, fault):
 
 def test_nothing_in_a_repository_is_overwritten(hub):
     hub.repos["me/model"] = {"README.md": b"Mine.", "checkpoints/step_2.safetensors": b"Old."}
-    assert run(UPLOAD, **hub.client).returncode == 3
+    done = run(UPLOAD, **hub.client)
+    assert done.returncode == 3 and "has checkpoints/step_2" in done.stderr
+    hub.repos["me/model"]["checkpoints/step_3.safetensors"] = b"Another run's."
+    assert run(UPLOAD, "--resume", **hub.client).returncode == 3
     assert [*hub.repos["me/model"].values()][:2] == [b"Mine.", b"Old."]
+
+
+def test_a_users_file_is_not_overwritten_by_a_download(hub):
+    mine = shard("shards/x/0.bin", random_ids(1280, seed=99))
+    before = mine.read_bytes()
+    refused(STREAM, naming="shards/x/0.bin --data_dir", **hub.client)
+    assert mine.read_bytes() == before
+
+
+def test_a_signal_during_a_stalled_download_saves(hub):
+    gate = threading.Event()
+    hub.fault = lambda request: "val.bin" in request and not gate.wait(60)
+    job = start(STREAM, **hub.client)
+    wait_for(lambda: any("val.bin" in request for request in hub.requests))
+    job.terminate()
+    assert finish(job, timeout=10).returncode == 143 and Path("a/step_3.safetensors").exists()
+    gate.set()
+
+
+def test_the_hubs_shards_score_as_local_ones_do(hub, trained):
+    ids = {"val0.bin": list(PROSE.encode()), "val1.bin": random_ids(15_000)}
+    hub.repos["me/two"] = {name: shard(name, x).read_bytes() for name, x in ids.items()}
+    flags = "--mode eval --device cpu --data two --checkpoint", trained
+    assert ok(*flags, "--hf_dataset me/two", **hub.client) == ok(*flags)

@@ -97,7 +97,7 @@ def test_a_killed_launcher_leaves_no_rank():
     wait_for(lambda: not any(map(alive, ranks)), seconds=5)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_ends_all_ranks(number):
     job, ranks = running_job()
     job.send_signal(number)

@@ -144,3 +144,21 @@ def test_broken_checkpoints_are_named(trained):
     }
     for name, cause in (causes | {"absent": "no checkpoint"}).items():
         refused(f"--mode sample --checkpoint {name}.safetensors", naming=f"{name}.saf {cause}")
+
+
+def test_a_failed_validation_saves_first():
+    ids = random_ids(100_000)
+    ids[20_000:25_000] = 99
+    shard("s/val.bin", ids), shard("s/train.bin", random_ids(999))
+    done = run(MICRO, "--data s --vocab_size 51 --checkpoint_dir a --nproc 2")
+    assert done.returncode == 2 and "val.bin holds the id 99" in done.stderr.splitlines()[-1]
+    assert Path("a/step_3.safetensors").exists()
+
+
+def test_a_copy_of_a_repository_resumes_with_its_intervals():
+    ok(TEXT, "--checkpoint_interval 2")
+    Path("b").mkdir()
+    Path("a").rename("b/checkpoints")
+    Path("b/metrics.jsonl").write_text('\n{"step": 2}\n{"step": 9}\n{"st')
+    ok("--device cpu --data text.txt --checkpoint_dir b --resume --total_steps 7")
+    assert [line["step"] for line in metrics("b")] == [2, 4, 6, 7]

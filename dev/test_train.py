@@ -114,6 +114,7 @@ def test_bench_reports():
         ("--share_gpu", "--share_gpu"),
         ("--sft_share 0.5", "--sft_share"),
         ("--token_dtype uint32", "--token_dtype"),
+        ("--warmup_steps 9", "--warmup_steps"),
         ("--resume", "--checkpoint_dir"),
         ("--start_step 2", "--checkpoint"),
         ("--checkpoint_dir text.txt", "text.txt"),

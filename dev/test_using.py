@@ -206,6 +206,7 @@ def test_evaluation_repeats_for_any_batch_size_and_ranks(trained):
         again = ok(EVAL, trained, flags)
         for key in ("val_nelbo", "val_stderr", "bits_per_byte", "tokens"):
             assert again[key] == pytest.approx(first[key], rel=1e-6)
+    refused("--mode eval --checkpoint", trained, naming="--data")
     other = ok(EVAL, trained, "--seed 1")["val_nelbo"]
     assert 0 < abs(other - first["val_nelbo"]) < 5 * first["val_stderr"]
 
