@@ -31,7 +31,7 @@ import math
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -97,7 +97,7 @@ def _store(out: Array | None, x: Array) -> Array:
     return x if out is None else out
 
 
-def _cdiv(a: int, b: int) -> int:
+def _cdiv(a: Any, b: int) -> Any:
     return -(-a // b)
 
 
@@ -418,6 +418,7 @@ _TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, ti
     "attention":        [(128, 0, 64, 4, 3),   (64, 0, 64, 4, 2)],  # a tile is one head wide
     "attention_dq":     [(128, 0, 64, 4, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 32, 4, 3)],
+    "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2)],  # all three, under a mask
     "logits":           [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
 }  # fmt: skip
 
@@ -635,12 +636,18 @@ def qk_norm_rope_backward(
 # exp(score - lse), which can be recomputed alone.
 #
 # With `owners`, an ascending list, q[s] reads k[owners[s]]: sequences then need not all have the
-# same number of queries.
+# same number of queries. A `mask` hides some keys from some queries. On a first reading it is None,
+# and the helpers that take it, which are further down, do nothing.
 
 
 def _logsumexp(x: Array) -> Array:
     peak = x.max(-1)
-    return peak + np.log(np.exp(x - peak[..., None]).sum(-1))
+    return peak + np.log(_exp_minus(x, peak).sum(-1).clip(1))  # clipped for a row of -inf
+
+
+def _exp_minus(x: Array, base: Array) -> Array:
+    """exp(x - base) for each row's base. A row that is all minus infinity gives zeros."""
+    return np.exp(x - np.maximum(base, np.finfo(x.dtype).min)[..., None])
 
 
 def _by_head(heads: int, *arrays: Array) -> list[Array]:
@@ -648,21 +655,21 @@ def _by_head(heads: int, *arrays: Array) -> list[Array]:
     return [x.swapaxes(1, 2).repeat(heads // x.shape[2], axis=1) for x in arrays]
 
 
-def attention_numpy(q: Array, k: Array, v: Array, owners: Array) -> tuple[Array, Array]:
+def attention_numpy(q: Array, k: Array, v: Array, owners: Array, mask: Any) -> tuple[Array, Array]:
     q, k, v = _by_head(q.shape[2], q, k[owners], v[owners])
-    scores = q @ k.mT / math.sqrt(q.shape[-1])  # (B, H, L, L)
+    scores = _hide_numpy(mask, q @ k.mT / math.sqrt(q.shape[-1]))  # (B, H, L, L)
     lse = _logsumexp(scores)
-    return (np.exp(scores - lse[..., None]) @ v).swapaxes(1, 2), lse
+    return (_exp_minus(scores, lse) @ v).swapaxes(1, 2), lse
 
 
 def attention_backward_numpy(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array, mask: Any
 ) -> tuple[Array, ...]:
     """Two products, with a softmax between them. Raising one score takes probability from the
     whole row, so dscore = p * (dp - sum(p * dp)). That sum, delta, is also dout . out."""
     (B, keys, G, E), H = k.shape, q.shape[2]
     dout, q, k, v, out = _by_head(H, dout, q, k[owners], v[owners], out)
-    p = np.exp(q @ k.mT / math.sqrt(E) - lse[..., None])  # (B, H, L, keys)
+    p = _exp_minus(_hide_numpy(mask, q @ k.mT / math.sqrt(E)), lse)  # (B, H, L, keys)
     delta = (dout * out).sum(-1, keepdims=True)
     dscores = p * (dout @ v.mT - delta) / math.sqrt(E)
     dk, dv = (  # summed over the queries and the heads that shared them
@@ -698,14 +705,16 @@ def _scores(q: _Tile, k: _Tile, key: int, keys: int, RAGGED: tl.constexpr) -> _T
 
 @_jit
 def _walk_keys(
-    q: _Tile, ks: _Tiled, vs: _Tiled, seq: int, group: int, keys: int,
+    q: _Tile, ks: _Tiled, vs: _Tiled, seq: int, group: int, keys: int, mask: _Pointer,
     SCALE: tl.constexpr, RAGGED: tl.constexpr, TRACK_PEAK: tl.constexpr,
 ) -> tuple[_Tile, _Tile]:  # fmt: skip
     """Returns the output and lse of a tile of queries. Scores and lse are in powers of two."""
     out, total = tl.zeros(q.shape, tl.float32), tl.zeros((q.shape[0],), tl.float32)
     peak = total - 1e30 if TRACK_PEAK else total
-    for key in range(0, keys, ks.block_shape[2]):
-        scores = _scores(q, _get(ks, seq, group, key), key, keys, RAGGED) * SCALE
+    begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
+    for step in range(begin, end):
+        key = _corner(mask, step, step * ks.block_shape[2])
+        scores = _hide(mask, step, _scores(q, _get(ks, seq, group, key), key, keys, RAGGED)) * SCALE
         if TRACK_PEAK:
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shrink, peak = tl.exp2(peak - new_peak), new_peak
@@ -713,20 +722,20 @@ def _walk_keys(
         p = tl.exp2(scores)
         total += tl.sum(p, 1)
         out = tl.dot(p.to(q.dtype), _get(vs, seq, group, key), out)
-    return out / total[:, None], peak + tl.log2(total)
+    return out / tl.where(total == 0, 1.0, total)[:, None], peak + tl.log2(total)
 
 
 @_jit
 def _attention_kernel(
     qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, owners: _Pointer,
-    L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
-    SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
+    mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    RAGGED: tl.constexpr, SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
     q, owner, group = _get(qs, seq, head, query), tl.load(owners + seq), head // SHARING
-    out, lse = _walk_keys(q, ks, vs, owner, group, keys, SCALE * LOG2_E, RAGGED, False)
+    out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, False)
     if tl.max(tl.abs(lse)) > SAFE * LOG2_E:
-        out, lse = _walk_keys(q, ks, vs, owner, group, keys, SCALE * LOG2_E, RAGGED, True)
+        out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, True)
     _put(outs, seq, head, query, out)
     row = query + tl.arange(0, qs.block_shape[2])
     tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
@@ -737,24 +746,28 @@ def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
     return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
 
 
-def _sharing(q: Array, k: Array, owners: Array | None) -> tuple[Array, int]:
+def _sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> tuple[Array, int]:
     """Each query's sequence of keys, and how many query heads share a key/value head."""
     if q.shape[2] % k.shape[2] or (len(k) if owners is None else len(owners)) != len(q):
         raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
+    if mask and (mask.shape != (q.shape[1], k.shape[1]) or owners is not None):
+        raise ValueError(f"a mask of {mask.shape} does not fit {q.shape} and {k.shape}")
     owners = array_module(q).arange(len(q), dtype=np.int32) if owners is None else owners
     return owners, q.shape[2] // k.shape[2]
 
 
-def attention(q: Array, k: Array, v: Array, owners: Array | None = None) -> tuple[Array, Array]:
+def attention(
+    q: Array, k: Array, v: Array, owners: Array | None = None, mask: Mask | None = None
+) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
     B, L, H, E, _, keys, _ = _sizes("BLHE SKGE SKGE", q, k, v)
-    owners, sharing = _sharing(q, k, owners)
+    owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        return attention_numpy(q, k, v, owners)
+        return attention_numpy(q, k, v, owners, mask)
     out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
-    rows, _, step, options = _tile("attention", E)
+    rows, _, step, options = _tile("masked" if mask else "attention", E)
     arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners
-    sizes = L, keys, sharing, E**-0.5, keys % step > 0
+    sizes = mask and mask.by_query, L, keys, sharing, E**-0.5, keys % step > 0
     _launch(_attention_kernel, [_cdiv(L, rows), H, B], *arrays, *sizes, **options)
     return out, lse
 
@@ -765,20 +778,24 @@ def attention(q: Array, k: Array, v: Array, owners: Array | None = None) -> tupl
 @_jit
 def _attention_dq_kernel(
     qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
-    lses: _Pointer, owners: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
-    RAGGED: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+    lses: _Pointer, owners: _Pointer, mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr,
+    SCALE: tl.constexpr, RAGGED: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
     q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
     row = query + tl.arange(0, qs.block_shape[2])
     lse = _load(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, row < L) * LOG2_E
+    lse = tl.where(lse == -float("inf"), 0.0, lse)  # a query that sees no key
     delta = tl.sum(dout.to(tl.float32) * _get(outs, seq, head, query).to(tl.float32), 1)
     notes.store([seq, head, 0, query], lse.reshape(notes.block_shape))
     notes.store([seq, head, 1, query], delta.reshape(notes.block_shape))
     dq, owner, group = tl.zeros(q.shape, tl.float32), tl.load(owners + seq), head // SHARING
-    for key in range(0, keys, ks.block_shape[2]):
+    begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
+    for step in range(begin, end):
+        key = _corner(mask, step, step * ks.block_shape[2])
         k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
-        p = tl.exp2(_scores(q, k, key, keys, RAGGED) * (SCALE * LOG2_E) - lse[:, None])
+        scores = _hide(mask, step, _scores(q, k, key, keys, RAGGED))
+        p = tl.exp2(scores * (SCALE * LOG2_E) - lse[:, None])
         dscores = p * (tl.dot(dout, v.T) - delta[:, None])
         dq = tl.dot(dscores.to(k.dtype), k, dq)
     _put(dqs, seq, head, query, dq * SCALE)
@@ -787,49 +804,53 @@ def _attention_dq_kernel(
 @_jit
 def _attention_dkv_kernel(
     ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
-    runs: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    runs: _Pointer, mask: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     key, group, owner = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
     k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     first, last = tl.load(runs + owner).to(tl.int32), tl.load(runs + owner + 1).to(tl.int32)
+    begin, end = _steps(mask, (last - first) * tl.cdiv(L, qs.block_shape[2]))
     for member in range(SHARING):
         seq, head, query = first, group * SHARING + member, 0
-        for _ in range((last - first) * tl.cdiv(L, qs.block_shape[2])):
+        for step in range(begin, end):
+            query = _corner(mask, step, query)
             q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)  # padding is zero
-            scores = tl.dot(k, q.T) * (SCALE * LOG2_E)  # (keys, queries)
+            scores = _hide(mask, step, tl.dot(k, q.T), TURNED=True) * (SCALE * LOG2_E)
             p = tl.exp2(scores - notes.load([seq, head, 0, query]).reshape(1, q.shape[0]))
             dp = tl.dot(v, dout.T)  # each note is loaded late, which frees registers
             dscores = p * (dp - notes.load([seq, head, 1, query]).reshape(1, q.shape[0]))
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot(dscores.to(k.dtype), q, dk)
-            more = query + q.shape[0] < L
-            seq, query = tl.where(more, seq, seq + 1), tl.where(more, query + q.shape[0], 0)
+            if mask is None:  # on to the next tile, or the next sequence of queries
+                more = query + q.shape[0] < L
+                seq, query = tl.where(more, seq, seq + 1), tl.where(more, query + q.shape[0], 0)
     _put(dks, owner, group, key, dk * SCALE)
     _put(dvs, owner, group, key, dv)
 
 
 def attention_backward(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None = None, into: tuple[Array, ...] | None = None,
+    owners: Array | None = None, into: tuple[Array, ...] | None = None, mask: Mask | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
     dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
     pattern = "BLHE BLHE BLHE BLHE SKGE SKGE SKGE SKGE BHL"
     B, L, H, E, S, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
-    owners, sharing = _sharing(q, k, owners)
+    owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse, owners)
+        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
         return dq, dk, dv
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
-    rows, _, step, options = _tile("attention_dq", E)
+    rows, _, step, options = _tile("masked" if mask else "attention_dq", E)
     own, walked = _tiled_heads(rows, q, dout, out, dq), _tiled_heads(step, k, v)
-    args = *_tiled(1, rows, notes), lse, owners, L, keys, sharing, E**-0.5, keys % step > 0
+    sizes = L, keys, sharing, E**-0.5, keys % step > 0
+    args = *_tiled(1, rows, notes), lse, owners, mask and mask.by_query, *sizes
     _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *own, *walked, *args, **options)
-    rows, _, step, options = _tile("attention_dkv", E)
+    rows, _, step, options = _tile("masked" if mask else "attention_dkv", E)
     own, walked = _tiled_heads(rows, k, v, dk, dv), _tiled_heads(step, q, dout)
-    args = *_tiled(1, step, notes), _runs(owners, S), L, sharing, E**-0.5
+    args = *_tiled(1, step, notes), _runs(owners, S), mask and mask.by_key, L, sharing, E**-0.5
     _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, S], *own, *walked, *args, **options)
     return dq, dk, dv
 
@@ -964,7 +985,7 @@ def chunked_linear_loss_backward(
     return losses, dx, dtable[: len(table)]
 
 
-# ==== The first reading ends here. Below are the ops that only evaluation and sampling need. ======
+# ==== The first reading ends here. Below are the ops for evaluation, sampling and long text. ======
 
 # ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
 #
@@ -1063,9 +1084,10 @@ def radix_select_numpy(x: Array, k: int) -> Array:
     return places[~tied | (tied.cumsum() <= need)]
 
 
-# One program takes a row. Each of its warps has a stretch of the row and its own list of surviving
-# places, so warps meet only to add up counts. Counting is dear, so a cheap test thins the row
-# first: deal it into k or more heaps, and the k-th largest is at least the smallest of their tops.
+# One program takes a row. Each of its warps is a column of the tiles, with a stretch of the row and
+# its own list of surviving places, so warps meet only to add up counts. Counting is dear, so a
+# cheap test thins the row first: deal it into k or more heaps, and the k-th largest number is at
+# least the smallest of their tops.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
@@ -1077,15 +1099,15 @@ def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
 @_jit
 def _survivors(x: _Pointer, lists: _Tile, first: int, count: _Tile) -> tuple[_Tile, _Tile, _Tile]:
     """The next 32 places of each list, their keys, and which of them exist."""
-    at = first + tl.arange(0, 32)[None, :]
+    at = first + tl.arange(0, 32)[:, None]
     place = tl.load(lists + at, at < count, other=0)
     return place, _radix_key(x, place, at < count), at < count
 
 
 @_jit
 def _append(lists: _Tile, count: _Tile, place: _Tile, keep: _Tile) -> _Tile:
-    tl.store(lists + count + tl.cumsum(keep.to(tl.int32), 1) - 1, place, keep)
-    return count + tl.sum(keep.to(tl.int32), 1, keep_dims=True)
+    tl.store(lists + count + tl.cumsum(keep.to(tl.int32), 0) - 1, place, keep)
+    return count + tl.sum(keep.to(tl.int32), 0, keep_dims=True)
 
 
 @_jit
@@ -1093,14 +1115,14 @@ def _radix_select_kernel(
     x: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, picks: _Pointer,
     size: int, most: int, HEAPS: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, stretch = tl.program_id(0).to(tl.int64), tl.cdiv(size, WARPS * 128) * 128
-    start, lanes = tl.arange(0, WARPS)[:, None] * stretch, tl.arange(0, 128)[None, :]
+    row, stretch = tl.program_id(0).to(tl.int64), tl.cdiv(size, WARPS * 32) * 32
+    start, lanes = tl.arange(0, WARPS)[None, :] * stretch, tl.arange(0, 32)[:, None]
     x, lists, picks = x + row * stride, scratch + row * size + start, picks + row * most
-    tops, none = tl.zeros((WARPS, 128), tl.uint32), tl.zeros((WARPS, 1), tl.int32)
-    for first in tl.range(0, stretch if most <= HEAPS else 0, 128, num_stages=3):
+    tops, none = tl.zeros((32, WARPS), tl.uint32), tl.zeros((1, WARPS), tl.int32)
+    for first in tl.range(0, stretch if most <= HEAPS else 0, 32, loop_unroll_factor=8):
         tops = tl.maximum(tops, _radix_key(x, start + first + lanes, start + first + lanes < size))
-    floor, count = tl.min(tl.max(tops.reshape(WARPS * 128 // HEAPS, HEAPS), 0)), none
-    for first in tl.range(0, stretch, 128, num_stages=3):
+    floor, count = tl.min(tl.max(tops.T.reshape(WARPS * 32 // HEAPS, HEAPS), 0)), none
+    for first in tl.range(0, stretch, 32, loop_unroll_factor=8):
         at = start + first + lanes
         count = _append(lists, count, at, (at < size) & (_radix_key(x, at, at < size) >= floor))
 
@@ -1119,19 +1141,19 @@ def _radix_select_kernel(
             place, key, exists = _survivors(x, lists, first, count)
             tl.debug_barrier()  # the lists are read before they are overwritten
             kept = _append(lists, kept, place, exists & (key >> shift >= prefix))
-            ties += tl.sum((exists & (key >> shift == prefix)).to(tl.int32), 1, keep_dims=True)
+            ties += tl.sum((exists & (key >> shift == prefix)).to(tl.int32), 0, keep_dims=True)
         count = kept
 
     tl.debug_barrier()
-    allowed = tl.minimum(tl.maximum(need - (tl.cumsum(ties, 0) - ties), 0), ties)  # earlier first
-    filled = tl.cumsum(count - ties + allowed, 0) - (count - ties + allowed)
+    allowed = tl.minimum(tl.maximum(need - (tl.cumsum(ties, 1) - ties), 0), ties)  # earlier first
+    filled = tl.cumsum(count - ties + allowed, 1) - (count - ties + allowed)
     for first in range(0, tl.max(count), 32):
         place, key, exists = _survivors(x, lists, first, count)
         tied = (exists & (key == prefix)).to(tl.int32)
-        keep = exists & ((tied == 0) | (tl.cumsum(tied, 1) <= allowed))
+        keep = exists & ((tied == 0) | (tl.cumsum(tied, 0) <= allowed))
         filled = _append(picks, filled, place, keep)
-        allowed -= tl.sum(tied, 1, keep_dims=True)
-    for first in range(tl.load(ks + row), most, 128):
+        allowed -= tl.sum(tied, 0, keep_dims=True)
+    for first in range(tl.load(ks + row), most, 32):
         tl.store(picks + first + lanes, -1, first + lanes < most)
 
 
@@ -1149,13 +1171,215 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
         for row in range(N):
             picks[row, : k[row]] = radix_select_numpy(x[row], k[row])
         return picks
-    wide = N <= 132 and size >= 65_536 if wide is None else wide  # measured on an H100's 132 cores
+    wide = size >= 8192 or k.max() > 128 if wide is None else wide  # as measured on an H100
     most, warps = int(k.max()), 32 if wide else 4
     scratch, picks = _empty((N, size), np.int32), _empty((N, most), np.int32)
-    heaps = min(triton.next_power_of_2(max(most, 32)), warps * 128)
+    heaps = min(triton.next_power_of_2(max(most, 32)), warps * 32)
     args = *_strided(x), cp.asarray(k), scratch, picks, size, most, heaps, warps
     _launch(_radix_select_kernel, [N], *args, num_warps=warps)
     return picks
+
+
+# ---- Masks for attention -------------------------------------------------------------------------
+#
+# Each query sees two ranges of keys. That is enough for a window with global tokens, and for block
+# diffusion. The kernels also get a list, for each tile of 64 queries, of the tiles of 64 keys that
+# it meets. A tile that is not listed costs nothing, and one that is wholly seen needs no test.
+
+
+class Mask(NamedTuple):
+    """`by_query` and `by_key` are for the kernels: an int32 array, packed as `_pack` says."""
+
+    shape: tuple[int, int]  # queries, keys
+    ranges: np.ndarray
+    tiles: Any
+    by_query: Array
+    by_key: Array
+
+
+def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> Mask:
+    """ranges is (queries, 2, 2): query i sees start <= j < stop for each such pair in ranges[i].
+    If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well."""
+    ranges, meetings = np.asarray(ranges).clip(0, keys), []
+    for own in range(_cdiv(len(ranges), 64)):
+        spans = ranges[64 * own : 64 * own + 64]
+        used = spans[spans[..., 0] < spans[..., 1]]
+        edges = np.zeros(_cdiv(keys, 64) + 1, int)
+        np.add.at(edges, used[:, 0] // 64, 1)
+        np.add.at(edges, _cdiv(used[:, 1], 64), -1)
+        met = np.flatnonzero(edges.cumsum())
+        met = met if tiles is None else np.intersect1d(met, tiles[own]).astype(int)
+        whole = (spans[..., :1] <= 64 * met) & (64 * met + 64 <= spans[..., 1:])  # (64, 2, met)
+        meetings.append(np.stack([0 * met + own, met, ~whole.any(1).all(0)], axis=1))
+    pairs, xp = np.concatenate(meetings), array_module(like)
+    by_query = _pack(pairs, len(meetings), ranges)
+    by_key = _pack(pairs[:, [1, 0, 2]], _cdiv(keys, 64), ranges)
+    return Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
+
+
+def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
+    """From rows of (own tile, other tile, needs a test), one array: where each own tile's list
+    begins, then the lists as 2 * other + test, and then the ranges, where the last list ends."""
+    own, other, test = pairs[np.argsort(pairs[:, 0], kind="stable")].T
+    starts = count + 1 + np.searchsorted(own, np.arange(count + 1))
+    padded = np.pad(ranges.reshape(-1, 4), ((0, -len(ranges) % 64), (0, 0)))
+    return np.concatenate([starts, 2 * other + test, padded.ravel()]).astype(np.int32)
+
+
+def _hide_numpy(mask: Mask | None, scores: Array) -> Array:
+    if mask is None:
+        return scores
+    key = np.arange(mask.shape[1])
+    seen: Array = ((mask.ranges[..., :1] <= key) & (key < mask.ranges[..., 1:])).any(1)
+    for own, listed in enumerate(() if mask.tiles is None else mask.tiles):
+        seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
+    return np.where(seen, scores, -np.inf)
+
+
+@_jit
+def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
+    """The steps of this program's walk: its list, or with no mask every tile."""
+    if mask is None:
+        begin, end = 0, every
+    else:
+        begin, end = tl.load(mask + tl.program_id(0)), tl.load(mask + tl.program_id(0) + 1)
+    return begin, end
+
+
+@_jit
+def _corner(mask: _Pointer, step: int, unmasked: int) -> int:
+    return unmasked if mask is None else tl.load(mask + step) // 2 * 64
+
+
+@_jit
+def _hide(mask: _Pointer, step: int, scores: _Tile, TURNED: tl.constexpr = False) -> _Tile:
+    """scores is (queries, keys), or (keys, queries) if TURNED."""
+    if mask is not None:
+        entry = tl.load(mask + step)
+        if entry % 2 == 1:
+            own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+            other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
+            key = own if TURNED else other
+            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * (other if TURNED else own)
+            seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
+            seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
+            scores = tl.where(seen, scores, -float("inf"))
+    return scores
+
+
+# ---- Merging attention over parts of the keys ----------------------------------------------------
+#
+# A part's share of the whole softmax is exp(its lse - the whole lse). A part in which a query sees
+# no key has output 0 and lse minus infinity. Split decoding and ring attention both end this way.
+
+
+def merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
+    lse = _logsumexp(np.moveaxis(lses, 0, -1))
+    return np.einsum("bhlp,pblhe->blhe", _exp_minus(np.moveaxis(lses, 0, -1), lse), outs), lse
+
+
+@_jit
+def _merge_attention_kernel(
+    outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,
+    P: int, N: int, L: int, H: int, E: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # through (B, L, H)
+    col, at = tl.arange(0, E)[None, :], (row // (L * H) * H + row % H) * L + row // H % L
+    out, total = tl.zeros((ROWS, E), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    peak, first = total - 1e30, tl.zeros((), tl.int64)
+    for _ in range(P):
+        lse = _load(lses + first + at, row < N)
+        new_peak = tl.maximum(peak, lse)
+        shrink, share = tl.exp(peak - new_peak), tl.exp(lse - new_peak)
+        out = out * shrink + share * _load(outs + (first + row) * E + col, row < N)
+        total, peak, first = total * shrink + share, new_peak, first + N
+    tl.store(merged + row * E + col, out / tl.where(total == 0, 1.0, total), row < N)
+    tl.store(merged_lse + at, peak + tl.log(total), row < N)
+
+
+def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
+    """From P parts, (P, B, L, H, E) and (P, B, H, L), to the whole out and lse."""
+    P, B, L, H, E = _sizes("PBLHE PBHL", outs, lses)
+    if not _on_gpu(outs):
+        return merge_attention_numpy(outs, lses)
+    out, lse = _empty((B, L, H, E), outs.dtype), _empty((B, H, L), np.float32)
+    N, rows = B * L * H, 1024 // _head_size(E)
+    _launch(_merge_attention_kernel, [_cdiv(N, rows)], outs, lses, out, lse, P, N, L, H, E, rows)
+    return out, lse
+
+
+# ---- Decode attention: a few new queries against many cached keys --------------------------------
+#
+# The cache is `pages`, (pages, page size, 2G, E), with the heads of k and then of v. Key j of
+# sequence b is in page table[b, j // page size]. Query i sees spans[i, 0] <= j < spans[i, 1]. The
+# queries come straight from their product: the op normalises and rotates them.
+
+
+def decode_attention_numpy(
+    q: Array, gain: Array, rope: Array, pages: Array, table: Array, spans: Array
+) -> Array:
+    first, last = spans.min(), spans.max()  # pages outside these may be anybody's
+    k, v = np.split(pages[table].reshape(len(q), -1, *pages.shape[2:])[:, first:last], 2, axis=2)
+    mask = make_mask(np.stack([spans - first] * 2, axis=1), last - first, q)
+    return attention_numpy(_rotate(q * _inv_rms(q) * gain, rope, 1), k, v, ..., mask)[0]
+
+
+# So few queries would leave most of the chip idle, so programs split the keys between them too.
+@_jit
+def _decode_attention_kernel(
+    qs: _Pointer, stride: int, gain: _Pointer, rope: _Pointer, pages: _Pointer, tables: _Pointer,
+    spans: _Pointer, outs: _Pointer, lses: _Pointer, L: int, WIDTH: int, PAGE: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr = _EPS,
+) -> None:  # fmt: skip
+    seq, head, split = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H, tl.program_id(2)
+    row, col = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, E)[None, :]
+    at, partner, half = qs + (seq * L + row) * stride + head * E, col ^ (E // 2), col % (E // 2)
+    q, turned = _load(at + col, row < L), _load(at + partner, row < L) * tl.load(gain + partner)
+    cos, sin = _halves(rope + row * E + half, row < L, E)
+    scale = tl.rsqrt((tl.sum(q * q, 1, keep_dims=True) / E + EPS) * E)
+    q = (q * tl.load(gain + col) * cos + tl.where(col < E // 2, -turned, turned) * sin) * scale
+    q, limits = q.to(pages.dtype.element_ty), spans + 2 * tl.minimum(row, L - 1)
+    start, stop = tl.load(limits), tl.load(limits + 1)
+
+    first, last = tl.min(start), tl.max(stop)
+    share = tl.cdiv(last - first, 64 * tl.num_programs(2)) * 64
+    out, total = tl.zeros((16, E), tl.float32), tl.zeros((16, 1), tl.float32)
+    peak = total - 1e30
+    for corner in range(first + split * share, tl.minimum(first + split * share + share, last), 64):
+        key = corner + tl.arange(0, 64)
+        page = tl.load(tables + seq * WIDTH + key // PAGE, key < last, other=0).to(tl.int64)
+        slot = (((page * PAGE + key % PAGE) * 2 * G + head // (H // G)) * E)[:, None] + col
+        k = tl.load(pages + slot, key[:, None] < last, other=0.0)
+        v = tl.load(pages + slot + G * E, key[:, None] < last, other=0.0)
+        seen = (start <= key[None, :]) & (key[None, :] < stop)
+        scores = tl.where(seen, tl.dot(q, k.T), -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        shrink, p, peak = tl.exp(peak - new_peak), tl.exp(scores - new_peak), new_peak
+        out = tl.dot(p.to(v.dtype), v, out * shrink)
+        total = total * shrink + tl.sum(p, 1, keep_dims=True)
+    part = split * (tl.num_programs(0) // H) + seq
+    out /= tl.where(total == 0, 1.0, total)
+    tl.store(outs + ((part * L + row) * H + head) * E + col, out, row < L)
+    tl.store(lses + (part * H + head) * L + row, peak + tl.log(total), row < L)
+
+
+def decode_attention(
+    q: Array, gain: Array, rope: Array, pages: Array, table: Array, spans: Array
+) -> Array:
+    """Returns out (B, L, H, E). q may be the first heads of a wider array."""
+    B, L, H, E, _, page, both, width, _ = _sizes(
+        "BLHE E LE PSAE BW LT", q, gain, rope, pages, table, spans
+    )
+    if both % 2 or H % (both // 2) or pages.dtype != q.dtype:
+        raise ValueError(f"{q.dtype} queries {q.shape} cannot read {pages.dtype} {pages.shape}")
+    if not _on_gpu(q):
+        return decode_attention_numpy(q, gain, rope, pages, table, spans)
+    splits = min(_cdiv(width * page, 128), _cdiv(1024, B * H), 16)
+    outs, lses = _empty((splits, *q.shape), q.dtype), _empty((splits, B, H, L), np.float32)
+    arrays = *_strided(q.reshape(B * L, H * E)), gain, rope, pages, table, spans, outs, lses
+    sizes = L, width, page, H, both // 2, _head_size(E)
+    _launch(_decode_attention_kernel, [B * H, _cdiv(L, 16), splits], *arrays, *sizes)
+    return merge_attention(outs, lses)[0]
 
 
 # ---- Triton, cuBLAS and CUDA graphs on CuPy's arrays ---------------------------------------------

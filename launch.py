@@ -34,6 +34,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -125,6 +126,7 @@ class _Run:
 
     nproc: int = _flag("Ranks", _BATCHES, "processes to start here", 1, alias="--nproc_per_node")
     share_gpu: bool = _flag("Ranks", _BATCHES, "put all ranks on one GPU, as a test", False)
+    context_parallel: int = _flag("Ranks", _STEPS, "split each row over this many ranks", 1)
 
     prompt: str = _flag("Sampling", "sample", "text, with [MASK] or [MASK*n] for holes")
     length: int = _flag("Sampling", "sample", "holes to add after the prompt", **_FROM_0)
@@ -136,6 +138,8 @@ class _Run:
     top_k: int = _flag("Sampling", "sample", "draw from the k likeliest tokens")
     top_p: float = _flag("Sampling", "sample", "draw from this much probability", 1.0, **_ABOVE_0)
     trace: bool = _flag("Sampling", "sample", "show the first sample after each step", False)
+    speculate: int = _flag("Sampling", "sample", "steps to draft ahead of each pass", 0, **_FROM_0)
+    no_cache: bool = _flag("Sampling", "sample", "recompute a block model's past", False)
 
     bench_steps: int = _flag("Bench", "bench", "timed steps (default: 21 for base, else 100)")
     bench_warmup: int = _flag("Bench", "bench", "steps before those", 6, **_FROM_0)
@@ -152,6 +156,9 @@ _MODEL_HELP = {
     "mlp_dim": "the MLP's width",
     "diff_blocks_num": "noise bands, each with its own layers",
     "layers_per_block": "layers in a band",
+    "window": "a token sees this many to each side (default: all)",
+    "global_tokens": "with a window, the first tokens that see and are seen by all",
+    "block_size": "block diffusion: write from the left in blocks of this size, with a cache",
 }
 
 
@@ -217,6 +224,7 @@ def _fill(run: _Run, **defaults: Any) -> None:
 def _configure(run: _Run, given: dict[str, Any], base: dict[str, int]) -> mdlm.Config:
     """`base` with the given flags on top, if that is a model that can run."""
     flags = {name: value for name, value in given.items() if name in _MODEL_HELP}
+    base = base | {"diff_blocks_num": 1} if "block_size" in flags else base
     config = mdlm.Config(**{"kv_heads": (base | flags)["heads"]} | base | flags)
     cpu, L, bands = run.device == "cpu", config.seq_len, config.diff_blocks_num
     _require(L >= bands, f"--seq_len {L} leaves one of {bands} noise bands empty: raise it")
@@ -229,7 +237,16 @@ def _configure(run: _Run, given: dict[str, Any], base: dict[str, int]) -> mdlm.C
     _require(config.dim % 2 == config.head_dim % 2 == 0, "--dim and --head_dim must be even")
     _require(cpu or config.dim % 8 == config.mlp_dim % 8 == 0, "8 must divide --dim and --mlp_dim")
     _require(cpu or config.head_dim in (16, 32, 64, 128), "--head_dim must be 16, 32, 64 or 128")
-    _fill(run, micro_batch_size=max(1, (8_192 if cpu else 131_072) // L // 2 * 2))
+    ring, block = run.context_parallel, config.block_size
+    _require(config.window or not config.global_tokens, "--global_tokens needs a --window")
+    _require(L % ring == 0, f"--context_parallel {ring} must divide --seq_len {L}")
+    if block:
+        _require(L % block == 0, f"--block_size {block} must divide --seq_len {L}")
+        _require(bands == 1, "--block_size has a constant t, and so --diff_blocks_num 1")
+        _require(not config.global_tokens, "--global_tokens would let --block_size see ahead")
+        _require(ring == 1, "--block_size doubles each row, which --context_parallel cannot split")
+    held = L // ring * (2 if block else 1)  # tokens of a row that go through this rank
+    _fill(run, micro_batch_size=max(1, (8_192 if cpu else 131_072) // held // 2 * 2))
     return config
 
 
@@ -340,6 +357,8 @@ class _Ranks:
         self.local_rank = _from_environment("LOCAL_RANK", "SLURM_LOCALID", self.rank)
         _require(self.rank < self.size, f"RANK {self.rank} needs a larger WORLD_SIZE")
         self._flags, self._share_gpu = sorted(given.items()), given.get("share_gpu")
+        self.ring = given.get("context_parallel", 1)  # neighbouring ranks that share their rows
+        self.group, self.groups = self.rank // self.ring, self.size // self.ring
         self._links: dict[int, socket.socket] = {}
         self._nccl: Any = None
         self._signal, self._interruptible, self._closing = 0, False, False
@@ -354,7 +373,8 @@ class _Ranks:
             if gpu >= gpus:
                 raise InputError(f"more ranks than the {gpus} GPU(s) here: lower --nproc")
             cp.cuda.Device(gpu).use()
-            cp.cuda.Stream(non_blocking=True).use()  # the default stream cannot record a graph
+            # The default stream cannot record a graph. CuPy forgets `use()` after some copies.
+            cp.cuda.Stream(non_blocking=True).__enter__()
         if self.size > 1:
             self._link_up()
         if self.size > 1 and device == "cuda":
@@ -440,6 +460,20 @@ class _Ranks:
             self._talk(0, self._talk(0, x, send=True), send=False)
         return x
 
+    def shift(self, x: Array) -> Array:
+        """Send x to the next rank of this ring, and return what the one before has sent."""
+        after, before = (self.group * self.ring + (self.rank + n) % self.ring for n in (1, -1))
+        if isinstance(x, np.ndarray):  # slow, and only there to be tested without a GPU
+            letters = np.zeros((self.size, *x.shape), x.dtype)
+            letters[after] = x
+            return self.sum(letters)[self.rank].copy()
+        received, nccl, stream = cp.empty_like(x), cp.cuda.nccl, cp.cuda.get_current_stream().ptr
+        nccl.groupStart()
+        self._nccl.send(x.data.ptr, x.nbytes, nccl.NCCL_UINT8, after, stream)
+        self._nccl.recv(received.data.ptr, x.nbytes, nccl.NCCL_UINT8, before, stream)
+        nccl.groupEnd()
+        return received
+
     def wait(self) -> None:
         if self._nccl:
             cp.cuda.get_current_stream().wait_event(self._stream.record())
@@ -498,8 +532,14 @@ class _Model:
         self.replay = self.graphs is not None
         self.weights = {name: self.xp.asarray(w) for name, w in weights.items()}
         self.bands = [mdlm.select_band(self.weights, b) for b in range(config.diff_blocks_num)]
-        longest = dataclasses.replace(config, seq_len=2 * config.seq_len)  # for the long stage
-        self.mix = mdlm.full_mix(longest, self.weights)
+        self.mix = functools.cache(self._mix)
+
+    def _mix(self, length: int, ring: int = 1) -> mdlm.Mix:
+        """For batches of rows of this length."""
+        config, ranks = dataclasses.replace(self.config, seq_len=length), self.ranks
+        if ring > 1:
+            return mdlm.ring_mix(config, self.weights, length, ranks.rank % ring, ring, ranks.shift)
+        return mdlm.make_mix(config, self.weights, length, doubled=config.block_size > 0)
 
     def call(self, function: Callable[..., Any], *args: Any, replay: bool = True) -> Any:
         """function(*args) on the device, with NumPy arrays copied there."""
@@ -526,16 +566,18 @@ class _Model:
         size = min(run.micro_batch_size, -(-run.batch_size // ranks.size))
         share, totals = slice(ranks.rank, None, ranks.size), np.zeros((2, draws))
 
+        mix = self.mix(rows.length)
+
         def losses(band: int, *arrays: Array) -> Array:
             weights, batch = mdlm.for_products(self.bands[band]), mdlm.Batch(*arrays)
-            return mdlm.masked_losses(weights, self.config, batch, self.mix, run.cce_chunk_size)
+            return mdlm.masked_losses(weights, self.config, batch, mix, run.cce_chunk_size)
 
         def score() -> None:
             batches = mdlm.evaluation_batches(self.config, rows.take, draws, run.seed, size, share)
             with _bar(ranks, total=draws // ranks.size, unit="row", leave=False, delay=1) as bar:
                 for band, numbers, batch, real in batches:
                     terms = to_host(self.call(losses, band, *batch, replay=False))
-                    totals[:, numbers] = mdlm.row_nats(batch, terms), real
+                    totals[:, numbers] = mdlm.row_nats(self.config, batch, terms), real
                     bar.update(len(numbers))
 
         ranks.together(score)
@@ -543,30 +585,54 @@ class _Model:
         _require(real.any(), "the data holds nothing but the mask id: check --vocab_size")
         return *mdlm.nelbo(nats, real), int(real.sum())
 
-    def sampler(self, tokenizer: data.Tokenizer | None) -> Callable[..., Iterator[np.ndarray]]:
-        """`mdlm.sample` for these weights. It counts its passes and their tokens in `self.work`."""
-        bands, self.work = [mdlm.for_products(w) for w in self.bands], [0, 0]
+    def sample(
+        self,
+        tokenizer: data.Tokenizer | None,
+        canvas: Array,
+        how: mdlm.Sampling,
+        tally: Counter[str],
+    ) -> Iterator[np.ndarray]:
+        """`mdlm.sample` on these weights. `tally` counts the work."""
+        config, bands, length = (
+            self.config,
+            [mdlm.for_products(w) for w in self.bands],
+            canvas.shape[1],
+        )
+        spare = -length % (config.block_size or 1)  # a last block is filled whole, and cut
+        canvas = np.pad(canvas, ((0, 0), (0, spare)), constant_values=config.mask_id)
 
-        def states(band: int, tokens: Array, t: Array, places: Array) -> Array:
-            return mdlm.forward(bands[band], self.config, tokens, t, self.mix, mdlm.Wanted(places))
+        def call(function: Callable[..., Array], *args: Any) -> Array:
+            tokens = next(x for x in args if isinstance(x, np.ndarray))
+            tally.update(forward_passes=1, forward_tokens=tokens.size)
+            return self.call(function, *args)
 
-        def counted(band: int, tokens: Array, t: Array, places: Array) -> Array:
-            self.work = [self.work[0] + 1, self.work[1] + tokens.size]
-            return self.call(states, band, tokens, t, places)
+        def states(mix: mdlm.Mix, band: int, tokens: Array, t: Array, places: Array) -> Array:
+            return mdlm.forward(bands[band], config, tokens, t, mix, mdlm.Wanted(places))
 
-        known = min(self.config.vocab_size, (tokenizer or self.config).vocab_size) - 1
-        denoise, table = mdlm.denoiser(self.config, counted), bands[0]["embedding"][:known]
-        return functools.partial(mdlm.sample, denoise, table, self.config)
+        if not config.block_size:
+            states_of = functools.partial(call, states, self.mix(min(length, config.seq_len)))
+            focus = mdlm.centred(config, mdlm.denoiser(config, states_of))
+        elif self.run.no_cache:
+            focus = mdlm.uncached(config, bands[0], call)
+        else:
+            focus = mdlm.Cache(config, bands[0], call, canvas, how.speculate)
+        table = bands[0]["embedding"][
+            : min(config.vocab_size, (tokenizer or config).vocab_size) - 1
+        ]
+        for ids in mdlm.sample(focus, table, config.mask_id, canvas, how, tally):
+            yield ids[:, :length]
+        if isinstance(focus, mdlm.Cache):
+            tally["cache_pages"] = focus.most_used
 
 
 class _Trainer(_Model):
     """A model with its gradients and its optimizer's state."""
 
     def __init__(self, run: _Run, config: mdlm.Config, ranks: _Ranks, weights: mdlm.Weights):
-        if run.batch_size % ranks.size:
+        if run.batch_size % ranks.groups:
             raise InputError(
                 f"{ranks.size} ranks cannot share {run.batch_size} rows: "
-                f"make --batch_size a multiple of {ranks.size}"
+                f"make --batch_size a multiple of {ranks.groups}"
             )
         super().__init__(run, config, ranks, weights)
         self.loss, self.grad_norm = self.xp.zeros((2, 1), np.float32)
@@ -594,34 +660,52 @@ class _Trainer(_Model):
             groups[0 if on_muon else 2 if vector else 1][full_name] = x
         return groups
 
+    def _batches(self, step: int, rows: np.ndarray, size: int) -> Iterator[mdlm.Batch]:
+        """This rank's rows, masked, `size` at a time."""
+        (mine, L), ranks, seed = rows.shape, self.ranks, self.run.seed
+        config, total, first = (
+            dataclasses.replace(self.config, seq_len=L),
+            mine * ranks.groups,
+            mine * ranks.group,
+        )
+        corrupt: Callable[..., mdlm.Batch] = mdlm.corrupt
+        counts = mdlm.mask_counts(config, step % len(self.bands), total, seed, step)
+        if config.block_size:
+            corrupt, counts = mdlm.corrupt_blocks, mdlm.block_counts(config, total, [seed, 1, step])
+        if ranks.ring > 1:
+            start = ranks.rank % ranks.ring * L // ranks.ring
+            corrupt = functools.partial(
+                mdlm.corrupt_blocks, part=slice(start, start + L // ranks.ring)
+            )
+        for part in np.split(np.arange(mine), range(size, mine, size)):
+            seeds = [(seed, 3, step, first + row) for row in part]
+            yield corrupt(config, rows[part], counts[first + part], seeds, total)
+
     def step(self, step: int, rows: np.ndarray) -> None:
         """One step, on this rank's rows. Nothing in it waits for the GPU."""
         run, ranks, band = self.run, self.ranks, step % len(self.bands)
-        config = dataclasses.replace(self.config, seq_len=rows.shape[1])
-        total, first = len(rows) * ranks.size, len(rows) * ranks.rank
-        counts = mdlm.mask_counts(config, band, total, run.seed, step)[first:][: len(rows)]
-        seeds = [(run.seed, 3, step, first + row) for row in range(len(rows))]
-        size = max(1, run.micro_batch_size * self.config.seq_len // config.seq_len)
+        size = max(1, run.micro_batch_size * self.config.seq_len // rows.shape[1])
+        mix = self.mix(rows.shape[1], ranks.ring)
         self.flat.fill(0)
         self.loss.fill(0)
-        # A layer's gradients can travel while earlier layers are still at work. That cannot be
-        # part of a graph, and it only pays where the kernels are long enough not to need one.
-        overlap = ranks.size > 1 and rows[:size].size >= 32_768
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            batch = mdlm.corrupt(config, rows[part], counts[part], seeds[part], total)
-            send = overlap and part.stop >= len(rows)
-            self.call(self._accumulate, band, send, *batch, replay=not send)
+        # A layer's gradients can travel while earlier layers are still at work. Our graphs hold no
+        # communication, so that only pays where the kernels are long enough not to need a graph.
+        overlap = ranks.size > 1 == ranks.ring and rows[:size].size >= 32_768
+        for number, batch in enumerate(self._batches(step, rows, size), 1):
+            send = overlap and number * size >= len(rows)
+            self.call(
+                self._accumulate, mix, band, send, *batch, replay=not send and ranks.ring == 1
+            )
         ranks.sum(self.flat_shared if overlap else self.flat)
         ranks.wait()
         rate = optim.schedule(step, run.total_steps, run.warmup_steps)
         self.call(self._update, band, np.array([run.muon_lr, run.adamw_lr], np.float32) * rate)
 
-    def _accumulate(self, band: int, send: bool, *arrays: Array) -> None:
+    def _accumulate(self, mix: mdlm.Mix, band: int, send: bool, *arrays: Array) -> None:
         weights, batch = mdlm.for_products(self.bands[band]), mdlm.Batch(*arrays)
         layer_done = (lambda index: self.ranks.sum(self.flat_layers[index])) if send else None
         self.loss += mdlm.loss_and_grads(
-            weights, self.grads, self.config, batch, self.mix, self.run.cce_chunk_size, layer_done
+            weights, self.grads, self.config, batch, mix, self.run.cce_chunk_size, layer_done
         )
 
     def _update(self, band: int, rates: Array) -> None:
@@ -768,7 +852,7 @@ class _Job:
         _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
         short = f"{corpus.source} has less than one row of {L} tokens to train on"
         _require(self.tokens >= L and corpus.val, f"{short}: add data, or lower --seq_len")
-        long_from, ranks = round(run.long_context_from * run.total_steps), self.ranks.size
+        long_from, ranks = round(run.long_context_from * run.total_steps), self.ranks.groups
         if long_from < run.total_steps and run.batch_size % (2 * ranks) == ranks:
             raise InputError(
                 f"{ranks} rank(s) cannot share half of {run.batch_size} rows in the long stage: "
@@ -786,7 +870,7 @@ class _Job:
                 self.uploader.send(self.file)
 
     def next_rows(self) -> np.ndarray:
-        return self.batches.take(self.step, self.ranks.rank, self.ranks.size)
+        return self.batches.take(self.step, self.ranks.group, self.ranks.groups)
 
     def check(self, *values: Any) -> None:
         if not all(np.isfinite(value).all() for value in values):
@@ -820,7 +904,7 @@ def _steps(job: _Job, bar: tqdm) -> Iterator[dict[str, Any]]:
     while job.step < run.total_steps:
         rows = ranks.together(job.next_rows)
         job.trainer.step(job.step, rows)
-        job.step, tokens = job.step + 1, tokens + rows.size * ranks.size
+        job.step, tokens = job.step + 1, tokens + rows.size * ranks.groups
         bar.update()
         if due(run.log_interval) or due(run.eval_interval) or due(run.checkpoint_interval):
             line = {"step": job.step, "seq_len": rows.shape[1]} | job.trainer.metrics()
@@ -872,7 +956,7 @@ def _train(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
 
 def _show_off(model: _Model, tokenizer: data.Tokenizer | None, folder: Path) -> None:
     canvas = np.full((1, min(model.config.seq_len, 128)), model.config.mask_id, np.int32)
-    *_, ids = model.sampler(tokenizer)(canvas, mdlm.Sampling(model.run.seed))
+    *_, ids = model.sample(tokenizer, canvas, mdlm.Sampling(model.run.seed), Counter())
     program = "mdlm" if Path(sys.argv[0]).stem == "mdlm" else f"python {sys.argv[0]}"
     model.ranks.say(
         f"A sample:\n{_printable(_text(ids[0], tokenizer, model.config.mask_id, 0))}\n"
@@ -962,16 +1046,16 @@ def _sample(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     kept = max(np.flatnonzero(canvas[0] != config.mask_id).tolist(), default=-1) + 1
     _fill(run, order="confidence" if run.threshold else "random")
     how = mdlm.Sampling(*(getattr(run, field.name) for field in dataclasses.fields(mdlm.Sampling)))
+    _require(config.block_size or not run.no_cache, "--no_cache needs a model with --block_size")
     model = _Model(run, config, ranks, saved.weights)
-    drawn, sample, start = 0, model.sampler(tokenizer), time.perf_counter()
-    for ids in sample(canvas, how):
+    drawn, tally, start = 0, Counter[str](), time.perf_counter()
+    for ids in model.sample(tokenizer, canvas, how, tally):
         if run.trace:
             drawn = _trace(_text(ids[0], tokenizer, config.mask_id, kept), drawn)
     return {
         "texts": [_text(row, tokenizer, config.mask_id, kept) for row in ids],
         "ids": ids.tolist(),
-        "forward_passes": model.work[0],
-        "forward_tokens": model.work[1],
+        **tally,
         "seconds": round(time.perf_counter() - start, 3),
     }
 
@@ -992,13 +1076,15 @@ def _bench(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     if run.profile and run.device == "cpu":
         raise InputError("--profile times GPU kernels: leave it out on a CPU")
     _fill(run, preset="base" if run.device == "cuda" else "tiny")
-    _fill(run, **{"batch_size": 64 * ranks.size, "bench_steps": 21} if run.preset == "base" else {})
+    _fill(
+        run, **{"batch_size": 64 * ranks.groups, "bench_steps": 21} if run.preset == "base" else {}
+    )
     _fill(run, bench_steps=100)
     config = _configure(run, given, _preset(run, 49_152 if run.preset == "base" else 258))
     trainer = _Trainer(run, config, ranks, mdlm.init_weights(config, run.seed, randomise=True))
     ranks.say(f"{trainer.describe()}\nbatch   {run.batch_size} rows of random tokens")
-    rng, steps = np.random.default_rng([run.seed, ranks.rank]), itertools.count()
-    shape, bands = (run.batch_size // ranks.size, config.seq_len), config.diff_blocks_num
+    rng, steps = np.random.default_rng([run.seed, ranks.group]), itertools.count()
+    shape, bands = (run.batch_size // ranks.groups, config.seq_len), config.diff_blocks_num
 
     def seconds_per_step(count: int) -> float:
         start = time.perf_counter()
@@ -1020,7 +1106,7 @@ def _bench(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     result = {
         "step_ms": round(seconds * 1e3, 2),
         "tokens_per_s": round(tokens / seconds),
-        "tflops": round(flops / seconds / 1e12, 3),
+        "tflops": None if config.window or config.block_size else round(flops / seconds / 1e12, 3),
         "peak_gib": pool and round(pool / 2**30, 2),
         "startup_s": round(startup, 1),
     }
@@ -1040,8 +1126,8 @@ _PRODUCTS: dict[str, Callable[..., float]] = {  # multiply-adds, from an op's ar
     "matmul_backward": lambda dy, x, w: 2 * dy.size * len(w),
     "swiglu": lambda x, w, *_: 1.5 * x.size * w.shape[1],
     "swiglu_backward": lambda dy, x, w, *_: 3 * x.size * w.shape[1],
-    "attention": lambda q, k, *_: 2 * q.size * k.shape[1],
-    "attention_backward": lambda dout, q, k, *_: 4 * q.size * k.shape[1],
+    "attention": lambda q, k, *_, mask=None: 2 * q.size * _keys_seen(k, mask),
+    "attention_backward": lambda dout, q, k, *_, mask=None: 4 * q.size * _keys_seen(k, mask),
     "chunked_linear_loss_backward": lambda dloss, x, table, *_: 3 * x.size * len(table),
     "muon_step": lambda ws, *_: sum(
         5 * w.size * (side := min(w.shape[-2:])) * (2 + side / max(w.shape[-2:]))
@@ -1055,6 +1141,10 @@ _BYTES: dict[str, Callable[..., float]] = {  # for ops that do not just read and
     "muon_step": lambda ws, *_: 5 * sum(w.nbytes for w in ws.values()),
     "adamw_step": lambda ws, *_: 7 * sum(w.nbytes for w in ws.values()),
 }
+
+
+def _keys_seen(k: Array, mask: kernels.Mask | None) -> float:
+    return np.diff(mask.ranges).clip(0).sum() / mask.shape[0] if mask else k.shape[1]
 
 
 def _qk_bytes(qkv: Array, heads: int) -> int:
@@ -1105,6 +1195,7 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
 
 
 def _run(run: _Run, given: dict[str, Any], ranks: _Ranks) -> None:
+    _require(ranks.size % ranks.ring == 0, f"--context_parallel must divide {ranks.size} rank(s)")
     if run.mode != "prepare":
         _pick_device(run, loud=ranks.rank == 0)
         ranks.connect(run.device)
@@ -1118,6 +1209,8 @@ def _run(run: _Run, given: dict[str, Any], ranks: _Ranks) -> None:
     with np.errstate(over="ignore", invalid="ignore"):  # the results are checked instead
         result = modes[run.mode](run, given, ranks)
     ranks.close()
+    if "drafts" in result:
+        ranks.say(f"{result['accepted']} of {result['drafts']} drafts were accepted")
     ending = result.pop("ending", None)
     result |= {"world_size": ranks.size, "backend": "triton" if run.device == "cuda" else "numpy"}
     if ranks.rank == 0:

@@ -25,10 +25,13 @@ with dx, the gradient of the loss with respect to x, in the place of x. Shapes a
 kernels.py. Everything runs on NumPy arrays or, with the weights on a GPU, on CuPy arrays.
 """
 
+import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -55,6 +58,9 @@ class Config:
     mlp_dim: int
     diff_blocks_num: int
     layers_per_block: int
+    window: int = 0  # these three are for long text, below the first reading; 0 is off
+    global_tokens: int = 0
+    block_size: int = 0
 
     @property
     def mask_id(self) -> int:
@@ -220,21 +226,28 @@ class Mix(NamedTuple):
     """The only place where tokens meet, and so the only one that knows about positions."""
 
     forward: Callable[..., tuple[Array, Any]]  # w, h, wanted -> y at those tokens, saved
-    backward: Callable[..., tuple[Array, Weights]]  # dy, w, wanted, saved -> dh, dw
+    backward: Any  # dy, w, wanted, saved -> dh, dw
+
+
+def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
+    like, table = weights["final_gain"], kernels.rope_table(positions, config.head_dim)
+    return kernels.array_module(like).asarray(table.astype(like.dtype))
 
 
 def full_mix(config: Config, weights: Weights) -> Mix:
     """Attention in which every token sees every token, for rows of up to `seq_len` tokens."""
-    like, H, E = weights["final_gain"], config.heads, config.head_dim
-    table = kernels.rope_table(np.arange(config.seq_len), E)
-    rope = kernels.array_module(like).asarray(table.astype(like.dtype))
+    return _attention_mix(config, _rope(config, weights, np.arange(config.seq_len)), kernels)
+
+
+def _attention_mix(config: Config, rope: Array, ops: Any) -> Mix:
+    H, E = config.heads, config.head_dim
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, Any]:
         B, L, _ = h.shape
         qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)
         q, k, v = kernels.qk_norm_rope(qkv, w["qk_gain"], rope[:L], H)
         q = _pick(q, wanted.places)
-        out, lse = kernels.attention(q, k, v, wanted.owners)
+        out, lse = ops.attention(q, k, v, wanted.owners)
         return matmul(out.reshape(len(q), -1, H * E), w["out"]), (h, qkv, (q, k, v, out, lse))
 
     def backward(dy: Array, w: Weights, wanted: Wanted, saved: Any) -> tuple[Array, Weights]:
@@ -243,7 +256,7 @@ def full_mix(config: Config, weights: Weights) -> Mix:
         dq, dk, dv = kernels.split_heads(dqkv, H)
         dout, dw["out"] = matmul_backward(dy, out.reshape(len(q), -1, H * E), w["out"])
         into = dq if wanted.places is None else np.empty_like(q), dk, dv
-        kernels.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, wanted.owners, into)
+        ops.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, wanted.owners, into)
         _pick_backward(into[0], wanted.places, h, out=dq)
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(dqkv, qkv, w["qk_gain"], rope[:L], H)
         dh, dw["qkv"] = matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
@@ -400,8 +413,9 @@ def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
     """Each row's places cut into groups, and the groups' owners. A pair of rows gets as many groups
     as any pair could need, so that the shapes are the same in every step."""
     counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
-    groups = -(-counts // W)
-    groups[1::2] = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W - groups[:-1:2]
+    groups = np.maximum(1, -(-counts // W))
+    most = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W
+    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
     grouped = np.full((groups.sum(), W), -1, np.int32)
     for places, first in zip(masks, groups.cumsum() - groups, strict=True):
         grouped[first:].reshape(-1)[: len(places)] = places
@@ -421,28 +435,38 @@ def corrupt(
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
+    L = rows.shape[1]
+    masks = [
+        np.random.default_rng(s).permutation(L)[:k] for s, k in zip(seeds, counts, strict=True)
+    ]
+    return _batch(config, rows, masks, 1 / (batch_size * counts.repeat(counts)), counts / L, dtype)
+
+
+def _batch(
+    config: Config, rows: Array, masks: list[Array], shares: Array, t: Array, dtype: Any
+) -> Batch:
+    """`masks` has each row's masked positions, and `shares` the weight of each in turn."""
     (B, L), tokens = rows.shape, rows.flatten()
-    orders = [np.random.default_rng(seed).permutation(L) for seed in seeds]
-    masks = [row * L + orders[row][: counts[row]] for row in range(B)]
+    masks = [row * L + positions for row, positions in enumerate(masks)]
     hidden = np.concatenate(masks)
     targets, tokens[hidden] = tokens[hidden], config.mask_id
-    real = targets != config.mask_id
-    shares = real / (batch_size * counts.repeat(counts))
+    real, (places, owners) = targets != config.mask_id, _grouped(masks, L)
     narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
-    places, owners = _grouped(masks, L)
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
-        return np.append(x, np.full(-len(x) % 128, value)).astype(dtype)  # so that shapes recur
+        return np.append(x, np.full(128 - len(x) % 128, value)).astype(
+            dtype
+        )  # so that shapes recur
 
     return Batch(
         tokens=tokens.reshape(B, L).astype(np.int32),
-        t=(counts / L).astype(dtype),
+        t=t.astype(dtype),
         order=narrow.argsort(kind="stable").astype(np.int32),
         places=places,
         owners=owners,
         scored=padded(np.flatnonzero(places >= 0), -1),
         targets=padded(targets * real, 0),
-        shares=padded(shares, 0, dtype),
+        shares=padded(shares * real, 0, dtype),
     )
 
 
@@ -484,6 +508,7 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    speculate: int = 0  # the same tokens in fewer passes: see `_speculate`
 
 
 # From tokens (B, L) and places in them (B, W) to the states at those places (B, W, D).
@@ -497,15 +522,14 @@ def denoiser(config: Config, states_of: Callable[..., Array]) -> Denoiser:
     """
 
     def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
-        (B, L), W, holes = tokens.shape, places.shape[1], (tokens == config.mask_id).sum(1)
+        (B, L), holes = tokens.shape, (tokens == config.mask_id).sum(1)
         bands, states = band_of(config, holes.clip(1), L), None
-        places = np.pad(places, ((0, 0), (0, (1 << (W - 1).bit_length()) - W)))  # so shapes recur
         for band in np.unique(bands).tolist():
             rows = np.flatnonzero(bands == band)
             flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
             part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
-            states = np.empty_like(part, shape=(B, W, config.dim)) if states is None else states
-            states[slice(None) if len(rows) == B else rows] = part[:, :W]
+            states = np.empty_like(part, shape=(B, *part.shape[1:])) if states is None else states
+            states[slice(None) if len(rows) == B else rows] = part
         return states
 
     return denoise
@@ -534,52 +558,101 @@ def _draw(logits: Array, keys: Array, how: Sampling) -> Array:
     return xp.take_along_axis(xp.broadcast_to(ids, scaled.shape), best[:, None], 1)[:, 0]
 
 
-def _reveal(
-    denoise: Denoiser, table: Array, canvas: Array, mask_id: int, keys: Array, how: Sampling
-) -> Iterator[None]:
-    """Fill the holes of `canvas` in place, pausing after each step. Each place has a random key."""
-    for steps_left in range(how.steps or canvas.shape[1], 0, -1):
-        holes = canvas == mask_id
-        if not holes.any():
-            return
-        due = -(-holes.sum(1) // steps_left)  # how many each row fills in this step
-        asked = due if how.order == "random" else holes.sum(1)
-        places = np.lexsort((keys, ~holes))[:, : asked.max()]  # holes first, in a random order
-        valid = np.arange(asked.max()) < asked[:, None]
-        states, chosen = denoise(canvas, places), np.take_along_axis(keys, places, 1).ravel()
-        tokens, logps = [], []
-        x, chunk = states.reshape(places.size, -1), max(1, 2**24 // len(table))
-        for part, logits in kernels.chunked_logits(x, table, chunk):
-            tokens.append(_draw(logits, chosen[part], how))
-            logps.append(kernels.selective_log_softmax(logits, tokens[-1])[0])
-        drawn, logp = (np.concatenate(x).reshape(places.shape) for x in (tokens, logps))
-        if np.isnan(kernels.to_host(logp)).any():
-            raise FloatingPointError("the model's logits are not finite")
-        rows, cols = np.nonzero(valid if how.order == "random" else _surest(logp, valid, due, how))
-        canvas[rows, places[rows, cols]] = kernels.to_host(drawn)[rows, cols]
-        yield
+class _Window(NamedTuple):
+    """A stretch of the canvas that the model sees at once, and what it takes to fill it."""
+
+    denoise: Denoiser
+    table: Array  # the embedding of the ids that may be drawn
+    mask_id: int
+    keys: np.ndarray  # (B, L) a random key for each place
+    how: Sampling
+
+
+def _propose(window: _Window, canvas: Array, keys: Array, ahead: int) -> tuple[Array, Array]:
+    """One pass. Draws a token for each row's next holes, and returns them with their
+    log-probabilities, laid out like the canvas."""
+    order = np.lexsort((keys, canvas != window.mask_id))  # holes first, in a random order
+    count = ahead if window.how.order == "random" else (canvas == window.mask_id).sum(1).max()
+    places = order[:, : 1 << int(count - 1).bit_length()]  # a power of two, so that shapes recur
+    x = window.denoise(canvas, places).reshape(places.size, -1)
+    chosen, results = np.take_along_axis(keys, places, 1).ravel(), np.zeros((2, places.size))
+    for part, logits in kernels.chunked_logits(x, window.table, max(1, 2**24 // len(window.table))):
+        logits = (
+            kernels.to_host(logits) if logits.size < 2**15 else logits
+        )  # few: the CPU is faster
+        tokens = _draw(logits, chosen[part], window.how)
+        logp = kernels.selective_log_softmax(logits, tokens)[0]
+        results[:, part] = kernels.to_host(tokens), kernels.to_host(logp)
+    if np.isnan(results).any():
+        raise FloatingPointError("the model's logits are not finite")
+    spread = np.zeros((2, *canvas.shape))
+    np.put_along_axis(spread, places[None], results.reshape(2, *places.shape), 2)
+    return spread[0].astype(canvas.dtype), spread[1]
+
+
+def _due(window: _Window, canvas: Array, steps_left: Any) -> Array:
+    """How many holes each row fills in this step."""
+    return -(-(canvas == window.mask_id).sum(1) // np.maximum(steps_left, 1))
+
+
+def _advance(window: _Window, canvas: Array, due: Array, drawn: Array, logp: Array) -> Array:
+    """The canvas after one step."""
+    holes = canvas == window.mask_id
+    if window.how.order == "random":
+        chosen = np.lexsort((window.keys, ~holes)).argsort(1) < due[:, None]
+    else:
+        chosen = _surest(np.where(holes, logp, -np.inf), due, window)
+    return np.where(chosen, drawn, canvas)
+
+
+def _reveal(window: _Window, canvas: Array, steps: int, tally: Counter[str]) -> Iterator[Array]:
+    while (canvas == window.mask_id).any():
+        due, steps = _due(window, canvas, steps), steps - 1
+        canvas = _advance(window, canvas, due, *_propose(window, canvas, window.keys, due.max()))
+        yield canvas
+
+
+# Given the canvas and the position of its first hole: the slice to fill next, and its denoiser.
+Focus: TypeAlias = Callable[[np.ndarray, int], tuple[slice, Denoiser]]
+
+
+def centred(config: Config, denoise: Denoiser) -> Focus:
+    """A canvas longer than `seq_len` is filled window by window, each centred on the next hole."""
+
+    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
+        start = max(0, min(hole - config.seq_len // 2, canvas.shape[1] - config.seq_len))
+        return slice(start, start + config.seq_len), denoise
+
+    return focus
 
 
 def sample(
-    denoise: Denoiser, table: Array, config: Config, canvas: np.ndarray, how: Sampling
+    focus: Focus,
+    table: Array,
+    mask_id: int,
+    canvas: np.ndarray,
+    how: Sampling,
+    tally: Counter[str] | None = None,
 ) -> Iterator[np.ndarray]:
-    """Yields the canvas (B, length) after each step, until it has no mask left.
+    """Fills `canvas` (B, length) in place, and yields it after each pass, until no mask is left.
 
     `table` is the embedding of the ids that may be drawn. All noise is a function of the seed, the
     row and the position, so a row does not depend on the others. All rows have the same holes.
-    A canvas longer than `seq_len` is filled window by window, each centred on the first hole left.
     """
-    canvas, (B, length), L = canvas.copy(), canvas.shape, config.seq_len
-    row, position = np.indices((B, length), np.uint64)
-    keys = _scramble(np.full((1, 1), how.seed, np.uint64), row, position)
-    steps = how.steps or length
-    while len(holes := np.flatnonzero(canvas[0] == config.mask_id)):
-        start = max(0, min(holes[0] - L // 2, length - L))
-        window, inside = slice(start, start + L), int((holes < start + L).sum())
-        share = max(1, min(inside, steps * inside // len(holes)))
-        part, steps = replace(how, steps=share), steps - share
-        for _ in _reveal(denoise, table, canvas[:, window], config.mask_id, keys[:, window], part):
-            yield canvas.copy()
+    keys = _scramble(np.full((1, 1), how.seed, np.uint64), *np.indices(canvas.shape, np.uint64))
+    steps, reveal = how.steps or canvas.shape[1], _speculate if how.speculate else _reveal
+    tally = Counter() if tally is None else tally
+    while len(holes := np.flatnonzero(canvas[0] == mask_id)):
+        part, denoise = focus(canvas, int(holes[0]))
+        window, inside = (
+            _Window(denoise, table, mask_id, keys[:, part], how),
+            sum(holes < part.stop),
+        )
+        share = max(1, min(inside, steps * inside // len(holes)))  # this window's steps
+        for filled in reveal(window, canvas[:, part], share, tally):
+            canvas[:, part] = filled
+            yield canvas
+        steps -= share
 
 
 # ==== The first reading ends here. ================================================================
@@ -604,15 +677,40 @@ def _truncate(logits: Array, how: Sampling) -> tuple[Array, Array]:
     return ids, scaled
 
 
-def _surest(logp: Array, valid: np.ndarray, due: np.ndarray, how: Sampling) -> np.ndarray:
-    """Marks the `due` valid places of each row with the highest logp, or more by the threshold."""
-    xp = kernels.array_module(logp)
-    logp = xp.where(xp.asarray(valid), logp, xp.full_like(logp, -np.inf))
-    if how.threshold:
-        due = np.maximum(due, kernels.to_host((logp >= math.log(how.threshold)).sum(1)))
-    picks, marks = kernels.to_host(kernels.radix_select(logp, due)), np.zeros_like(valid)
+def _surest(logp: np.ndarray, due: np.ndarray, window: _Window) -> np.ndarray:
+    """Marks the `due` places of each row with the highest logp, or more by the threshold."""
+    if window.how.threshold:
+        due = np.maximum(due, (logp >= math.log(window.how.threshold)).sum(1))
+    scores = kernels.array_module(window.table).asarray(logp.astype(np.float32))
+    picks, marks = kernels.to_host(kernels.radix_select(scores, due)), np.zeros(logp.shape, bool)
     marks[np.nonzero(picks >= 0)[0], picks[picks >= 0]] = True
     return marks
+
+
+def _speculate(window: _Window, canvas: Array, steps: int, tally: Counter[str]) -> Iterator[Array]:
+    """`_reveal`, with the model drafting for itself. The noise is fixed, so the last pass's draws
+    are a good guess at the next ones. Take n steps on that guess, and put all n + 1 canvases
+    through one pass. Wherever a true step arrives at a guessed canvas, its pass is done already."""
+    guess: Any = None
+    left, n = np.full(len(canvas), steps), window.how.speculate
+    while (canvas == window.mask_id).any():
+        chain = [canvas]
+        for ahead in range(0 if guess is None else n):
+            chain.append(_advance(window, chain[-1], _due(window, chain[-1], left - ahead), *guess))
+        keys, count = np.tile(window.keys, (len(chain), 1)), _due(window, canvas, left).max()
+        results = _propose(window, np.concatenate(chain), keys, (n + 1) * count)
+        drawn, logp = (x.reshape(len(chain), *canvas.shape) for x in results)
+        on_track, used = np.ones(len(canvas), bool), np.zeros(len(canvas), int)
+        for index, draft in enumerate(chain):
+            unfinished = (draft == window.mask_id).any(1)
+            on_track &= (draft == canvas).all(1) & unfinished
+            after = _advance(window, draft, _due(window, draft, left), drawn[index], logp[index])
+            canvas, left = np.where(on_track[:, None], after, canvas), left - on_track
+            used[on_track] = index
+            if index:
+                tally.update(drafts=int(unfinished.sum()), accepted=int(on_track.sum()))
+        guess = drawn[used, np.arange(len(used))], logp[used, np.arange(len(used))]
+        yield canvas
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
@@ -639,14 +737,18 @@ def evaluation_batches(
         mine = np.flatnonzero(band_of(config, counts, L) == band)[share]
         for numbers in (mine[start : start + size] for start in range(0, len(mine), size)):
             rows, seeds = take(numbers), [(seed, 5, number) for number in numbers]
-            batch = corrupt(config, rows, counts[numbers], seeds, batch_size=1)
+            if config.block_size:  # each block has a k of its own
+                counts_here = np.concatenate([block_counts(config, 1, [*s, 1]) for s in seeds])
+            else:
+                counts_here = counts[numbers]
+            batch = corrupt_blocks(config, rows, counts_here, seeds, batch_size=1)
             yield band, numbers, batch, (rows != config.mask_id).sum(1)
 
 
-def row_nats(batch: Batch, terms: np.ndarray) -> np.ndarray:
+def row_nats(config: Config, batch: Batch, terms: np.ndarray) -> np.ndarray:
     """Each row's estimate of -log p(row), L / k times its cross-entropies, from `masked_losses`."""
     owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]
-    return batch.tokens.shape[1] * np.bincount(owners, terms)
+    return config.seq_len * np.bincount(owners, terms)
 
 
 def nelbo(nats: np.ndarray, real: np.ndarray) -> tuple[float, float]:
@@ -654,6 +756,253 @@ def nelbo(nats: np.ndarray, real: np.ndarray) -> tuple[float, float]:
     so the noise shows in how much they differ."""
     mean = nats.sum() / real.sum()
     return float(mean), math.sqrt((np.diff(nats - mean * real) ** 2).sum() / 2) / int(real.sum())
+
+
+# ---- Windows and block diffusion -----------------------------------------------------------------
+#
+# With a `window` W, i sees j if |i - j| <= W, or if either is one of the first `global_tokens`.
+#
+# A bidirectional model can cache nothing, since each new token changes all the others. With a
+# `block_size`, text is written block by block from the left, by diffusion within each block, and
+# finished blocks never change (BD3-LM). It trains on [noisy | clean] copies of a row, at the same
+# positions: a noisy token sees its own block and the clean blocks before it, and a clean token sees
+# the clean blocks up to its own. t is constant, since a cache must not depend on it.
+
+
+def _spans(config: Config, positions: np.ndarray, length: int) -> np.ndarray:
+    """The (start, stop) of the keys that each position sees, leaving global tokens aside."""
+    start, stop = 0 * positions, 0 * positions + length
+    if config.block_size:  # and no further back than in training
+        stop = (positions // config.block_size + 1) * config.block_size
+        start = np.maximum(start, stop - config.seq_len)
+    if config.window:
+        start = np.maximum(start, positions - config.window)
+        stop = np.minimum(stop, positions + config.window + 1)
+    return np.stack([start, stop], axis=1)
+
+
+def key_ranges(config: Config, length: int, doubled: bool = False) -> np.ndarray:
+    """Two ranges of keys for each token of a row, or of its [noisy | clean] copies if `doubled`."""
+    positions = np.arange(length)
+    spans, nothing = _spans(config, positions, length), np.zeros((length, 2), int)
+    if doubled:
+        edge = positions[:, None] // config.block_size * config.block_size
+        noisy = np.stack([np.maximum(spans, edge), length + np.minimum(spans, edge)], axis=1)
+        return np.concatenate([noisy, np.stack([length + spans, nothing], axis=1)])
+    spans[: config.global_tokens] = 0, length
+    return np.stack([spans, nothing + [0, config.global_tokens]], axis=1)
+
+
+def _whole_rows(mix: Mix) -> Mix:
+    """For a mix that must run on all tokens: pick the wanted ones afterwards."""
+
+    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, Any]:
+        y, saved = mix.forward(w, h, Wanted())
+        return _pick(y, wanted.places), (h, saved)
+
+    def backward(dy: Array, w: Weights, wanted: Wanted, saved: Any) -> tuple[Array, Weights]:
+        return mix.backward(_pick_backward(dy, wanted.places, saved[0]), w, Wanted(), saved[1])
+
+    return Mix(forward, backward)
+
+
+def make_mix(config: Config, weights: Weights, length: int, doubled: bool = False) -> Mix:
+    """The mix that the config asks for, for rows of this length."""
+    rope = _rope(config, weights, np.tile(np.arange(length), 1 + doubled))
+    if not (config.window or config.block_size):
+        return _attention_mix(config, rope, kernels)
+    mask = kernels.make_mask(key_ranges(config, length, doubled), len(rope), rope)
+    masked = SimpleNamespace(
+        attention=functools.partial(kernels.attention, mask=mask),
+        attention_backward=functools.partial(kernels.attention_backward, mask=mask),
+    )
+    return _whole_rows(_attention_mix(config, rope, masked))
+
+
+def block_counts(config: Config, batch_size: int, seed: Any) -> np.ndarray:
+    """k for each block of each row, uniform on 1..block_size. A pair masks a fixed number."""
+    shape = -(-batch_size // 2), config.seq_len // config.block_size
+    counts = 1 + np.random.default_rng(seed).integers(config.block_size, size=shape)
+    return np.stack([counts, config.block_size + 1 - counts], 1).reshape(-1, shape[1])[:batch_size]
+
+
+def corrupt_blocks(
+    config: Config,
+    rows: Array,
+    counts: Array,
+    seeds: Sequence[Any],
+    batch_size: int,
+    dtype: Any = np.float32,
+    part: slice = slice(None),
+) -> Batch:
+    """`corrupt` for any config. `counts` is (rows, blocks), and a row's loss is the mean over its
+    blocks; plain MDLM has one block. A rank of a ring keeps only its `part` of each row."""
+    (B, L), size = rows.shape, config.block_size or rows.shape[1]
+    (start, stop, _), masks, shares = part.indices(L), [], []
+    for ks, seed in zip(counts.reshape(B, -1), seeds, strict=True):
+        orders = np.random.default_rng(seed).permuted(np.arange(L).reshape(-1, size), axis=1)
+        positions = orders[np.arange(size) < ks[:, None]]
+        positions = positions[(start <= positions) & (positions < stop)]
+        masks.append(positions - start)
+        shares.append(size / (L * batch_size * ks[positions // size]))
+    tokens, t = (np.tile(rows, 2), np.ones(B)) if config.block_size else (rows[:, part], counts / L)
+    return _batch(config, tokens, masks, np.concatenate(shares), t, dtype)
+
+
+# ---- Sampling block by block, with a paged cache -------------------------------------------------
+
+# call(function, *args) runs the function on the device, with NumPy arrays copied there.
+Call: TypeAlias = Callable[..., Array]
+
+
+def uncached(config: Config, weights: Weights, call: Call) -> Focus:
+    """Every pass runs the whole text so far. It is here to be compared with `Cache`."""
+
+    def states(mix: Mix, tokens: Array, places: Array) -> Array:
+        t = np.ones_like(weights["final_gain"], shape=len(tokens))
+        return forward(weights, config, tokens, t, mix, Wanted(places))
+
+    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
+        start = hole // config.block_size * config.block_size
+        stop = start + config.block_size
+        mix = make_mix(config, weights, stop)
+
+        def denoise(block: np.ndarray, places: np.ndarray) -> Array:
+            tokens = np.hstack([np.tile(canvas[:, :start], (len(block) // len(canvas), 1)), block])
+            flat = places + start + stop * np.arange(len(block))[:, None]
+            return call(states, mix, tokens, flat.astype(np.int32))
+
+        return slice(start, stop), denoise
+
+    return focus
+
+
+class Cache:
+    """The keys and values of finished blocks, a page for each block. It is a `Focus`.
+
+    Every pass writes its block into fresh pages. `commit` keeps them, and `rollback` frees them,
+    as after a noisy pass or a draft. Samples with one history share its pages.
+    """
+
+    def __init__(self, config: Config, weights: Weights, call: Call, canvas: Array, drafts: int):
+        self.config, self.weights, self.call, self.done = config, weights, call, 0
+        (B, length), size = canvas.shape, config.block_size
+        self.table = np.zeros((B, length // size), np.int32)  # each sample's page for each block
+        reach = -(
+            -min(config.window or length, config.seq_len) // size
+        )  # blocks that stay in sight
+        prompt = int(np.argmax(canvas[0] == config.mask_id)) // size
+        count = min(prompt, reach) + B * (min(length // size - prompt, reach) + 1 + drafts)
+        shape = config.layers_per_block, count, size, 2 * config.kv_heads, config.head_dim
+        self.pages, self.free = np.zeros_like(weights["qkv"], shape=shape), list(range(count))
+        self.oldest = self.most_used = 0
+
+    def _states(
+        self, tokens: Array, places: Array, rope: Array, spans: Array, *paging: Array
+    ) -> Array:
+        (table, fresh), layers, H = paging, iter(self.pages), self.config.heads
+
+        def mix(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
+            qkv = matmul(h, w["qkv"]).reshape(*tokens.shape, -1, self.config.head_dim)
+            pages, (_, k, v) = next(layers), kernels.qk_norm_rope(qkv, w["qk_gain"], rope, H)
+            pages[fresh] = np.concatenate([k, v], axis=2)
+            out = kernels.decode_attention(
+                qkv[:, :, :H], w["qk_gain"][0], rope, pages, table, spans
+            )
+            return matmul(_pick(out.reshape(*tokens.shape, -1), wanted.places), w["out"]), None
+
+        t = np.ones_like(rope, shape=len(tokens))
+        return forward(self.weights, self.config, tokens, t, Mix(mix, None), Wanted(places))
+
+    def _pass(self, tokens: np.ndarray, places: np.ndarray) -> tuple[Array, list[int]]:
+        """The next block. Row r goes on from sample r % B, so drafts can be stacked below."""
+        rows, size = np.arange(len(tokens)), self.config.block_size
+        fresh, table = [self.free.pop() for _ in rows], self.table[rows % len(self.table)]
+        table[:, self.done], positions = fresh, self.done * size + np.arange(size)
+        self.most_used = max(self.most_used, self.pages.shape[1] - len(self.free))
+        rope = kernels.rope_table(positions, self.config.head_dim).astype(
+            self.weights["final_gain"].dtype
+        )
+        flat, spans = places + size * rows[:, None], _spans(self.config, positions, 0)
+        integers = [np.asarray(x, np.int32) for x in (tokens, flat, spans, table, fresh)]
+        return self.call(self._states, *integers[:2], rope, *integers[2:]), fresh
+
+    def rollback(self, pages: Any) -> None:
+        self.free += pages
+
+    def commit(self, blocks: np.ndarray) -> None:
+        """Append a finished block: one for each sample, or a single one that all of them share."""
+        self.table[:, self.done] = self._pass(blocks, np.zeros((len(blocks), 1), int))[1]
+        self.done += 1
+        size = self.config.block_size
+        in_sight = _spans(self.config, np.array([self.done * size]), 0)[0, 0] // size
+        self.rollback(np.unique(self.table[:, self.oldest : in_sight]).tolist())
+        self.oldest = in_sight
+
+    def denoise(self, tokens: np.ndarray, places: np.ndarray) -> Array:
+        states, fresh = self._pass(tokens, places)
+        self.rollback(fresh)
+        return states
+
+    def __call__(self, canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
+        size = self.config.block_size
+        while (stop := (self.done + 1) * size) <= hole:
+            shared = (canvas[:, :stop] == canvas[0, :stop]).all()
+            self.commit(canvas[: 1 if shared else None, stop - size : stop])
+        return slice(stop - size, stop), self.denoise
+
+
+# ---- Ring attention: each row is split over several ranks ----------------------------------------
+#
+# A rank keeps its own queries while the keys and values go round, and merges what each shard gives.
+# With the merged lse, the ordinary backward is right for each shard alone. A shard's gradients
+# travel with it, and one more hop brings them home. `shift(x)` sends x to the next rank of the ring
+# and returns what the one before has sent. masks[hop] is for the shard that is here after that hop.
+
+
+def _shards(k: Array, v: Array, shift: Callable[[Array], Array]) -> Iterator[list[Array]]:
+    shard = np.concatenate([k, v], axis=2)
+    while True:
+        yield np.split(shard, 2, axis=2)
+        shard = shift(shard)
+
+
+def _ring_attention(masks: list[Any], shift: Any, q: Array, k: Array, v: Array, _: None) -> Any:
+    whole = None
+    for mask, (keys, values) in zip(masks, _shards(k, v, shift), strict=False):
+        part = kernels.attention(q, keys, values, mask=mask)
+        if whole:
+            part = kernels.merge_attention(*map(np.stack, zip(whole, part, strict=True)))
+        whole = part
+    return whole
+
+
+def _ring_attention_backward(masks: list[Any], shift: Any, *args: Any) -> tuple[Array, ...]:
+    dout, q, k, v, out, lse, _, into = args
+    dq, dshard = np.zeros_like(q, lse.dtype), 0  # both are summed in float32
+    for mask, (keys, values) in zip(masks, _shards(k, v, shift), strict=False):
+        dq_here, *dkv = kernels.attention_backward(dout, q, keys, values, out, lse, mask=mask)
+        dq += dq_here
+        dshard = shift(dshard + np.concatenate(dkv, axis=2).astype(lse.dtype))
+    for target, grad in zip(into, [dq, *np.split(dshard, 2, axis=2)], strict=True):
+        target[...] = grad
+    return into
+
+
+def ring_mix(
+    config: Config, weights: Weights, length: int, rank: int, size: int, shift: Any
+) -> Mix:
+    """For the `rank`-th of `size` equal parts of rows of this length."""
+    share = length // size
+    own = slice(rank * share, (rank + 1) * share)
+    rope, ranges = _rope(config, weights, np.arange(length)[own]), key_ranges(config, length)[own]
+    firsts = [(rank - hop) % size * share for hop in range(size)]
+    masks = [kernels.make_mask(ranges - x, share, rope) if config.window else None for x in firsts]
+    ring = SimpleNamespace(
+        attention=functools.partial(_ring_attention, masks, shift),
+        attention_backward=functools.partial(_ring_attention_backward, masks, shift),
+    )
+    return _whole_rows(_attention_mix(config, rope, ring))
 
 
 # ---- cupydiff's checkpoints ----------------------------------------------------------------------

@@ -19,11 +19,12 @@ import itertools
 import math
 import multiprocessing
 import os
+import queue
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -47,7 +48,7 @@ class Op(NamedTuple):
     name: str
     inputs: Callable  # (draw, **sizes) -> {name: array}
     forward: Callable
-    backward: Callable
+    backward: Callable | None
     kernels: str  # the kernels that those two launch
     cases: str  # the first is the gradient check's; then size one, tile edges and odd sizes
     long: tuple = ()  # for sums: a case, and {input: axis} along which to repeat it
@@ -111,6 +112,39 @@ def attention_inputs(draw, B, L, H, G, E, keys=0, offset=0, groups=0):
     if offset:  # moves every score by this much: too far for exp without the running peak
         q[..., 0], k[..., 0] = offset * E**0.5, 1
     return {"q": q, "k": k, "v": v, "owners": owners}
+
+
+def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
+    """A window or blocks as the model makes them. Or else ranges at random, some of them empty."""
+    inputs = attention_inputs(draw, B, L, H, G, E, keys, kind.pop("offset", 0))
+    ranges = draw.ids(-9, (keys or L) + 9, (L, 2, 2))
+    if kind:
+        doubled = "block_size" in kind
+        ranges = mdlm.key_ranges(sized(seq_len=L, **kind), L // (1 + doubled), doubled)
+    listed = [draw.ids(4, size=2) for _ in range(0, L, 64)] if tiles else None
+    return {name: inputs[name] for name in "qkv"} | {"pattern": (ranges, listed)}
+
+
+def masked_both_ways(dout, q, k, v, pattern):
+    mask = K.make_mask(pattern[0], k.shape[1], q, pattern[1])
+    out, lse = K.attention(q, k, v, mask=mask)
+    return (out,) if dout is None else K.attention_backward(dout, q, k, v, out, lse, mask=mask)
+
+
+def merge_inputs(draw, P, B, L, H, E):
+    lses = 30 * draw.normal(P, B, H, L)
+    lses[1:][draw.ids(3, size=lses[1:].shape) == 0] = -np.inf
+    return {"outs": draw.normal(P, B, L, H, E), "lses": lses}
+
+
+def decode_inputs(draw, B, L, H, G, E, page, keys):
+    width, stop = -(-keys // page), keys - draw.ids(min(keys, 9), size=L)
+    table = np.append(draw.ids(2 * width, size=B * width - 1), 0).reshape(B, width)
+    spans = np.stack([draw.ids(stop // 3 + 1), stop], axis=1).astype(np.int32)
+    arrays = {"query": draw.normal(B, L, H, E), "q_gain": 1 + draw.normal(E) / 4}
+    arrays |= {"rope": K.rope_table(np.arange(L) + keys, E)}
+    arrays |= {"pages": draw.normal(2 * width, page, 2 * G, E), "table": table.astype(np.int32)}
+    return arrays | {"spans": spans}
 
 
 def head_inputs(draw, N, V, D, chunk, spread=1):
@@ -235,16 +269,53 @@ OPS = [
         "radix_select",
         select_inputs,
         lambda scores, k, wide: (K.radix_select(scores, np.resize(k, len(scores)), wide),),
-        lambda *_: (),
+        None,
         kernels="radix_select",
         cases="N=2 V=5 | N=1 V=2 | N=2 V=1024 | N=3 V=2500 ties=1 | N=2 V=9000 ties=1 wide=1"
         "| N=3 V=8192 wide=1 most=512 | N=4 V=3000 most=40 | N=5 V=301",
         long=("N=64 V=300", {"scores": 0}),
         huge=("N=67 V=50257 most=50", {"scores": 0}, 67 * 50257),
     ),
+    Op(
+        "masked attention",
+        masked_inputs,
+        lambda *inputs: masked_both_ways(None, *inputs),
+        masked_both_ways,
+        kernels="attention attention_dq attention_dkv",
+        cases="B=1 L=9 H=2 G=1 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=30 window=9 global_tokens=20"
+        "| B=1 L=256 H=2 G=2 E=64 window=130 | B=1 L=300 H=2 G=1 E=32 window=5 global_tokens=3"
+        "| B=1 L=300 H=1 G=1 E=64 block_size=5 | B=1 L=256 H=1 G=1 E=128 block_size=16 window=40"
+        "| B=1 L=200 H=1 G=1 E=64 window=70 offset=100 | B=1 L=200 H=1 G=1 E=64 keys=250 tiles=1"
+        "| B=2 L=67 H=4 G=2 E=64 keys=131",
+        long=("B=1 L=64 H=2 G=2 E=64 window=9", {"q": 0, "k": 0, "v": 0}),
+        huge=("B=3 L=67 H=8 G=8 E=64 window=9", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
+    ),
+    Op(
+        "merge_attention",
+        merge_inputs,
+        lambda outs, lses: K.merge_attention(outs, lses),
+        None,
+        kernels="merge_attention",
+        cases="P=2 B=1 L=3 H=2 E=4 | P=1 B=1 L=1 H=1 E=16 | P=2 B=1 L=8 H=2 E=128"
+        "| P=5 B=2 L=7 H=3 E=64",
+        long=("P=2 B=1 L=64 H=2 E=64", {"outs": 1, "lses": 1}),
+        huge=("P=2 B=1 L=67 H=8 E=128", {"outs": 1, "lses": 1}, 67 * 8 * 128),
+    ),
+    Op(
+        "decode_attention",
+        decode_inputs,
+        lambda *inputs: (K.decode_attention(*inputs),),
+        None,
+        kernels="decode_attention merge_attention",
+        cases="B=1 L=2 H=2 G=1 E=4 page=2 keys=5 | B=1 L=1 H=1 G=1 E=16 page=1 keys=1"
+        "| B=2 L=16 H=2 G=2 E=64 page=16 keys=256 | B=1 L=1 H=2 G=1 E=128 page=64 keys=900"
+        "| B=2 L=19 H=4 G=2 E=32 page=5 keys=301",
+        long=("B=1 L=64 H=2 G=1 E=64 page=16 keys=4096", {"query": 0, "table": 0}),
+        huge=("B=1 L=67 H=8 G=8 E=128 page=8 keys=99", {"query": 0, "table": 0}, 67 * 8 * 128),
+    ),
 ]
-CONSTANTS = {"rope", "scores"}  # float inputs that have no gradient
-WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores"}  # float32, like vectors
+CONSTANTS = {"rope"}  # float inputs that have no gradient
+WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
 
 
 def is_float(x):
@@ -258,7 +329,7 @@ def variables(inputs):
 def upstream(op, inputs):
     """A random gradient for each output."""
     rng = np.random.default_rng(1)
-    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values()) if is_float(y)]
+    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values()) if op.backward]
 
 
 def worst_error(got, want):
@@ -331,7 +402,7 @@ def check_op(op, case=None):
 SMALLEST = mdlm.Config(7, 6, 6, 4, 2, 4, 5, diff_blocks_num=3, layers_per_block=2)
 
 
-def model_case(config, band, batch_size=3, randomise=True):
+def model_case(config, band, batch_size=3, randomise=True, part=()):
     """Weights in float64, and a batch whose last row is short."""
     weights = mdlm.select_band(mdlm.init_weights(config, 0, randomise), band)
     weights = {name: w.astype(np.float64) for name, w in weights.items()}
@@ -339,17 +410,25 @@ def model_case(config, band, batch_size=3, randomise=True):
     rows = np.random.default_rng(0).integers(config.mask_id, size=(batch_size, config.seq_len))
     rows[-1, -2:] = config.mask_id
     counts = mdlm.mask_counts(config, band, batch_size, seed=0, step=0)
-    return weights, mdlm.corrupt(config, rows, counts, range(batch_size), batch_size, np.float64)
+    if config.block_size:
+        counts = mdlm.block_counts(config, batch_size, seed=0)
+    noise = config, rows, counts, range(batch_size), batch_size, np.float64
+    plain = not (config.block_size or part)
+    return weights, mdlm.corrupt(*noise) if plain else mdlm.corrupt_blocks(*noise, *part)
 
 
-def model_grads(config, weights, batch):
-    grads, mix = {n: np.zeros_like(w) for n, w in weights.items()}, mdlm.full_mix(config, weights)
+def mix_for(config, weights):
+    return mdlm.make_mix(config, weights, config.seq_len, doubled=config.block_size > 0)
+
+
+def model_grads(config, weights, batch, mix=None):
+    grads, mix = {n: np.zeros_like(w) for n, w in weights.items()}, mix or mix_for(config, weights)
     return mdlm.loss_and_grads(mdlm.for_products(weights), grads, config, batch, mix, 100), grads
 
 
 def check_model(band, config=SMALLEST):
     weights, batch = model_case(config, band)
-    (loss, grads), mix = model_grads(config, weights, batch), mdlm.full_mix(config, weights)
+    (loss, grads), mix = model_grads(config, weights, batch), mix_for(config, weights)
 
     def forward_only():
         return mdlm.masked_losses(weights, config, batch, mix).sum()
@@ -357,6 +436,27 @@ def check_model(band, config=SMALLEST):
     yield within(1e-12, "loss", loss, forward_only())
     for name, w in weights.items():
         yield within(1e-6, name, grads[name], differences(forward_only, w))
+
+
+def check_ring(config, size):
+    """Threads stand in for ranks. Their gradients must add up to the whole row's."""
+    mail, share = [queue.Queue() for _ in range(size)], config.seq_len // size
+
+    def rank(r):
+        def shift(x):
+            mail[(r + 1) % size].put(x)
+            return mail[r].get(timeout=20)
+
+        weights, batch = model_case(config, 0, part=[slice(r * share, (r + 1) * share)])
+        mix = mdlm.ring_mix(config, weights, config.seq_len, r, size, shift)
+        return model_grads(config, weights, batch, mix)[1]
+
+    with ThreadPoolExecutor(size) as pool:
+        others = pool.map(rank, range(1, size))
+        parts = [rank(0), *others]
+    whole = model_grads(config, *model_case(config, 0))[1]
+    rows = [within(1e-12, name, sum(part[name] for part in parts), whole[name]) for name in whole]
+    yield f"{size} ranks, window {config.window}", sum(r[1] for r in rows), max(r[2] for r in rows)
 
 
 def check_shut_gates():
@@ -372,10 +472,10 @@ def check_nothing_unchecked(ops):
     called = set()
     sys.setprofile(lambda at, *_: called.add((at.f_code.co_name, at.f_code.co_firstlineno)))
     try:
-        for op in ops:
+        for op in (op for op in ops if op.backward):
             inputs = op.make(op.each_case()[0])
             op.backward(*upstream(op, inputs), *inputs.values())
-        model_grads(SMALLEST, *model_case(SMALLEST, 0))
+        list(check_ring(SMALLEST, 2))  # which also runs the plain model
     finally:
         sys.setprofile(None)
     functions = defined(K) | defined(mdlm)
@@ -400,8 +500,18 @@ def gradients():
         forward=lambda x, *_: (0 * x,), backward=lambda _, *inputs: [0 * x for x in inputs]
     )
     return [
-        *((op.name, check_op, op) for op in OPS if op.name != "radix_select"),  # has no gradient
+        *((op.name, check_op, op) for op in OPS if op.backward),
         *((f"model, band {band}", check_model, band) for band in range(3)),
+        ("model, window", check_model, 0, sized(window=1, global_tokens=1)),
+        ("model, blocks", check_model, 0, sized(diff_blocks_num=1, block_size=2)),
+        (
+            "model, window and blocks",
+            check_model,
+            0,
+            sized(diff_blocks_num=1, block_size=3, window=1),
+        ),
+        ("model, ring", check_ring, SMALLEST, 2),
+        ("model, ring", check_ring, sized(window=1, global_tokens=1), 3),
         ("model, new", check_shut_gates),
         ("nothing unchecked", check_nothing_unchecked, OPS),
         ("planted: one element off", caught, check_op, op._replace(backward=one_element_off)),
@@ -720,8 +830,10 @@ def both_ways(op, args):
     """The op's outputs and gradients, by name."""
     inputs = {name: x for name, x in args.items() if not name.startswith("dout")}
     outputs = {f"out{i}": y for i, y in enumerate(op.forward(*inputs.values()))}
-    grads = zip(variables(inputs), op.backward(*args.values()), strict=True)
-    return outputs | {f"d{name}": grad for name, grad in grads}
+    if op.backward:
+        grads = zip(variables(inputs), op.backward(*args.values()), strict=True)
+        outputs |= {f"d{name}": grad for name, grad in grads}
+    return outputs
 
 
 def agree(bound, name, got, want):
@@ -741,10 +853,12 @@ def gate_non_finite(op):
     clean = device.run(op, args)
     for name in floats(args):
         spoilt = args | {name: args[name].copy()}
-        spoilt[name].flat[min(args[name].size - 2, 2 * args[name].size // 3)] = np.nan
+        spoilt[name].flat[0 if name == "pages" else 2 * args[name].size // 3 - 1] = np.nan
         got, want = device.run(op, spoilt), both_ways(op, spoilt)
         for key, y in want.items():
             pair = (np.isfinite(got[key]), np.isfinite(y)) if is_float(y) else (got[key], y)
+            if {"pattern", "spans"} & set(args):  # the twin multiplies hidden values by zero
+                pair = pair[0] | pair[1], pair[0]
             assert np.array_equal(*pair), f"a NaN in {name} spoils other parts of {key}"
         assert any((got[key] != clean[key]).any() for key in got), f"a NaN in {name} vanished"
     yield "a NaN in each input", len(floats(args)), 0.0
@@ -825,10 +939,10 @@ def gate_huge(ops):
         K.cp.get_default_memory_pool().free_all_blocks()
 
 
-def check_model_kernels(band, config=None):
+def check_model_kernels(band, kind=None):
     """Two layers chain some twenty ops, so the bound is that of four."""
     device = Device()
-    config = config or mdlm.Config(258, 70, 72, 4, 2, 32, 136, 3, 2)
+    config = sized(**vars(mdlm.Config(258, 70, 72, 4, 2, 32, 136, 3, 2)) | (kind or {}))
     weights, batch = model_case(config, band)
     loss, want = model_grads(config, weights, batch)
 
@@ -927,6 +1041,13 @@ def contract():
         *((f"3 small tiles, {op.name}", gate_shapes, op, 120) for op in tiled),
         *((f"4 sums, {op.name}", gate_sums, op, op.long, [1, 32, 1024]) for op in OPS),
         *((f"model on kernels, band {band}", check_model_kernels, band) for band in range(3)),
+        ("model on kernels, window", check_model_kernels, 0, {"window": 9, "global_tokens": 2}),
+        (
+            "model on kernels, blocks",
+            check_model_kernels,
+            0,
+            {"block_size": 7, "diff_blocks_num": 1},
+        ),
         ("optimizers on the GPU", check_optimizers_on_gpu),
         *((f"planted: {name}", caught, *check) for name, *check in planted),
     ]
@@ -943,6 +1064,9 @@ SHIPPED = {  # the widths of `base`, and the largest head
     "qk_norm_rope": ["B=2 L=64 H=8 G=8 E=64"],
     "attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"],
     "chunked_linear_loss": ["N=16 V=49151 D=512 chunk=16"],
+    "masked attention": ["B=2 L=128 H=8 G=8 E=64 window=9", "B=2 L=100 H=4 G=2 E=128 window=9"],
+    "merge_attention": ["P=2 B=2 L=16 H=8 E=64"],
+    "decode_attention": ["B=2 L=16 H=4 G=2 E=128 page=16 keys=512"],
     "selective_log_softmax": ["N=2 V=49151"],
     "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],
 }
@@ -968,6 +1092,7 @@ def gate_limits(chip, ops):
         assert f".target sm_{chip}" in binary.asm["ptx"], f"{name} is for another chip"
         assert shared[name] <= SHARED_MEMORY[chip], f"{name} needs {shared[name]} bytes"
         wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
+        wanted = "mma.sync" if "decode" in name else wanted  # its tiles have 16 rows
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
     for op in ops:

@@ -1,6 +1,6 @@
 """Our ops beside other libraries', at the shapes of a `base` step. Needs a GPU, torch and Liger.
 
-    python dev/peers.py              # or some of: attention head muon select
+    python dev/peers.py              # or some of: attention window head muon select
 
 Both sides get the same numbers, and their results are compared before anything is timed.
 """
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import kernels  # noqa: E402
+import mdlm  # noqa: E402
 import optim  # noqa: E402
 
 
@@ -65,6 +66,29 @@ def attention():
         assert_close(ours, wanted.transpose(1, 2))
     report("attention, forward", ours=lambda: kernels.attention(q, k, v), cuDNN=cudnn)
     report("attention, backward", **sides)
+
+
+def window(length=16_384, reach=512):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    theirs, (q, k, v, dout) = zip(*(normal(8, length, 8, 64) for _ in range(4)), strict=True)
+    *qkv, upstream = (x.transpose(1, 2) for x in theirs)
+    config = mdlm.Config(258, **mdlm.PRESETS["base"], window=reach)
+    mask = kernels.make_mask(mdlm.key_ranges(config, length), length, q)
+    blocks = create_block_mask(lambda b, h, i, j: (i - j).abs() <= reach, 1, 1, length, length)
+    compiled = torch.compile(flex_attention)
+
+    def ours(mask):
+        saved = kernels.attention(q, k, v, mask=mask)
+        return saved[0], *kernels.attention_backward(dout, q, k, v, *saved, mask=mask)
+
+    def flex():
+        y = compiled(*qkv, block_mask=blocks)
+        return y, *torch.autograd.grad(y, qkv, upstream)
+
+    for got, wanted in zip(ours(mask), flex(), strict=True):
+        assert_close(got, wanted.transpose(1, 2))
+    report("window, both passes", ours=lambda: ours(mask), Flex=flex, full=lambda: ours(None))
 
 
 def head():
@@ -125,5 +149,5 @@ def select(shapes=((64, 2048, 128), (4, 131_072, 512), (2048, 49_152, 50))):
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    for name in sys.argv[1:] or ["attention", "head", "muon", "select"]:
+    for name in sys.argv[1:] or ["attention", "window", "head", "muon", "select"]:
         globals()[name]()

@@ -86,3 +86,18 @@ def test_evaluation_and_sampling_match_the_cpu():
         sample = "--mode sample --prompt Line --length 20 --num_samples 16", *checkpoint, how
         gpu, cpu = (np.array(ok(*sample, "--device", where)["ids"]) for where in ("cuda", "cpu"))
         assert (gpu == cpu).all(1).mean() >= 0.7, how  # bfloat16 can tip a close draw
+
+
+@pytest.mark.parametrize("ring, more", [(2, "--window 9 --global_tokens 2"), (4, "")])
+def test_a_ring_of_nccl_ranks(ring, more):
+    flags = TINY, "--total_steps 3", more
+    shared = f"--nproc {ring} --context_parallel {ring} --share_gpu"
+    assert_same_tensors(ok(*flags, shared), ok(*flags), 0.1)
+
+
+def test_the_cache_and_speculation():
+    checkpoint = ok(TINY, "--block_size 8 --window 20 --kv_heads 1")["checkpoint"]
+    sample = "--mode sample --prompt Line --length 90 --num_samples 16 --checkpoint", checkpoint
+    cached = np.array(ok(*sample)["ids"])
+    for other in ("--no_cache", "--speculate 3", "--device cpu"):
+        assert (np.array(ok(*sample, other)["ids"]) == cached).all(1).mean() >= 0.7, other

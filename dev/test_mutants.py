@@ -19,7 +19,7 @@ NAMES = sorted(
         for name, _ in checks.defined(module)
         if "backward" in name and not name.endswith("_kernel")
     }
-    | {("mdlm", "full_mix")}  # for the backward inside it
+    | {("mdlm", "_attention_mix"), ("mdlm", "_whole_rows")}  # for the backward inside each
 )
 
 
@@ -43,8 +43,9 @@ def verdict():
     """Whether the checks pass. The slopes do not depend on any backward, so they are found once."""
     cases, slopes = [], {}
     for op in checks.OPS:
-        cases += [functools.partial(checks.check_op, op)] * (op.name != "radix_select")
+        cases += [functools.partial(checks.check_op, op)] * bool(op.backward)
     cases.append(functools.partial(checks.check_model, 0, MODEL))
+    cases.append(functools.partial(checks.check_ring, MODEL, 2))
 
     def remembered(loss, x, differences=checks.differences):
         key = case_number[0], x.tobytes(), len(asked)
@@ -73,7 +74,7 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
 
     def mutant(function, index, *args, **options):
         result = function(*args, **options)
-        written = options.get("into") or (name == "attention_backward" and args[7:] and args[7])
+        written = name.endswith("attention_backward") and args[7:] and args[-1]  # `into`
         written = IN_PLACE[name](args) if name in IN_PLACE else written
         arrays = leaves(written if name in IN_PLACE or written else result)
         widths.append(len(arrays))
@@ -90,7 +91,7 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
 
     index = 0
     while index < max(widths, default=1):
-        change = (mix, index) if name == "full_mix" else (mutant, real, index)
+        change = (mix, index) if "backward" not in name else (mutant, real, index)
         monkeypatch.setattr(globals()[module], name, functools.partial(*change))
         assert not verdict(), f"result {index} of {name} can be wrong unnoticed"
         index += 1

@@ -33,13 +33,19 @@ def cases(name, on_kernels):
         | {"groups": st.integers(0, 3)},
         "chunked_linear_loss": {"N": upto(6, 150), "V": upto(6, 400, 2), "D": width}
         | {"chunk": upto(7, 200, least=40 if on_kernels else 1)},
+        "masked attention": {"B": upto(1, 2), "L": upto(5, 150, 2), **heads}
+        | {"window": upto(3, 99), "global_tokens": st.integers(0, 2)},
+        "merge_attention": {"P": upto(4, 4), "B": upto(2, 2), "L": upto(9, 40), "H": upto(3, 3)}
+        | {"E": head},
+        "decode_attention": {"B": upto(2, 2), "L": upto(4, 20), "page": upto(4, 70), **heads}
+        | {"keys": upto(9, 400)},
         "selective_log_softmax": {"N": upto(4, 4), "V": upto(9, 9000, 2)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
     }
     return st.fixed_dictionaries(sizes[name]).map(lambda d: " ".join(f"{k}={d[k]}" for k in d))
 
 
-@pytest.mark.parametrize("name", [op.name for op in checks.OPS if op.name != "radix_select"])
+@pytest.mark.parametrize("name", [op.name for op in checks.OPS if op.backward])
 @SEEDED
 @given(st.data())
 def test_twins(name, data):

@@ -1,0 +1,184 @@
+"""Long text: windows, block diffusion and its cache, speculation, and the ring."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from conftest import MICRO, assert_same_tensors, ok, random_ids, refused, shard, shared_file
+
+import kernels
+import mdlm
+import test_gradcheck as checks
+
+TEXT = f"{MICRO} --data text.txt"
+
+
+def seen(config, length, doubled=False):
+    ranges = mdlm.key_ranges(config, length, doubled)
+    mask = kernels.make_mask(ranges, len(ranges), ranges)
+    return kernels._hide_numpy(mask, np.zeros(mask.shape)) == 0
+
+
+@pytest.mark.parametrize("window, first", [(1, 0), (3, 2), (40, 5)])
+def test_a_window_is_its_definition(window, first):
+    i, j = np.indices((20, 20))
+    wanted = (abs(i - j) <= window) | (i < first) | (j < first)
+    assert (seen(checks.sized(window=window, global_tokens=first), 20) == wanted).all()
+
+
+@pytest.mark.parametrize("window", [0, 2, 6])
+def test_the_block_mask_is_its_definition(window):
+    (clean_i, clean_j), (i, j) = np.divmod(np.indices((40, 40)), 20)
+    from_noisy = np.where(clean_j, j // 4 < i // 4, j // 4 == i // 4)
+    wanted = np.where(clean_i, clean_j & (j // 4 <= i // 4), from_noisy)
+    wanted &= abs(i - j) <= (window or 20)
+    assert (seen(checks.sized(seq_len=20, block_size=4, window=window), 20, True) == wanted).all()
+
+
+def test_a_window_lists_only_the_tiles_that_it_meets():
+    config = checks.sized(window=512)
+    mask = kernels.make_mask(mdlm.key_ranges(config, 16_384), 16_384, np.zeros(1))
+    assert np.diff(mask.by_query[:257]).max() == np.diff(mask.by_key[:257]).max() == 17
+
+
+def block_model(**sizes):
+    config = checks.sized(**{"seq_len": 12, "block_size": 3, "diff_blocks_num": 1} | sizes)
+    return config, checks.model_case(config, 0)[0]
+
+
+def test_a_clean_token_reaches_later_blocks_only():
+    config, weights = block_model()
+    tokens = random_ids((1, 24), 6)
+
+    def states(tokens):
+        return mdlm.forward(weights, config, tokens, np.ones(1), checks.mix_for(config, weights))
+
+    for place in range(12):
+        changed = tokens.copy()
+        changed[0, 12 + place] = (tokens[0, 12 + place] + 1) % 6
+        moved = (states(changed) != states(tokens))[0, :12].any(1)
+        assert moved.tolist() == [other // 3 > place // 3 for other in range(12)]
+
+
+def test_blocks_learn_uniform_noise_to_its_entropy_and_no_further():
+    shard("noise.bin", random_ids(400_000, vocab=16))
+    flags = "--vocab_size 40 --total_steps 300 --batch_size 32 --block_size 4 --adamw_lr 0.01"
+    result = ok(MICRO, "--data noise.bin", flags)
+    assert -3 * result["val_stderr"] < result["val_nelbo"] - math.log(16) < 0.01
+
+
+def test_tiny_blocks_reach_the_reference_on_shakespeare():
+    flags = "--device cpu --preset tiny --block_size 8 --eval_interval 400 --data"
+    assert 2.1 < ok(flags, shared_file("tinyshakespeare.txt"))["val_nelbo"] <= 2.32
+
+
+def generate(config, weights, canvas, cached, **how):
+    how, tally, canvas = mdlm.Sampling(**how), Counter(), np.array(canvas, np.int32)
+
+    def call(function, *args):
+        return function(*args)
+
+    if cached:
+        focus = mdlm.Cache(config, weights, call, canvas, how.speculate)
+    else:
+        focus = mdlm.uncached(config, weights, call)
+    passes = len(list(mdlm.sample(focus, weights["embedding"][:-1], 6, canvas, how, tally)))
+    return canvas.tolist(), passes, focus
+
+
+@pytest.mark.parametrize("window", [0, 2, 7])
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("how", [{}, {"steps": 12}, {"order": "confidence", "threshold": 0.3}])
+def test_cached_uncached_and_speculative_samples_are_the_same(window, temperature, how):
+    """Three times the training length, with a prompt that ends inside a block, and an infill."""
+    model, canvas = (
+        block_model(window=window, block_size=4),
+        [[1, 2, 3, 4, 5, *[6] * 20, 0, *[6] * 10]] * 3,
+    )
+    results = [
+        generate(*model, canvas, cached, temperature=temperature, speculate=drafts, **how)
+        for cached, drafts in itertools.product([False, True], [0, 2])
+    ]
+    assert all(ids == results[0][0] for ids, _, _ in results)
+    assert results[3][1] < results[2][1] or how, "drafts saved no pass"
+
+
+def test_the_sampler_sees_what_training_does():
+    config, weights = block_model(window=4)
+    clean, noisy = random_ids((1, 12), 6), np.full((1, 12), 6)
+    mix, tokens = checks.mix_for(config, weights), np.hstack([noisy, clean])
+    wanted = mdlm.forward(weights, config, tokens, np.ones(1), mix)[:, 9:12]
+    cache = mdlm.Cache(config, weights, lambda f, *args: f(*args), noisy, 0)
+    got = cache(clean, 9)[1](noisy[:, :3], np.arange(3)[None])
+    checks.within(1e-12, "states", got, wanted)
+
+
+def test_samples_share_a_prompt_and_a_window_stops_growing():
+    prompted = [[1] * 90 + [6] * 6] * 8
+    assert generate(*block_model(seq_len=96), prompted, True)[2].most_used == 30 + 8 * 2
+    windowed = block_model(seq_len=96, window=6)
+    used = [generate(*windowed, [[6] * n] * 2, True)[2].most_used for n in (12, 24, 96)]
+    assert used == [2 * 3] * 3
+
+
+@pytest.mark.parametrize("kind", ["--block_size 4", "--diff_blocks_num 3 --window 3"])
+def test_sampling_from_the_command_line(kind):
+    checkpoint = ok(TEXT, kind, "--total_steps 100")["checkpoint"]
+    flags = "--mode sample --device cpu --prompt Lin --length 34 --checkpoint", checkpoint
+    plain, fast = ok(*flags), ok(*flags, "--speculate 3")
+    assert plain["ids"] == fast["ids"] and len(plain["ids"][0]) == 37
+    assert fast["forward_passes"] < plain["forward_passes"] and fast["accepted"] <= fast["drafts"]
+    if "--block_size" in kind:
+        slow = ok(*flags, "--no_cache")
+        assert slow["ids"] == plain["ids"] and slow["forward_tokens"] > 3 * plain["forward_tokens"]
+    else:
+        refused(*flags, "--no_cache", naming="--block_size")
+    evaluate = "--mode eval --device cpu --data text.txt --checkpoint", checkpoint
+    assert ok(*evaluate)["val_nelbo"] == pytest.approx(ok(*evaluate, "--nproc 2")["val_nelbo"])
+
+
+@pytest.mark.parametrize("ring, ranks", [(2, 2), (4, 4), (2, 4)])
+def test_a_ring_takes_one_ranks_steps(ring, ranks):
+    flags = TEXT, "--long_context_from 0.6 --micro_batch_size 3"
+    assert_same_tensors(ok(*flags, f"--nproc {ranks} --context_parallel {ring}"), ok(*flags), 1e-4)
+
+
+EXTENSIONS = {
+    "--window": {"window": 2},
+    "--global_tokens": {"window": 1, "global_tokens": 1},
+    "--block_size": {"block_size": 2},
+    "--diff_blocks_num": {"diff_blocks_num": 2},
+    "--context_parallel": {"context_parallel": 2, "nproc": 2},
+}
+NOT_WITH_BLOCKS = "--global_tokens", "--diff_blocks_num", "--context_parallel"
+
+
+@pytest.mark.parametrize("first, second", list(itertools.combinations(EXTENSIONS, 2)))
+def test_every_pair_works_or_is_refused(first, second):
+    sizes = EXTENSIONS[first] | EXTENSIONS[second]
+    flags = " ".join(f"--{name} {value}" for name, value in sizes.items())
+    if "--block_size" in (first, second) and {first, second} & set(NOT_WITH_BLOCKS):
+        return refused(TEXT, flags, naming=f"{first} {second}")
+    assert ok(TEXT, flags)["val_nelbo"] < math.log(257) + 0.1
+    ring, _ = sizes.pop("context_parallel", 0), sizes.pop("nproc", 0)
+    small = {"dim": 4, "heads": 2, "kv_heads": 1, "mlp_dim": 2, "diff_blocks_num": 1}
+    config = dataclasses.replace(checks.SMALLEST, **small | sizes)
+    assert list(checks.check_model(0, config)) and (
+        not ring or list(checks.check_ring(config, ring))
+    )
+
+
+@pytest.mark.parametrize(
+    "flags, naming",
+    [
+        ("--block_size 5", "--block_size --seq_len"),
+        ("--context_parallel 3 --nproc 3", "--context_parallel --seq_len"),
+        ("--context_parallel 2", "--context_parallel"),
+        ("--global_tokens 2", "--window"),
+    ],
+)
+def test_what_does_not_divide_is_refused(flags, naming):
+    refused(TEXT, flags, naming=naming)
