@@ -593,11 +593,8 @@ class _Model:
         tally: Counter[str],
     ) -> Iterator[np.ndarray]:
         """`mdlm.sample` on these weights. `tally` counts the work."""
-        config, bands, length = (
-            self.config,
-            [mdlm.for_products(w) for w in self.bands],
-            canvas.shape[1],
-        )
+        config, length = self.config, canvas.shape[1]
+        bands = [mdlm.for_products(w) for w in self.bands]
         spare = -length % (config.block_size or 1)  # a last block is filled whole, and cut
         canvas = np.pad(canvas, ((0, 0), (0, spare)), constant_values=config.mask_id)
 
@@ -616,9 +613,8 @@ class _Model:
             focus = mdlm.uncached(config, bands[0], call)
         else:
             focus = mdlm.Cache(config, bands[0], call, canvas, how.speculate)
-        table = bands[0]["embedding"][
-            : min(config.vocab_size, (tokenizer or config).vocab_size) - 1
-        ]
+        known = min(config.vocab_size, (tokenizer or config).vocab_size) - 1  # no mask or padding
+        table = bands[0]["embedding"][:known]
         for ids in mdlm.sample(focus, table, config.mask_id, canvas, how, tally):
             yield ids[:, :length]
         if isinstance(focus, mdlm.Cache):
@@ -663,20 +659,15 @@ class _Trainer(_Model):
     def _batches(self, step: int, rows: np.ndarray, size: int) -> Iterator[mdlm.Batch]:
         """This rank's rows, masked, `size` at a time."""
         (mine, L), ranks, seed = rows.shape, self.ranks, self.run.seed
-        config, total, first = (
-            dataclasses.replace(self.config, seq_len=L),
-            mine * ranks.groups,
-            mine * ranks.group,
-        )
+        config = dataclasses.replace(self.config, seq_len=L)
+        total, first = mine * ranks.groups, mine * ranks.group
         corrupt: Callable[..., mdlm.Batch] = mdlm.corrupt
         counts = mdlm.mask_counts(config, step % len(self.bands), total, seed, step)
         if config.block_size:
             corrupt, counts = mdlm.corrupt_blocks, mdlm.block_counts(config, total, [seed, 1, step])
         if ranks.ring > 1:
-            start = ranks.rank % ranks.ring * L // ranks.ring
-            corrupt = functools.partial(
-                mdlm.corrupt_blocks, part=slice(start, start + L // ranks.ring)
-            )
+            start, stop = (L // ranks.ring * (ranks.rank % ranks.ring + n) for n in (0, 1))
+            corrupt = functools.partial(mdlm.corrupt_blocks, part=slice(start, stop))
         for part in np.split(np.arange(mine), range(size, mine, size)):
             seeds = [(seed, 3, step, first + row) for row in part]
             yield corrupt(config, rows[part], counts[first + part], seeds, total)
@@ -690,12 +681,11 @@ class _Trainer(_Model):
         self.loss.fill(0)
         # A layer's gradients can travel while earlier layers are still at work. Our graphs hold no
         # communication, so that only pays where the kernels are long enough not to need a graph.
-        overlap = ranks.size > 1 == ranks.ring and rows[:size].size >= 32_768
+        in_ring = ranks.ring > 1
+        overlap = ranks.size > 1 and not in_ring and rows[:size].size >= 32_768
         for number, batch in enumerate(self._batches(step, rows, size), 1):
-            send = overlap and number * size >= len(rows)
-            self.call(
-                self._accumulate, mix, band, send, *batch, replay=not send and ranks.ring == 1
-            )
+            send = overlap and number * size >= len(rows)  # in the last micro-batch
+            self.call(self._accumulate, mix, band, send, *batch, replay=not (send or in_ring))
         ranks.sum(self.flat_shared if overlap else self.flat)
         ranks.wait()
         rate = optim.schedule(step, run.total_steps, run.warmup_steps)
@@ -745,9 +735,10 @@ def _load(name: Any, run: _Run, given: dict[str, Any]) -> _Saved:
     """Ours or cupydiff's. The flags may give another length, and a tokenizer if it has none."""
     arrays, info = data.load_checkpoint(name)
     try:
-        config, arrays = (
-            (mdlm.Config(**info["config"]), arrays) if info else mdlm.from_cupydiff(arrays)
-        )
+        if info:
+            config = mdlm.Config(**info["config"])
+        else:
+            config, arrays = mdlm.from_cupydiff(arrays)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{name} is no whole checkpoint (at {error}): take another") from None
     _check_tensors(name, arrays, shapes := mdlm.weight_shapes(config))

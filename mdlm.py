@@ -454,9 +454,8 @@ def _batch(
     narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
-        return np.append(x, np.full(128 - len(x) % 128, value)).astype(
-            dtype
-        )  # so that shapes recur
+        """Lengths in steps of 128 recur, so a GPU can replay what it recorded for them."""
+        return np.append(x, np.full(128 - len(x) % 128, value)).astype(dtype)
 
     return Batch(
         tokens=tokens.reshape(B, L).astype(np.int32),
@@ -577,9 +576,8 @@ def _propose(window: _Window, canvas: Array, keys: Array, ahead: int) -> tuple[A
     x = window.denoise(canvas, places).reshape(places.size, -1)
     chosen, results = np.take_along_axis(keys, places, 1).ravel(), np.zeros((2, places.size))
     for part, logits in kernels.chunked_logits(x, window.table, max(1, 2**24 // len(window.table))):
-        logits = (
-            kernels.to_host(logits) if logits.size < 2**15 else logits
-        )  # few: the CPU is faster
+        if logits.size < 2**15:  # the CPU is done with so few before the GPU's launches would be
+            logits = kernels.to_host(logits)
         tokens = _draw(logits, chosen[part], window.how)
         logp = kernels.selective_log_softmax(logits, tokens)[0]
         results[:, part] = kernels.to_host(tokens), kernels.to_host(logp)
@@ -605,7 +603,8 @@ def _advance(window: _Window, canvas: Array, due: Array, drawn: Array, logp: Arr
     return np.where(chosen, drawn, canvas)
 
 
-def _reveal(window: _Window, canvas: Array, steps: int, tally: Counter[str]) -> Iterator[Array]:
+def _reveal(window: _Window, canvas: Array, steps: int) -> Iterator[Array]:
+    """The sampling loop: guess at the holes, keep some of the guesses, and look again."""
     while (canvas == window.mask_id).any():
         due, steps = _due(window, canvas, steps), steps - 1
         canvas = _advance(window, canvas, due, *_propose(window, canvas, window.keys, due.max()))
@@ -638,18 +637,17 @@ def sample(
 
     `table` is the embedding of the ids that may be drawn. All noise is a function of the seed, the
     row and the position, so a row does not depend on the others. All rows have the same holes.
+    `tally` counts drafts, if there are any.
     """
     keys = _scramble(np.full((1, 1), how.seed, np.uint64), *np.indices(canvas.shape, np.uint64))
-    steps, reveal = how.steps or canvas.shape[1], _speculate if how.speculate else _reveal
-    tally = Counter() if tally is None else tally
+    reveal = functools.partial(_speculate, tally=tally) if how.speculate else _reveal
+    steps = how.steps or canvas.shape[1]
     while len(holes := np.flatnonzero(canvas[0] == mask_id)):
         part, denoise = focus(canvas, int(holes[0]))
-        window, inside = (
-            _Window(denoise, table, mask_id, keys[:, part], how),
-            sum(holes < part.stop),
-        )
+        window = _Window(denoise, table, mask_id, keys[:, part], how)
+        inside = int((holes < part.stop).sum())
         share = max(1, min(inside, steps * inside // len(holes)))  # this window's steps
-        for filled in reveal(window, canvas[:, part], share, tally):
+        for filled in reveal(window, canvas[:, part], share):
             canvas[:, part] = filled
             yield canvas
         steps -= share
@@ -687,7 +685,7 @@ def _surest(logp: np.ndarray, due: np.ndarray, window: _Window) -> np.ndarray:
     return marks
 
 
-def _speculate(window: _Window, canvas: Array, steps: int, tally: Counter[str]) -> Iterator[Array]:
+def _speculate(window: _Window, canvas: Array, steps: int, tally: Any) -> Iterator[Array]:
     """`_reveal`, with the model drafting for itself. The noise is fixed, so the last pass's draws
     are a good guess at the next ones. Take n steps on that guess, and put all n + 1 canvases
     through one pass. Wherever a true step arrives at a guessed canvas, its pass is done already."""
@@ -707,7 +705,7 @@ def _speculate(window: _Window, canvas: Array, steps: int, tally: Counter[str]) 
             after = _advance(window, draft, _due(window, draft, left), drawn[index], logp[index])
             canvas, left = np.where(on_track[:, None], after, canvas), left - on_track
             used[on_track] = index
-            if index:
+            if index and tally is not None:
                 tally.update(drafts=int(unfinished.sum()), accepted=int(on_track.sum()))
         guess = drawn[used, np.arange(len(used))], logp[used, np.arange(len(used))]
         yield canvas
@@ -737,11 +735,10 @@ def evaluation_batches(
         mine = np.flatnonzero(band_of(config, counts, L) == band)[share]
         for numbers in (mine[start : start + size] for start in range(0, len(mine), size)):
             rows, seeds = take(numbers), [(seed, 5, number) for number in numbers]
+            ks = counts[numbers]
             if config.block_size:  # each block has a k of its own
-                counts_here = np.concatenate([block_counts(config, 1, [*s, 1]) for s in seeds])
-            else:
-                counts_here = counts[numbers]
-            batch = corrupt_blocks(config, rows, counts_here, seeds, batch_size=1)
+                ks = np.concatenate([block_counts(config, 1, [*key, 1]) for key in seeds])
+            batch = corrupt_blocks(config, rows, ks, seeds, batch_size=1)
             yield band, numbers, batch, (rows != config.mask_id).sum(1)
 
 
@@ -888,27 +885,22 @@ class Cache:
         self.config, self.weights, self.call, self.done = config, weights, call, 0
         (B, length), size = canvas.shape, config.block_size
         self.table = np.zeros((B, length // size), np.int32)  # each sample's page for each block
-        reach = -(
-            -min(config.window or length, config.seq_len) // size
-        )  # blocks that stay in sight
+        reach = math.ceil(min(config.window or length, config.seq_len) / size)  # blocks in sight
         prompt = int(np.argmax(canvas[0] == config.mask_id)) // size
         count = min(prompt, reach) + B * (min(length // size - prompt, reach) + 1 + drafts)
         shape = config.layers_per_block, count, size, 2 * config.kv_heads, config.head_dim
         self.pages, self.free = np.zeros_like(weights["qkv"], shape=shape), list(range(count))
         self.oldest = self.most_used = 0
 
-    def _states(
-        self, tokens: Array, places: Array, rope: Array, spans: Array, *paging: Array
-    ) -> Array:
-        (table, fresh), layers, H = paging, iter(self.pages), self.config.heads
+    def _states(self, tokens: Array, places: Array, rope: Array, *paging: Array) -> Array:
+        (spans, table, fresh), layers, H = paging, iter(self.pages), self.config.heads
 
         def mix(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
             qkv = matmul(h, w["qkv"]).reshape(*tokens.shape, -1, self.config.head_dim)
             pages, (_, k, v) = next(layers), kernels.qk_norm_rope(qkv, w["qk_gain"], rope, H)
             pages[fresh] = np.concatenate([k, v], axis=2)
-            out = kernels.decode_attention(
-                qkv[:, :, :H], w["qk_gain"][0], rope, pages, table, spans
-            )
+            raw_q, q_gain = qkv[:, :, :H], w["qk_gain"][0]
+            out = kernels.decode_attention(raw_q, q_gain, rope, pages, table, spans)
             return matmul(_pick(out.reshape(*tokens.shape, -1), wanted.places), w["out"]), None
 
         t = np.ones_like(rope, shape=len(tokens))
@@ -920,12 +912,11 @@ class Cache:
         fresh, table = [self.free.pop() for _ in rows], self.table[rows % len(self.table)]
         table[:, self.done], positions = fresh, self.done * size + np.arange(size)
         self.most_used = max(self.most_used, self.pages.shape[1] - len(self.free))
-        rope = kernels.rope_table(positions, self.config.head_dim).astype(
-            self.weights["final_gain"].dtype
-        )
-        flat, spans = places + size * rows[:, None], _spans(self.config, positions, 0)
-        integers = [np.asarray(x, np.int32) for x in (tokens, flat, spans, table, fresh)]
-        return self.call(self._states, *integers[:2], rope, *integers[2:]), fresh
+        like, spans = self.weights["final_gain"], _spans(self.config, positions, 0)
+        rope = kernels.rope_table(positions, self.config.head_dim).astype(like.dtype)
+        indices = places + size * rows[:, None], spans, table, fresh
+        places, *paging = (np.asarray(x, np.int32) for x in indices)
+        return self.call(self._states, tokens, places, rope, *paging), fresh
 
     def rollback(self, pages: Any) -> None:
         self.free += pages

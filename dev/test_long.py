@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -144,6 +145,19 @@ def test_sampling_from_the_command_line(kind):
 def test_a_ring_takes_one_ranks_steps(ring, ranks):
     flags = TEXT, "--long_context_from 0.6 --micro_batch_size 3"
     assert_same_tensors(ok(*flags, f"--nproc {ranks} --context_parallel {ring}"), ok(*flags), 1e-4)
+
+
+def test_a_rank_holds_two_shards_at_most():
+    shards, most = [], []
+
+    def shift(x):
+        received = x.copy()
+        shards.extend([weakref.ref(received)] + [weakref.ref(x)] * (not shards))
+        most.append(sum(shard() is not None for shard in shards))
+        return received
+
+    mdlm._ring_attention([None] * 6, shift, *np.ones((3, 1, 4, 2, 2)), None)
+    assert most == [2] * 5
 
 
 EXTENSIONS = {
