@@ -30,7 +30,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -805,9 +805,9 @@ def _whole_rows(mix: Mix) -> Mix:
 
 def make_mix(config: Config, weights: Weights, length: int, doubled: bool = False) -> Mix:
     """The mix that the config asks for, for rows of this length."""
-    rope = _rope(config, weights, np.tile(np.arange(length), 1 + doubled))
     if not (config.window or config.block_size):
-        return _attention_mix(config, rope, kernels)
+        return full_mix(replace(config, seq_len=length), weights)
+    rope = _rope(config, weights, np.tile(np.arange(length), 1 + doubled))
     mask = kernels.make_mask(key_ranges(config, length, doubled), len(rope), rope)
     masked = SimpleNamespace(
         attention=functools.partial(kernels.attention, mask=mask),
