@@ -420,6 +420,9 @@ _TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, ti
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 32, 4, 3)],
     "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2)],  # all three, under a mask
     "logits":           [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
+    "grouped":          [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
+    "grouped_decode":   [(16, 64, 128, 4, 4),  (16, 64, 64, 4, 3)],
+    "grouped_dw":       [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
 }  # fmt: skip
 
 
@@ -855,18 +858,84 @@ def attention_backward(
     return dq, dk, dv
 
 
-# ---- The head: loss[n] = -log softmax(x[n] @ table.T)[targets[n]] --------------------------------
+# ---- Cross-entropy: loss[n] = -log softmax(logits[n])[targets[n]] --------------------------------
 
 
 def cross_entropy_numpy(logits: Array, targets: Array) -> Array:
-    return _logsumexp(logits) - logits[np.arange(len(logits)), targets]  # (N,)
+    known = (targets >= 0) & (targets < logits.shape[1])  # any other target's loss is NaN
+    own = np.where(known, logits[np.arange(len(logits)), targets * known], np.nan)
+    return _logsumexp(logits) - own  # (N,)
 
 
 def cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -> Array:
     """The gradient of logsumexp is the softmax, and the target's own logit adds -1."""
-    error = np.exp(logits - _logsumexp(logits)[:, None])
-    error[np.arange(len(logits)), targets] -= 1
-    return error * dloss[:, None]
+    one_hot = targets[:, None] == np.arange(logits.shape[1])
+    return (np.exp(logits - _logsumexp(logits)[:, None]) - one_hot) * dloss[:, None]
+
+
+# The twins pass over the logits a dozen times. Here a program reads its row once for the loss,
+# keeping a running peak as attention does, and once more, from the cache, for the gradient.
+@_jit
+def _cross_entropy_kernel(
+    logits: _Pointer, stride: int, targets: _Pointer, losses: _Pointer, dlosses: _Pointer,
+    dlogits: _Pointer, V: int, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, peak, total = tl.program_id(0).to(tl.int64), -1e30, 0.0
+    logits, target = logits + row * stride, tl.load(targets + row)
+    for first in range(0, V, COLS):
+        col = first + tl.arange(0, COLS)
+        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(x))
+        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
+    own = tl.load(logits + target, (target >= 0) & (target < V), other=float("nan"))
+    tl.store(losses + row, peak - own.to(tl.float32) + tl.log(total))
+    if dlosses is not None:
+        for first in range(0, V, COLS):
+            col = first + tl.arange(0, COLS)
+            error = tl.exp(_load(logits + col, col < V) - peak) / total - (col == target)
+            tl.store(dlogits + row * V + col, error * tl.load(dlosses + row), col < V)
+
+
+def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[Array, Array]:
+    """The losses and, if there is a dloss, the gradient of the logits."""
+    N, V = _sizes("NV N N", logits, targets, targets if dloss is None else dloss)
+    if not _on_gpu(logits):
+        dlogits = None if dloss is None else cross_entropy_backward_numpy(dloss, logits, targets)
+        return cross_entropy_numpy(logits, targets), dlogits
+    loss, dlogits = (
+        _empty((N,), np.float32),
+        None if dloss is None else _empty((N, V), logits.dtype),
+    )
+    cols = min(triton.next_power_of_2(V), 4096)
+    _launch(_cross_entropy_kernel, [N], *_strided(logits), targets, loss, dloss, dlogits, V, cols)
+    return loss, dlogits
+
+
+def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V)."""
+    return _cross_entropy(logits, targets, np.ones_like(logits, np.float32, shape=len(logits)))
+
+
+# ---- The head: loss[n] = cross_entropy(x[n] @ table.T, targets[n]), or any other loss ------------
+
+_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # a function like cross_entropy
+
+
+def _padded(table: Array) -> Array:
+    """With rows of zeros up to a multiple of 64: cuBLAS is fast on round sizes."""
+    return embed(table, cp.arange(_cdiv(len(table), 64) * 64)) if _on_gpu(table) else table
+
+
+def _loss_and_error(
+    loss: _Loss, x: Array, padded: Array, V: int, targets: Array
+) -> tuple[Array, ...]:
+    """The plain way: the losses, and `error`, their gradient by the logits of the padded table."""
+    logits = matmul(x, padded.T, wide=True)[:, :V]
+    losses, dlogits = loss(logits, targets)
+    _sizes("NV N NV", logits, losses, dlogits)
+    error = np.zeros_like(x, shape=(len(x), len(padded)))
+    error[:, :V] = dlogits
+    return losses, error
 
 
 # The logits are the largest array of a step, and a softmax would read and write them all again.
@@ -924,12 +993,8 @@ def _softmax_error_kernel(
 
 
 def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
-    """Returns the losses, and their gradient by the logits as two factors: (N, V), and (N,)."""
+    """`_loss_and_error` for the cross-entropy. The error's rows still lack a factor, 1 / total."""
     N, D, V = _sizes("ND VD N", x, table, targets)
-    if not _on_gpu(x):
-        logits, ones = x @ table.T, np.ones(N, x.dtype)
-        error = cross_entropy_backward_numpy(ones, logits, targets)
-        return cross_entropy_numpy(logits, targets), error, ones
     rows, width, step, options = _tile("logits")
     tiles = _cdiv(V, width)
     error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # as wide as the padded table
@@ -958,106 +1023,61 @@ def _scale_rows(x: Array, factors: Array, out: Array) -> Array:
     return out
 
 
-def _chunks(rows: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, rows, size)]
-
-
-def _padded(table: Array) -> Array:
-    """With rows of zeros up to a multiple of 64: cuBLAS is fast on round sizes."""
-    return embed(table, cp.arange(_cdiv(len(table), 64) * 64)) if _on_gpu(table) else table
+def _chunks(x: Array, targets: Array, size: int) -> list[slice]:
+    if size < 1 or len(x) != len(targets):
+        raise ValueError(f"cannot cut {len(x)} rows and {len(targets)} targets into {size}s")
+    return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
 def chunked_linear_loss_backward(
-    dloss: Array, x: Array, table: Array, targets: Array, chunk: int
+    dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table. The loss is the last op, so dloss,
     each row's weight, is known beforehand: one pass does the forward and the backward, with at most
     `chunk` rows of logits in memory at a time."""
-    xp, padded = array_module(x), _padded(table)
-    losses, dx = xp.empty_like(dloss), xp.empty_like(x)
-    dtable = xp.zeros(padded.shape, np.promote_types(x.dtype, np.float32))
-    for part in _chunks(len(x), chunk):
-        losses[part], error, factor = _softmax_error(x[part], table, targets[part])
-        factor *= dloss[part]
+    _, _, V = _sizes("N ND VD", dloss, x, table)
+    padded, losses, dx = _padded(table), np.empty_like(dloss), np.empty_like(x, order="C")
+    dtable = np.zeros_like(padded, np.promote_types(x.dtype, np.float32), order="C")
+    for part in _chunks(x, targets, chunk):
+        if loss is cross_entropy and _on_gpu(x):
+            losses[part], error, factor = _softmax_error(x[part], table, targets[part])
+            factor *= dloss[part]
+        else:
+            losses[part], error = _loss_and_error(loss, x[part], padded, V, targets[part])
+            factor = dloss[part]
         _scale_rows(matmul(error, padded), factor, out=dx[part])
-        matmul(error.T, _scale_rows(x[part], factor, xp.empty_like(x[part])), add_to=dtable)
+        matmul(error.T, _scale_rows(x[part], factor, np.empty_like(x[part])), add_to=dtable)
         del error  # before the next chunk's is made
-    return losses, dx, dtable[: len(table)]
+    return losses, dx, dtable[:V]
 
 
-# ==== The first reading ends here. Below are the ops for evaluation, sampling and long text. ======
+# ==== The first reading ends here. Below are the ops for evaluation, sampling and the extensions. =
 
 # ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
 #
-# It is minus the cross-entropy, whose twins are above. They write the whole table of probabilities.
-# The kernel reads a row once, keeping a running peak as attention does, and writes two numbers.
+# It is minus the cross-entropy, whose kernel writes no table of probabilities unless it is asked.
 
 
-@_jit
-def _selective_log_softmax_kernel(
-    logits: _Pointer, stride: int, targets: _Pointer, logps: _Pointer, lses: _Pointer,
-    V: int, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    peak, total = -1e30, 0.0
-    for first in range(0, V, COLS):
-        col = first + tl.arange(0, COLS)
-        x = tl.load(logits + row * stride + col, col < V, other=-float("inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(x))
-        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
-    target = tl.load(targets + row)
-    own = tl.load(logits + row * stride + target, (target >= 0) & (target < V), other=float("nan"))
-    tl.store(logps + row, own.to(tl.float32) - peak - tl.log(total))
-    tl.store(lses + row, peak + tl.log(total))
+def selective_log_softmax(logits: Array, targets: Array) -> Array:
+    return -_cross_entropy(logits, targets, None)[0]
 
 
-def selective_log_softmax(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Returns the log-probabilities, and each row's log-sum-exp for the backward."""
-    N, V = _sizes("NV N", logits, targets)
-    if not _on_gpu(logits):
-        return -cross_entropy_numpy(logits, targets), _logsumexp(logits)
-    logp, lse = _empty((N,), np.float32), _empty((N,), np.float32)
-    cols = min(triton.next_power_of_2(V), 4096)
-    _launch(_selective_log_softmax_kernel, [N], *_strided(logits), targets, logp, lse, V, cols)
-    return logp, lse
+def selective_log_softmax_backward(dlogp: Array, logits: Array, targets: Array) -> Array:
+    return _cross_entropy(logits, targets, -dlogp)[1]
 
 
-@_jit
-def _selective_log_softmax_backward_kernel(
-    dlogps: _Pointer, logits: _Pointer, stride: int, targets: _Pointer, lses: _Pointer,
-    dlogits: _Pointer, V: int, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, col = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLS + tl.arange(0, COLS)
-    p = tl.exp(_load(logits + row * stride + col, col < V) - tl.load(lses + row))
-    one_hot = (col == tl.load(targets + row)).to(tl.float32)
-    tl.store(dlogits + row * V + col, tl.load(dlogps + row) * (one_hot - p), col < V)
-
-
-def selective_log_softmax_backward(
-    dlogp: Array, logits: Array, targets: Array, lse: Array
+def chunked_linear_loss(
+    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
 ) -> Array:
-    N, V = _sizes("N NV N N", dlogp, logits, targets, lse)
-    if not _on_gpu(logits):
-        return cross_entropy_backward_numpy(-dlogp, logits, targets)
-    dlogits, cols = _empty((N, V), logits.dtype), min(triton.next_power_of_2(V), 4096)
-    args = dlogp, *_strided(logits), targets, lse, dlogits, V, cols
-    _launch(_selective_log_softmax_backward_kernel, [N, _cdiv(V, cols)], *args)
-    return dlogits
+    """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
+    fit in the memory that training used."""
+    (_, _, V), padded = _sizes("ND VD", x, table), _padded(table)
 
+    def losses(part: slice) -> Array:
+        args = matmul(x[part], padded.T, wide=True)[:, :V], targets[part]
+        return -selective_log_softmax(*args) if loss is cross_entropy else loss(*args)[0]
 
-def chunked_logits(x: Array, table: Array, chunk: int) -> Iterator[tuple[slice, Array]]:
-    """x @ table.T in float32, `chunk` rows at a time, with the slice of x that each comes from."""
-    padded = _padded(table)
-    for part in _chunks(len(x), chunk):
-        yield part, matmul(x[part], padded.T, wide=True)[:, : len(table)]
-
-
-def chunked_linear_loss(x: Array, table: Array, targets: Array, chunk: int) -> Array:
-    """The head's losses without their gradients. Two float32 chunks are alive at a time, so each
-    has a quarter of the rows, and they fit in the memory that training used."""
-    _sizes("ND VD N", x, table, targets)
-    chunks = chunked_logits(x, table, _cdiv(chunk, 4))
-    return -np.concatenate([selective_log_softmax(z, targets[part])[0] for part, z in chunks])
+    return np.concatenate([losses(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
 
 
 # ---- Radix select: the places of the k largest numbers of each row, without sorting --------------
@@ -1380,6 +1400,416 @@ def decode_attention(
     sizes = L, width, page, H, both // 2, _head_size(E)
     _launch(_decode_attention_kernel, [B * H, _cdiv(L, 16), splits], *arrays, *sizes)
     return merge_attention(outs, lses)[0]
+
+
+# ---- Depthwise causal convolution: y[l] = bias + sum_i taps[i] * x[l - i] ------------------------
+#
+# x is (B, L, D), and zero before its first token. taps is (W, D), and each of the D channels keeps
+# to itself. The bias, (D,), and a SiLU at the end are optional.
+
+
+def _delayed(x: Array, lag: int) -> Array:
+    """y[l] = x[l - lag], with zeros past either end."""
+    source = np.arange(x.shape[1]) - lag
+    inside = (source >= 0) & (source < x.shape[1])
+    return np.where(inside[:, None], x[:, source * inside], 0)
+
+
+def causal_conv_numpy(x: Array, taps: Array, bias: Array | None, with_silu: bool) -> Array:
+    y = sum(tap * _delayed(x, lag) for lag, tap in enumerate(taps)) + (0 if bias is None else bias)
+    return silu(y) if with_silu else y
+
+
+def causal_conv_backward_numpy(dy: Array, x: Array, taps: Array) -> tuple[Array, Array, Array]:
+    """From before the SiLU. x[l] went to y[l + i] through taps[i], so it and that tap each get
+    dy[l + i] times the other."""
+    later = np.stack([_delayed(dy, -lag) for lag in range(len(taps))])  # (W, B, L, D)
+    return (later * taps[:, None, None]).sum(0), (later * x).sum((1, 2)), dy.sum((0, 1))
+
+
+# The twin copies x once for each tap. The kernel's W loads overlap, so all but one hit the cache.
+@_jit
+def _causal_conv_kernel(
+    x: _Pointer, taps: _Pointer, bias: _Pointer, dy: _Pointer, out: _Pointer, L: int,
+    D: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0) // tl.cdiv(D, COLS) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)[None, :]
+    at, inside = (tl.program_id(1).to(tl.int64) * L + token) * D + col, (token < L) & (col < D)
+    y = tl.zeros((ROWS, COLS), tl.float32)
+    for lag in tl.static_range(W):
+        y += _load(taps + lag * D + col, col < D) * _load(x + at - lag * D, inside & (token >= lag))
+    if bias is not None:
+        y += _load(bias + col, col < D)
+    if SILU:  # given dy, this kernel takes it back through the SiLU instead
+        sigmoid = _fast_sigmoid(y)
+        y = y * sigmoid if dy is None else _load(dy + at, inside) * sigmoid * (1 + y - y * sigmoid)
+    tl.store(out + at, y, inside)
+
+
+def _conv_sizes(x: Array, taps: Array, bias: Array | None) -> list[int]:
+    if not 1 <= len(taps) <= 4:
+        raise ValueError(f"the convolution takes 1 to 4 taps, not {len(taps)}")
+    return _sizes("BLD WD D", x, taps, taps[0] if bias is None else bias)
+
+
+_CONV_TILES = [(32, 128, 4), (128, 8, 128, 4)]
+
+
+def _launch_conv(x: Array, taps: Array, bias: Array | None, with_silu: bool, dy: Any) -> Array:
+    (B, L, D), out, (rows, cols, warps) = x.shape, _empty(x.shape, x.dtype), _CONV_TILES[0]
+    grid, sizes = [_cdiv(L, rows) * _cdiv(D, cols), B], (L, D, len(taps), with_silu, rows, cols)
+    _launch(_causal_conv_kernel, grid, x, taps, bias, dy, out, *sizes, num_warps=warps)
+    return out
+
+
+def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False) -> Array:
+    _conv_sizes(x, taps, bias)
+    if not _on_gpu(x):
+        return causal_conv_numpy(x, taps, bias, with_silu)
+    return _launch_conv(x, taps, bias, with_silu, None)
+
+
+@_jit
+def _causal_conv_backward_kernel(
+    dy: _Pointer, xs: _Pointer, taps: _Pointer, dxs: _Pointer, parts: _Pointer, L: int,
+    D: tl.constexpr, W: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    span, seq = tl.program_id(0) // tl.cdiv(D, COLS), tl.program_id(1).to(tl.int64)
+    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)[None, :]
+    zero = tl.zeros((ROWS, COLS), tl.float32)
+    sums = (zero, zero, zero, zero, zero)[: W + 1]  # for the bias, and for each tap
+    for first in range(span * SPAN, tl.minimum(span * SPAN + SPAN, L), ROWS):
+        token = first + tl.arange(0, ROWS)[:, None]
+        at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
+        x, dx, grown = _load(xs + at, inside), zero, (sums[0] + _load(dy + at, inside),)
+        for lag in tl.static_range(W):
+            later = _load(dy + at + lag * D, (token + lag < L) & (col < D))
+            dx += later * _load(taps + lag * D + col, col < D)
+            grown += (sums[1 + lag] + later * x,)
+        tl.store(dxs + at, dx, inside)
+        sums = grown
+    part = parts + (seq * tl.cdiv(L, SPAN) + span) * (W + 1) * D + col
+    for i in tl.static_range(W + 1):
+        tl.store(part + i * D, tl.sum(sums[i], 0, keep_dims=True), col < D)
+
+
+def causal_conv_backward(
+    dy: Array, x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False
+) -> tuple[Array, Array, Array]:
+    """Returns the gradients of x, taps and bias."""
+    (B, L, D, W), _ = _conv_sizes(x, taps, bias), _sizes("BLD BLD", dy, x)
+    if not _on_gpu(x):
+        dy = silu_backward(dy, causal_conv_numpy(x, taps, bias, False)) if with_silu else dy
+        return causal_conv_backward_numpy(dy, x, taps)
+    dy = _launch_conv(x, taps, bias, True, dy) if with_silu else dy
+    span, rows, cols, warps = _CONV_TILES[1]
+    dx, parts = _empty(x.shape, x.dtype), _empty((B * _cdiv(L, span), 1 + W, D), np.float32)
+    grid, sizes = [_cdiv(L, span) * _cdiv(D, cols), B], (L, D, W, span, rows, cols)
+    _launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, *sizes, num_warps=warps)
+    sums = _sum_parts(parts)
+    return dx, sums[1:], sums[0]
+
+
+# ---- Grouped product: y[n] = x[n] @ w[the group of row n] ----------------------------------------
+#
+# w is (X, D, F), a matrix for each of X groups. The rows come sorted by group, and group e stops at
+# row ends[e]. Rows after the last group give zeros. With `relu2`, the result is relu(y)^2.
+
+
+def grouped_matmul_numpy(x: Array, w: Array, ends: Array, relu2: bool) -> Array:
+    *groups, rest = np.split(x, ends)
+    y = np.concatenate([*map(np.matmul, groups, w), rest @ np.zeros_like(w[0])])
+    return np.maximum(y, 0) ** 2 if relu2 else y
+
+
+def grouped_matmul_backward_numpy(
+    dy: Array, x: Array, w: Array, ends: Array, after_relu2: bool
+) -> tuple[Array, Array]:
+    """`matmul_backward` for each group. If x = relu(z)^2, its slope 2 relu(z) is 2 sqrt(x)."""
+    dx = grouped_matmul_numpy(dy, w.mT, ends, relu2=False)
+    dw = np.stack([a.T @ b for a, b in zip(np.split(x, ends), np.split(dy, ends), strict=True)])
+    return dx * 2 * np.sqrt(x) if after_relu2 else dx, dw[:-1]
+
+
+# One launch serves all groups, and the host never learns their sizes. It starts as many programs
+# as any sizes could need, and each works out from `ends` whose tile it is. A tile holds rows of one
+# group only. Every sum runs over D from first to last, 16 terms at a time, whatever the tile's
+# shape. So a row gets the same bits in any batch.
+@_jit
+def _group_edges(ends: _Pointer, group: _Tile, X: int, N: int) -> tuple[_Tile, _Tile]:
+    """A group's first row, and the row after its last. Group X is the rows that are left."""
+    start = tl.load(ends + group - 1, (group > 0) & (group <= X), other=tl.where(group > 0, N, 0))
+    start = tl.minimum(tl.maximum(start, 0), N).to(tl.int32)
+    stop = tl.minimum(tl.load(ends + group, group < X, other=N), N).to(tl.int32)
+    return start, tl.maximum(stop, start)
+
+
+@_jit
+def _grouped_matmul_kernel(
+    x: _Tiled, w: _Tiled, ends: _Pointer, acts: _Pointer, out: _Pointer, N: int, D: int,
+    F: tl.constexpr, X: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    OUT_IN: tl.constexpr, RELU2: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, left = tl.program_id(0) // tl.cdiv(F, COLS), tl.program_id(0) % tl.cdiv(F, COLS) * COLS
+    starts, stops = _group_edges(ends, tl.arange(0, GROUPS), X, N)
+    tiles = tl.cdiv(stops - starts, ROWS)
+    earlier = tl.cumsum(tiles) <= tile  # the groups whose tiles all come before this one
+    group = tl.sum(earlier.to(tl.int32))
+    start, stop = _group_edges(ends, group, X, N)
+    first = start + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
+    if first >= stop:
+        return
+    y = tl.zeros((ROWS, COLS), tl.float32)
+    for depth in range(0, D, x.block_shape[1]):
+        if OUT_IN:
+            weights = w.load([group, left, depth]).reshape(COLS, x.block_shape[1]).T
+        else:
+            weights = w.load([group, depth, left]).reshape(x.block_shape[1], COLS)
+        y = tl.dot(x.load([first, depth]), weights, y)
+    if RELU2:
+        y = tl.where(y < 0, 0.0, y * y)
+    y = y.to(out.dtype.element_ty)
+    row, col = tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
+    corner, inside = first.to(tl.int64) * F, (row < stop - first) & (col < F)
+    if acts is not None:
+        y = y * (2 * tl.sqrt(_load(acts + corner + (row * F + col), inside)))
+    tl.store(out + corner + (row * F + col), y, inside)
+
+
+def _launch_grouped(
+    x: Array, w: Array, ends: Array, relu2: bool, wide: bool, decode: bool | None, acts: Any = None
+) -> Array:
+    (N, D), (X, _, F), out_in = x.shape, w.shape, w.strides[2] != w.itemsize
+    decode = N <= 16 * X if decode is None else decode
+    rows, cols, step, options = _tile("grouped_decode" if decode else "grouped")
+    weights = _tiled(cols, step, w.mT) if out_in else _tiled(step, cols, w)
+    y = _empty((N, F), np.float32 if wide else x.dtype)
+    grid = [min(N, N // rows + X + 1) * _cdiv(F, cols)]
+    sizes = N, D, F, X, triton.next_power_of_2(X + 1), rows, cols, out_in, relu2
+    args = *_tiled(rows, step, x), *weights, ends, acts, y, *sizes
+    _launch(_grouped_matmul_kernel, grid, *args, **options)
+    return y
+
+
+def grouped_matmul(
+    x: Array, w: Array, ends: Array,
+    relu2: bool = False, wide: bool = False, decode: bool | None = None,
+) -> Array:  # fmt: skip
+    """For weights that are stored (X, out, in), pass the view `w.mT`: nothing is copied.
+
+    `wide` gives float32. The `decode` form has tiles of 16 rows, and the other of 128. They give
+    the same bits, and by default the number of rows picks one.
+    """
+    _sizes("ND XDF X", x, w, ends)
+    if not _on_gpu(x):
+        return grouped_matmul_numpy(x, w, ends, relu2)
+    return _launch_grouped(x, w, ends, relu2, wide, decode)
+
+
+# dw sums over a group's rows, and one group may have them all. So several programs share each run.
+@_jit
+def _grouped_dw_kernel(
+    x: _Tiled, dy: _Tiled, ends: _Pointer, parts: _Pointer,
+    N: int, D: tl.constexpr, F: tl.constexpr, X: tl.constexpr,
+) -> None:  # fmt: skip
+    top = tl.program_id(0) // tl.cdiv(F, dy.block_shape[1]) * x.block_shape[1]
+    left = tl.program_id(0) % tl.cdiv(F, dy.block_shape[1]) * dy.block_shape[1]
+    part, group, step = tl.program_id(1), tl.program_id(2), x.block_shape[0]
+    start, stop = _group_edges(ends, group, X, N)
+    steps = (stop - start) // step
+    total = tl.full((x.block_shape[1], dy.block_shape[1]), 0, tl.float32)
+    for row in range(start + part * step, start + steps * step, tl.num_programs(1) * step):
+        total = tl.dot(x.load([row, top]).T, dy.load([row, left]), total)
+    last = start + steps * step
+    if (part == 0) & (last < stop):  # these tiles reach into the next group
+        own = last + tl.arange(0, x.block_shape[0])[:, None] < stop
+        a, b = tl.where(own, x.load([last, top]), 0.0), tl.where(own, dy.load([last, left]), 0.0)
+        total = tl.dot(a.to(x.dtype).T, b.to(x.dtype), total)
+    row = top + tl.arange(0, x.block_shape[1])[:, None]
+    col = left + tl.arange(0, dy.block_shape[1])[None, :]
+    matrix = parts + (part * X + group).to(tl.int64) * D * F
+    tl.store(matrix + (row * F + col), total, (row < D) & (col < F))
+
+
+def grouped_matmul_backward(
+    dy: Array, x: Array, w: Array, ends: Array, after_relu2: bool = False
+) -> tuple[Array, Array]:
+    """Returns the gradients of x and w. dy is from before any relu2. `after_relu2` says that x came
+    out of one, and takes dx back through that too: it is then the dy of the product before."""
+    N, F, D, X = _sizes("NF ND XDF X", dy, x, w, ends)
+    if not _on_gpu(x):
+        return grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
+    dx = _launch_grouped(dy, w.mT, ends, False, False, None, acts=x if after_relu2 else None)
+    rows, cols, step, options = _tile("grouped_dw")
+    parts = _empty((min(_cdiv(N, _DW[0] * X), _DW[1]), X, D, F), np.float32)
+    grid = [_cdiv(D, rows) * _cdiv(F, cols), len(parts), X]
+    args = *_tiled(step, rows, x), *_tiled(step, cols, dy), ends, parts, N, D, F, X
+    _launch(_grouped_dw_kernel, grid, *args, **options)
+    return dx, _sum_parts(parts)
+
+
+_DW = [4096, 8]
+
+# ---- Routing: each token chooses the K of X experts with the highest sigmoid(logit) + bias -------
+#
+# The bias only chooses. A chosen expert's score, the weight of its output, is the sigmoid alone.
+# Experts come best first, a tie goes to the lower one, and NaN is the best, so that it shows.
+
+
+def route_numpy(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
+    merit = np.nan_to_num(_sigmoid(logits) + bias, nan=np.inf)  # (N, X)
+    chosen = np.argsort(-merit, axis=1, kind="stable")[:, :k]  # (N, K)
+    return np.take_along_axis(_sigmoid(logits), chosen, 1), chosen.astype(np.int32)
+
+
+def route_backward(dscores: Array, scores: Array, chosen: Array, experts: int) -> Array:
+    """A small change of the logits changes no choice, so only the chosen sigmoids have a slope."""
+    _sizes("NK NK NK", dscores, scores, chosen)
+    one_hot = chosen.T[..., None] == array_module(chosen).arange(experts, dtype=np.int32)
+    return sum(one_hot * (dscores * scores * (1 - scores)).T[..., None])  # over the K choices
+
+
+# The twin sorts every row. The kernel takes the largest K times, without leaving the chip.
+@_jit
+def _route_kernel(
+    logits: _Pointer, bias: _Pointer, scores: _Pointer, chosen: _Pointer,
+    N: int, X: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.arange(0, COLS)[None, :]
+    sigmoid = tl.sigmoid(_load(logits + row * X + col, (row < N) & (col < X)))
+    merit = sigmoid + _load(bias + col, col < X)
+    merit = tl.where(merit != merit, float("inf"), tl.maximum(merit, -3e38))
+    merit = tl.where(col < X, merit, -float("inf"))  # which is now below every expert
+    for j in range(K):
+        best = tl.argmax(merit, 1, keep_dims=True)
+        score = tl.sum(tl.where(col == best, sigmoid, 0.0), 1, keep_dims=True)
+        tl.store(scores + row * K + j, score, row < N)
+        tl.store(chosen + row * K + j, best, row < N)
+        merit = tl.where(col == best, -float("inf"), merit)
+
+
+def route(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
+    """Returns the scores and the chosen experts, (N, K) each."""
+    N, X = _sizes("NX X", logits, bias)
+    if not 1 <= k <= X:
+        raise ValueError(f"a token cannot choose {k} of {X} experts")
+    if not _on_gpu(logits):
+        return route_numpy(logits, bias, k)
+    scores, chosen = _empty((N, k), np.float32), _empty((N, k), np.int32)
+    rows, cols = _row_tile(X, 1024)
+    _launch(_route_kernel, [_cdiv(N, rows)], logits, bias, scores, chosen, N, X, k, rows, cols)
+    return scores, chosen
+
+
+# ---- Experts: y[n] = sum_j scores[n, j] * relu(x[n] @ w_up[e])^2 @ w_down[e], e = chosen[n, j] ---
+#
+# Copy each token once for each of its choices, with the copies sorted by expert. Then come two
+# grouped products, and each token adds up its copies. `slots` (N, K) says where those are. A choice
+# outside the experts gets slot -1 and adds nothing, which is how callers pad.
+
+
+def _sort_by_expert(chosen: Array, X: int) -> tuple[Array, Array, Array]:
+    """Returns the slots, each slot's token, and `ends`. With an expert to a row of the table of who
+    chose whom, a running count through that table numbers the copies."""
+    xp = array_module(chosen)
+    chose = chosen.ravel() == xp.arange(X, dtype=np.int32)[:, None]  # (X, N * K)
+    count = chose.cumsum(dtype=np.int32).reshape(X, -1)
+    slots = (count * chose).sum(0, dtype=np.int32).reshape(chosen.shape) - 1
+    tokens = xp.full(slots.size + 1, -1, np.int32)  # the spare last element takes the -1s
+    tokens[slots] = xp.arange(len(slots), dtype=np.int32)[:, None]
+    return slots, tokens[:-1], count[:, -1].copy()
+
+
+def combine_numpy(copies: Array, slots: Array, scores: Array) -> Array:
+    return (scores[..., None] * embed_numpy(copies, slots)).sum(1)
+
+
+def combine_backward_numpy(
+    dy: Array, copies: Array, slots: Array, scores: Array
+) -> tuple[Array, ...]:
+    dcopies = embed_backward_numpy(scores[..., None] * dy[:, None], slots, len(copies))
+    return dcopies, (dy[:, None] * embed_numpy(copies, slots)).sum(2)
+
+
+# The twins write all (N, K, D) gathered numbers. The kernels use each as it arrives.
+@_jit
+def _combine_kernel(
+    copies: _Pointer, slots: _Pointer, scores: _Pointer, out: _Pointer,
+    N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col, y = tl.arange(0, COLS)[None, :], tl.zeros((ROWS, COLS), tl.float32)
+    for j in tl.static_range(K):
+        slot = tl.load(slots + row * K + j, row < N, other=-1).to(tl.int64)
+        copy = _load(copies + slot * D + col, (slot >= 0) & (col < D))
+        y = tl.fma(_load(scores + row * K + j, row < N), copy, y)
+    tl.store(out + row * D + col, y, (row < N) & (col < D))
+
+
+@_jit
+def _combine_backward_kernel(
+    dys: _Pointer, copies: _Pointer, slots: _Pointer, scores: _Pointer, dcopies: _Pointer,
+    dscores: _Pointer, N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.arange(0, COLS)[None, :]
+    dy = _load(dys + row * D + col, (row < N) & (col < D))
+    for j in tl.static_range(K):
+        slot = tl.load(slots + row * K + j, row < N, other=-1).to(tl.int64)
+        at, inside = slot * D + col, (slot >= 0) & (col < D)
+        dscore = tl.sum(dy * _load(copies + at, inside), 1, keep_dims=True)
+        tl.store(dscores + row * K + j, dscore, row < N)
+        tl.store(dcopies + at, dy * _load(scores + row * K + j, row < N), inside)
+
+
+def _combine(copies: Array, slots: Array, scores: Array) -> Array:
+    if not _on_gpu(copies):
+        return combine_numpy(copies, slots, scores)
+    (N, K), D = slots.shape, copies.shape[1]
+    y, (rows, cols) = _empty((N, D), copies.dtype), _row_tile(D, 2048)
+    _launch(_combine_kernel, [_cdiv(N, rows)], copies, slots, scores, y, N, K, D, rows, cols)
+    return y
+
+
+def _combine_backward(dy: Array, copies: Array, slots: Array, scores: Array) -> tuple[Array, ...]:
+    if not _on_gpu(copies):
+        return combine_backward_numpy(dy, copies, slots, scores)
+    (N, K), D, (rows, cols) = slots.shape, dy.shape[1], _row_tile(dy.shape[1], 2048)
+    grads = _empty(copies.shape, ml_dtypes.bfloat16), _empty((N, K), np.float32)
+    args = dy, copies, slots, scores, *grads, N, K, D, rows, cols
+    _launch(_combine_backward_kernel, [_cdiv(N, rows)], *args)
+    return grads
+
+
+def experts(
+    x: Array, scores: Array, chosen: Array, w_up: Array, w_down: Array,
+    wide: bool = False, decode: bool | None = None,
+) -> tuple[Array, Array, Any]:  # fmt: skip
+    """Returns y, the number of tokens that each expert got, and what the backward wants. The
+    weights, `wide` and `decode` are as in `grouped_matmul`."""
+    *_, X, _ = _sizes("ND NK NK XDF XFD", x, scores, chosen, w_up, w_down)
+    slots, tokens, ends = _sort_by_expert(chosen, X)
+    copies = embed(x, tokens)  # (N * K, D)
+    act = grouped_matmul(copies, w_up, ends, relu2=True, decode=decode)  # (N * K, F)
+    outs = grouped_matmul(act, w_down, ends, wide=wide, decode=decode)  # (N * K, D)
+    load = ends.copy()
+    load[1:] -= ends[:-1]
+    return _combine(outs, slots, scores), load, (slots, ends, copies, act, outs)
+
+
+def experts_backward(
+    dy: Array, scores: Array, w_up: Array, w_down: Array, saved: Any
+) -> tuple[Array, Array, Array, Array]:
+    """Returns the gradients of x, scores, w_up and w_down."""
+    slots, ends, copies, act, outs = saved
+    _sizes("ND NK NK CD", dy, scores, slots, outs)
+    douts, dscores = _combine_backward(dy, outs, slots, scores)
+    dup, dw_down = grouped_matmul_backward(douts, act, w_down, ends, after_relu2=True)
+    dcopies, dw_up = grouped_matmul_backward(dup, copies, w_up, ends)
+    return _combine(dcopies, slots, np.ones_like(scores)), dscores, dw_up, dw_down
 
 
 # ---- Triton, cuBLAS and CUDA graphs on CuPy's arrays ---------------------------------------------

@@ -159,6 +159,9 @@ _MODEL_HELP = {
     "window": "a token sees this many to each side (default: all)",
     "global_tokens": "with a window, the first tokens that see and are seen by all",
     "block_size": "block diffusion: write from the left in blocks of this size, with a cache",
+    "conv_width": "taps of a causal convolution before attention, 2 to 4 (default: none)",
+    "experts": "experts in the place of each MLP (default: none)",
+    "experts_per_token": "experts that a token goes through (default: 2)",
 }
 
 
@@ -245,6 +248,21 @@ def _configure(run: _Run, given: dict[str, Any], base: dict[str, int]) -> mdlm.C
         _require(bands == 1, "--block_size has a constant t, and so --diff_blocks_num 1")
         _require(not config.global_tokens, "--global_tokens would let --block_size see ahead")
         _require(ring == 1, "--block_size doubles each row, which --context_parallel cannot split")
+    _require(config.conv_width in (0, 2, 3, 4), "--conv_width must be 2, 3 or 4")
+    _require(
+        not (config.conv_width and block), "--conv_width would cross the edges of --block_size"
+    )
+    _require(
+        not config.conv_width or ring == 1,
+        "--conv_width would cross the edges of --context_parallel",
+    )
+    _require(
+        config.experts or "experts_per_token" not in flags, "--experts_per_token needs --experts"
+    )
+    _require(
+        not config.experts or config.experts_per_token <= config.experts,
+        f"--experts_per_token is {config.experts_per_token}, more than --experts: lower it",
+    )
     held = L // ring * (2 if block else 1)  # tokens of a row that go through this rank
     _fill(run, micro_batch_size=max(1, (8_192 if cpu else 131_072) // held // 2 * 2))
     return config
@@ -632,6 +650,7 @@ class _Trainer(_Model):
             )
         super().__init__(run, config, ranks, weights)
         self.loss, self.grad_norm = self.xp.zeros((2, 1), np.float32)
+        self.load = self.xp.zeros((config.layers_per_block, config.experts), np.float32)
 
         # One flat buffer takes any band's gradients: the shared weights', then layer by layer.
         shapes, layers = mdlm.layer_shapes(config), config.layers_per_block
@@ -649,9 +668,10 @@ class _Trainer(_Model):
     def _by_optimizer(self, band: int, arrays: mdlm.Weights) -> list[mdlm.Weights]:
         """Muon's matrices, AdamW's matrices and AdamW's vectors, under their full names."""
         hidden, rest = mdlm.hidden_matrices(self.config, arrays)
+        rest.pop("router_bias", None)  # `balance_experts` moves it
         groups: list[mdlm.Weights] = [{}, {}, {}]
         for name, x in (hidden | rest).items():
-            on_muon, vector = name in hidden and self.run.muon_lr, name.endswith(("gain", "bias"))
+            on_muon, vector = name in hidden and self.run.muon_lr, name.endswith(mdlm.VECTORS)
             full_name = name if name in self.weights else f"band{band}.{name}"
             groups[0 if on_muon else 2 if vector else 1][full_name] = x
         return groups
@@ -699,6 +719,8 @@ class _Trainer(_Model):
         )
 
     def _update(self, band: int, rates: Array) -> None:
+        if self.config.experts:
+            self.load[...] = mdlm.balance_experts(self.bands[band], self.grads)
         self.grad_norm[...], scale = optim.clipping(self.flat, matmul=kernels.matmul)
         on_muon, matrices, vectors = self._by_optimizer(band, self.bands[band])
         grads = {n: g for group in self._by_optimizer(band, self.grads) for n, g in group.items()}
@@ -707,10 +729,13 @@ class _Trainer(_Model):
         optim.adamw_step(matrices, grads, self.state, rates[1], decay, scale)
         optim.adamw_step(vectors, grads, self.state, rates[1], 0.0, scale)
 
-    def metrics(self) -> dict[str, float]:
-        """The last step's loss and gradient norm. This waits for the GPU."""
-        loss = self.ranks.sum(to_host(self.loss).copy())
-        return {"loss": loss.item(), "grad_norm": self.grad_norm.item()}
+    def metrics(self) -> dict[str, Any]:
+        """Of the last step. This waits for the GPU."""
+        loss, load = self.ranks.sum(to_host(self.loss).copy()), to_host(self.load).astype(float)
+        metrics = {"loss": loss.item(), "grad_norm": self.grad_norm.item()}
+        if load.size:
+            metrics |= {"max_load": load.max().round(3), "expert_load": load.round(3).tolist()}
+        return metrics
 
 
 def _carve(flat: Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
@@ -1081,7 +1106,7 @@ def _bench(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
         start = time.perf_counter()
         for step in itertools.islice(steps, count):
             trainer.step(step, rng.integers(config.mask_id, size=shape, dtype=np.int32))
-        if not math.isfinite(sum(trainer.metrics().values())):
+        if not math.isfinite((last := trainer.metrics())["loss"] + last["grad_norm"]):
             raise FloatingPointError("the loss is not finite: lower the rates")
         return (time.perf_counter() - start) / max(count, 1)
 
@@ -1090,7 +1115,9 @@ def _bench(run: _Run, given: dict[str, Any], ranks: _Ranks) -> dict[str, Any]:
     seconds_per_step(run.bench_warmup)
     seconds = seconds_per_step(-(-run.bench_steps // bands) * bands)  # each band equally often
     D, width, tokens = config.dim, config.heads * config.head_dim, run.batch_size * config.seq_len
-    products = sum(w.size for w in mdlm.hidden_matrices(config, trainer.bands[0])[0].values())
+    hidden = mdlm.hidden_matrices(config, trainer.bands[0])[0].values()
+    used = config.experts_per_token / (config.experts or 1)  # of each stack of experts
+    products = sum(w.size * (used if w.ndim == 4 else 1) for w in hidden)
     attention = 2 * config.seq_len * width * config.layers_per_block
     flops = 6 * tokens * (products + attention + D * config.mask_id / 2)  # half are masked
     pool = trainer.graphs and trainer.graphs.nbytes + cp.get_default_memory_pool().total_bytes()
@@ -1117,6 +1144,8 @@ _PRODUCTS: dict[str, Callable[..., float]] = {  # multiply-adds, from an op's ar
     "matmul_backward": lambda dy, x, w: 2 * dy.size * len(w),
     "swiglu": lambda x, w, *_: 1.5 * x.size * w.shape[1],
     "swiglu_backward": lambda dy, x, w, *_: 3 * x.size * w.shape[1],
+    "experts": lambda x, scores, chosen, up, *_: 2 * scores.size * up[0].size,
+    "experts_backward": lambda dy, scores, up, *_: 4 * scores.size * up[0].size,
     "attention": lambda q, k, *_, mask=None: 2 * q.size * _keys_seen(k, mask),
     "attention_backward": lambda dout, q, k, *_, mask=None: 4 * q.size * _keys_seen(k, mask),
     "chunked_linear_loss_backward": lambda dloss, x, table, *_: 3 * x.size * len(table),
@@ -1169,6 +1198,7 @@ def _profiled(steps: int) -> Iterator[dict[str, list[float]]]:
     product = ceiling(lambda: kernels.matmul(x, y)) / len(x) ** 3
     copy = ceiling(lambda: x.data.copy_from_device_async(y.data, x.nbytes)) / (2 * x.nbytes)
     names = "embed adaln_norm qk_norm_rope matmul swiglu attention chunked_linear_loss".split()
+    names += ["causal_conv", "route", "experts"]
     names += [f"{name}_backward" for name in names] + ["clipping", "muon_step", "adamw_step"]
     ops = [(m, n, getattr(m, n)) for m in (kernels, mdlm, optim) for n in names if hasattr(m, n)]
     for module, name, op in ops:

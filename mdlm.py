@@ -40,6 +40,7 @@ import kernels
 from kernels import Array, matmul, matmul_backward
 
 Weights: TypeAlias = dict[str, Array]
+VECTORS = "gain", "bias", "taps"  # how the names of weights that are no matrices end
 
 # ---- The model's size, and its weights -----------------------------------------------------------
 
@@ -58,9 +59,12 @@ class Config:
     mlp_dim: int
     diff_blocks_num: int
     layers_per_block: int
-    window: int = 0  # these three are for long text, below the first reading; 0 is off
+    window: int = 0  # the rest are extensions, below the first reading, and off by default
     global_tokens: int = 0
     block_size: int = 0
+    conv_width: int = 0
+    experts: int = 0
+    experts_per_token: int = 2
 
     @property
     def mask_id(self) -> int:
@@ -76,9 +80,9 @@ PRESETS = {
 
 
 def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """The weights of one layer. Matrices are (in, out). A vector's name ends in gain or bias."""
+    """The weights of one layer. Matrices are (in, out)."""
     D, F, H, G, E = config.dim, config.mlp_dim, config.heads, config.kv_heads, config.head_dim
-    return {
+    plain = {
         "ada": (6, D, D),  # from the noise level to two shifts, two scales and two gates
         "ada_bias": (6, 1, D),
         "mix_gain": (D,),
@@ -89,6 +93,7 @@ def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         "gate_up": (D, 2 * F),  # Wgate and Wup side by side
         "down": (F, D),
     }
+    return _extended_shapes(config, plain)
 
 
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -110,7 +115,7 @@ def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
         noise = rng.standard_normal(shape, np.float32)
         if name == "embedding":
             weights[name] = 0.02 * noise
-        elif name.endswith(("gain", "bias")):
+        elif name.endswith(VECTORS):
             weights[name] = name.endswith("gain") + noise * (0.2 * randomise)
         else:
             size = 0.2 * randomise if name.endswith("ada") else 1.0
@@ -126,7 +131,7 @@ def select_band(weights: Weights, band: int) -> Weights:
 
 def for_products(weights: Weights) -> Weights:
     """A band's weights with the large matrices in bfloat16, if they are on a GPU."""
-    large = "embedding", "qkv", "out", "gate_up", "down"
+    large = "embedding", "qkv", "out", "gate_up", "up", "down", "router"
     return {name: kernels.for_products(w) if name in large else w for name, w in weights.items()}
 
 
@@ -135,9 +140,10 @@ def hidden_matrices(config: Config, weights: Weights) -> tuple[Weights, Weights]
     matrix alone, so the ones that are stored side by side come as separate views."""
     rest, edges = dict(weights), np.cumsum([config.heads, config.kv_heads]) * config.head_dim
     q, k, v = np.split(rest.pop("qkv"), edges.tolist(), axis=-1)
-    gate, up = np.split(rest.pop("gate_up"), 2, axis=-1)
-    out, down = rest.pop("out"), rest.pop("down")
-    return {"q": q, "k": k, "v": v, "out": out, "gate": gate, "up": up, "down": down}, rest
+    rest |= {"q": q, "k": k, "v": v}
+    if not config.experts:
+        rest["gate"], rest["up"] = np.split(rest.pop("gate_up"), 2, axis=-1)
+    return {n: rest.pop(n) for n in ("q", "k", "v", "out", "gate", "up", "down") if n in rest}, rest
 
 
 # ---- The noise level t, the share of tokens that are masked, as a vector c -----------------------
@@ -190,7 +196,7 @@ def _pick_backward(dy: Array, places: Array | None, x: Array, out: Array | None 
     xp, (B, L) = kernels.array_module(dy), x.shape[:2]
     inverse = xp.full(B * L + 1, -1, np.int32)  # the spare last element takes the -1s
     inverse[places.ravel()] = xp.arange(places.size, dtype=np.int32)
-    out = xp.empty_like(x) if out is None else out
+    out = xp.empty(x.shape, x.dtype) if out is None else out
     kernels.embed(dy.reshape(places.size, -1), inverse[:-1], _by_token(out))
     return out
 
@@ -273,23 +279,25 @@ def _attention_mix(config: Config, rope: Array, ops: Any) -> Mix:
 _Stream: TypeAlias = tuple[Array, Array, Array]
 
 
-def _layer(w: Weights, stream: _Stream, c: Array, mix: Mix, wanted: Wanted) -> tuple[_Stream, Any]:
+def _layer(
+    w: Weights, config: Config, stream: _Stream, c: Array, mix: Mix, wanted: Wanted
+) -> tuple[_Stream, Any]:
     mod = matmul(c, w["ada"]) + w["ada_bias"]  # (6, B, D)
     (shift1, scale1), (gate1, shift2, scale2, gate2) = mod[:2], _for_groups(mod[2:], wanted.owners)
     x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)
     y1, mixed = mix.forward(w, h, wanted)
     x2, h = kernels.adaln_norm(_pick(x1, wanted.places), y1, gate1, w["mlp_gain"], scale2, shift2)
-    y2, inner = _mlp(w, h)
+    y2, inner = _experts(w, config, h, wanted) if config.experts else _mlp(w, h)
     norm1, norm2 = (x1, *stream[1:], w["mix_gain"], scale1), (x2, y1, gate1, w["mlp_gain"], scale2)
     return (x2, y2, gate2), (wanted, norm1, mixed, norm2, inner)
 
 
 def _layer_backward(
-    dstream: _Stream, w: Weights, c: Array, mix: Mix, saved: Any
+    dstream: _Stream, w: Weights, config: Config, c: Array, mix: Mix, saved: Any
 ) -> tuple[_Stream, Array, Weights]:
     """Returns the gradients of the incoming stream, of c, and of the layer's weights."""
     (dx, dy, dgate2), (wanted, norm1, mixed, norm2, inner) = dstream, saved
-    dh, dw = _mlp_backward(dy, w, inner)
+    dh, dw = (_experts_backward if config.experts else _mlp_backward)(dy, w, inner)
     dx, dy, dgate1, dw["mlp_gain"], dscale2, dshift2 = kernels.adaln_norm_backward(dx, dh, *norm2)
     dh, dw_mix = mix.backward(dy, w, wanted, mixed)
     dx = _pick_backward(dx, wanted.places, dh)
@@ -327,7 +335,7 @@ def forward(
     stream = np.zeros_like(y), y, np.full_like(c, math.sqrt(config.dim))  # x = 0 + sqrt(D) * y
     for index in range(config.layers_per_block):
         w, last = _layer_weights(config, weights, index), index == config.layers_per_block - 1
-        stream, layer = _layer(w, stream, c, mix, wanted if wanted and last else Wanted())
+        stream, layer = _layer(w, config, stream, c, mix, wanted if wanted and last else Wanted())
         if saved is not None:
             saved.append(layer)
     zero = np.zeros_like(stream[2])  # the last norm has no scale or shift
@@ -353,7 +361,7 @@ def backward(
     dstream = dx, dy, dgate
     for index in reversed(range(config.layers_per_block)):
         w = _layer_weights(config, weights, index)
-        dstream, dc_here, dw = _layer_backward(dstream, w, c, mix, saved.pop())
+        dstream, dc_here, dw = _layer_backward(dstream, w, config, c, mix, saved.pop())
         dc = dc + dc_here
         for name, grad in _layer_weights(config, grads, index).items():
             grad += dw[name]
@@ -575,11 +583,13 @@ def _propose(window: _Window, canvas: Array, keys: Array, ahead: int) -> tuple[A
     places = order[:, : 1 << int(count - 1).bit_length()]  # a power of two, so that shapes recur
     x = window.denoise(canvas, places).reshape(places.size, -1)
     chosen, results = np.take_along_axis(keys, places, 1).ravel(), np.zeros((2, places.size))
-    for part, logits in kernels.chunked_logits(x, window.table, max(1, 2**24 // len(window.table))):
+    rows = max(1, 2**24 // len(window.table))  # of logits at a time
+    for part in (slice(start, start + rows) for start in range(0, len(x), rows)):
+        logits = matmul(x[part], window.table.T, wide=True)
         if logits.size < 2**15:  # the CPU is done with so few before the GPU's launches would be
             logits = kernels.to_host(logits)
         tokens = _draw(logits, chosen[part], window.how)
-        logp = kernels.selective_log_softmax(logits, tokens)[0]
+        logp = kernels.selective_log_softmax(logits, tokens)
         results[:, part] = kernels.to_host(tokens), kernels.to_host(logp)
     if np.isnan(results).any():
         raise FloatingPointError("the model's logits are not finite")
@@ -805,6 +815,8 @@ def _whole_rows(mix: Mix) -> Mix:
 
 def make_mix(config: Config, weights: Weights, length: int, doubled: bool = False) -> Mix:
     """The mix that the config asks for, for rows of this length."""
+    if config.conv_width:
+        return _with_conv(make_mix(replace(config, conv_width=0), weights, length))
     if not (config.window or config.block_size):
         return full_mix(replace(config, seq_len=length), weights)
     rope = _rope(config, weights, np.tile(np.arange(length), 1 + doubled))
@@ -994,6 +1006,77 @@ def ring_mix(
         attention_backward=functools.partial(_ring_attention_backward, masks, shift),
     )
     return _whole_rows(_attention_mix(config, rope, ring))
+
+
+# ---- The convolution: h += sum_i taps[i] * h[position - i], before attention ---------------------
+
+
+def _with_conv(mix: Mix) -> Mix:
+    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, Any]:
+        taps = w["taps"].copy()
+        taps[0] += 1  # which adds h itself
+        y, saved = mix.forward(w, kernels.causal_conv(h, taps), wanted)
+        return y, (h, taps, saved)
+
+    def backward(dy: Array, w: Weights, wanted: Wanted, saved: Any) -> tuple[Array, Weights]:
+        h, taps, inner = saved
+        dh, dw = mix.backward(dy, w, wanted, inner)
+        dh, dw["taps"], _ = kernels.causal_conv_backward(dh, h, taps)
+        return dh, dw
+
+    return Mix(forward, backward)
+
+
+# ---- Experts, in the MLP's place -----------------------------------------------------------------
+#
+# A router scores the experts for each token, and the token goes through the best few. Left alone,
+# it would keep to its first favourites. So each expert has a bias, which takes part in the choice
+# only, and which `balance_experts` moves against the expert's load. The loss has no slope along
+# that bias. Its place among the gradients counts the load instead, which is then summed over
+# micro-batches and ranks with the rest.
+
+
+def _extended_shapes(config: Config, plain: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """An expert has two matrices where the MLP has three, so this width costs about the same."""
+    D, X, shapes = config.dim, config.experts, dict(plain)
+    if config.conv_width:
+        shapes["taps"] = config.conv_width, D
+    if config.experts:
+        F = 8 * math.ceil(1.5 * config.mlp_dim / config.experts_per_token / 8)
+        shapes |= {"router": (D, X), "router_bias": (X,), "up": (X, D, F), "down": (X, F, D)}
+        del shapes["gate_up"]
+    return shapes
+
+
+def _experts(w: Weights, config: Config, h: Array, wanted: Wanted) -> tuple[Array, Any]:
+    rows = h.reshape(-1, h.shape[-1])
+    logits = matmul(rows, w["router"], wide=True)  # (N, X)
+    scores, chosen = kernels.route(logits, w["router_bias"], config.experts_per_token)
+    if wanted.places is not None:  # padding is no load: its amount depends on how a batch is split
+        chosen = np.where(wanted.places.reshape(-1, 1) >= 0, chosen, -1)
+    y, load, saved = kernels.experts(rows, scores, chosen, w["up"], w["down"])
+    return y.reshape(h.shape), (rows, scores, chosen, load, saved)
+
+
+def _experts_backward(dy: Array, w: Weights, saved: Any) -> tuple[Array, Weights]:
+    rows, scores, chosen, load, inner = saved
+    dh, dscores, dup, ddown = kernels.experts_backward(
+        dy.reshape(rows.shape), scores, w["up"], w["down"], inner
+    )
+    dlogits = kernels.route_backward(dscores, scores, chosen, len(load)).astype(rows.dtype)
+    matmul(dlogits, w["router"].T, add_to=dh)
+    dw = {"router": matmul(rows.T, dlogits, wide=True), "up": dup, "down": ddown}
+    return dh.reshape(dy.shape), dw | {"router_bias": load.astype(scores.dtype)}
+
+
+def balance_experts(weights: Weights, grads: Weights, rate: float = 1e-3) -> Array:
+    """Call this once a step, before anything else reads `grads`, where it leaves the bias's true
+    gradient: zero. Returns each expert's load over its layer's mean, (layers, experts)."""
+    load = grads["router_bias"]
+    relative = load * load.shape[1] / load.sum(1, keepdims=True).clip(1)
+    weights["router_bias"] -= rate * np.sign(relative - 1)
+    load.fill(0)
+    return relative
 
 
 # ---- cupydiff's checkpoints ----------------------------------------------------------------------

@@ -166,8 +166,59 @@ def logits_inputs(draw, N, V, spread=1):
     }
 
 
-def log_softmax_backward(dlogp, *inputs):
-    return (K.selective_log_softmax_backward(dlogp, *inputs, K.selective_log_softmax(*inputs)[1]),)
+def cross_entropy_backward(dloss, dlogp, *inputs):
+    dlogits = K.cross_entropy(*inputs)[1]
+    dlogits *= dloss[:, None].astype(dlogits.dtype)
+    return (dlogits + K.selective_log_softmax_backward(dlogp, *inputs),)
+
+
+def squared_error(logits, targets):
+    """A user's own loss: the squared distance from the target's one-hot row."""
+    miss = logits - (targets[:, None] == K.array_module(logits).arange(logits.shape[1]))
+    return (miss * miss).sum(1) / 2, miss
+
+
+def conv_inputs(draw, B, L, D, W, plain=0):
+    inputs = {"x": draw.normal(B, L, D), "taps": draw.normal(W, D)}
+    return inputs | {"bias": None if plain else draw.normal(D), "with_silu": not plain}
+
+
+def conv_backward(dy, x, taps, bias, with_silu):
+    return K.causal_conv_backward(dy, x, taps, bias, with_silu)[: 2 + (bias is not None)]
+
+
+def grouped_inputs(draw, N, X, D, F, left=0):
+    """The first group is empty, if there are several. `left` rows belong to no group."""
+    ends = np.sort([0, *draw.ids(N - left + 1, size=X), N - left])[[0, *range(2, X), -1][-X:]]
+    return {"x": draw.normal(N, D), "w": draw.normal(X, D, F), "ends": ends.astype(np.int32)}
+
+
+def route_inputs(draw, N, X, K):
+    return {"router_logits": draw.normal(N, X), "router_bias": draw.normal(X) / 9, "k": K}
+
+
+def route_backward(dscores, logits, bias, k):
+    scores, chosen = K.route(logits, bias, k)
+    return (K.route_backward(dscores, scores, chosen, len(bias)),)
+
+
+def experts_inputs(draw, N, X, K, D, F, used=0, padding=0, out_in=0, wide=0, decode=0):
+    """Only the last `used` experts get tokens."""
+    chosen = X - 1 - draw.ids(used or X, size=(N, K)).astype(np.int32)
+    chosen[1 : 1 + padding] = -1
+    inputs = {"x": draw.normal(N, D), "scores": draw.normal(N, K), "chosen": chosen}
+    up, down = draw.normal(X, D, F) / D**0.5, draw.normal(X, F, D) / F**0.5
+    up, down = (w.mT.copy() if out_in else w for w in (up, down))
+    return inputs | {"w_up": up, "w_down": down, "how": (out_in, bool(wide), bool(decode))}
+
+
+def experts_both_ways(dy, x, scores, chosen, w_up, w_down, how):
+    weights = [w.mT if how[0] else w for w in (w_up, w_down)]
+    y, _, saved = K.experts(x, scores, chosen, *weights, *how[1:])
+    if dy is None:
+        return (y,)
+    dx, dscores, *dweights = K.experts_backward(dy, scores, *weights, saved)
+    return dx, dscores, *(dw.mT if how[0] else dw for dw in dweights)
 
 
 def select_inputs(draw, N, V, ties=0, wide=0, most=0):
@@ -248,7 +299,7 @@ OPS = [
         head_inputs,
         head_forward,
         lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
-        kernels="exp_logits softmax_error scale_rows embed selective_log_softmax",
+        kernels="exp_logits softmax_error scale_rows embed cross_entropy",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3"
         "| N=131 V=257 D=72 chunk=100",
@@ -256,11 +307,21 @@ OPS = [
         huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
     ),
     Op(
-        "selective_log_softmax",
+        "head with its own loss",
+        lambda draw, **sizes: head_inputs(draw, **sizes) | {"loss": squared_error},
+        head_forward,
+        lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
+        kernels="scale_rows embed",
+        cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=131 V=257 D=72 chunk=100",
+        long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
+        huge=("N=67 V=50257 D=64 chunk=16384", {"x": 0, "targets": 0}, 67 * 50257),
+    ),
+    Op(
+        "cross_entropy",
         logits_inputs,
-        lambda *inputs: K.selective_log_softmax(*inputs)[:1],
-        log_softmax_backward,
-        kernels="selective_log_softmax selective_log_softmax_backward",
+        lambda *inputs: (K.cross_entropy(*inputs)[0], K.selective_log_softmax(*inputs)),
+        cross_entropy_backward,
+        kernels="cross_entropy",
         cases="N=3 V=7 | N=1 V=2 | N=2 V=4096 | N=5 V=300 spread=60 | N=3 V=50257 | N=9 V=257",
         long=("N=64 V=257", {"logits": 0, "targets": 0}),
         huge=("N=67 V=50257", {"logits": 0, "targets": 0}, 67 * 50257),
@@ -313,9 +374,54 @@ OPS = [
         long=("B=1 L=64 H=2 G=1 E=64 page=16 keys=4096", {"query": 0, "table": 0}),
         huge=("B=1 L=67 H=8 G=8 E=128 page=8 keys=99", {"query": 0, "table": 0}, 67 * 8 * 128),
     ),
+    Op(
+        "causal_conv",
+        conv_inputs,
+        lambda *inputs: (K.causal_conv(*inputs),),
+        conv_backward,
+        kernels="causal_conv causal_conv_backward sum_parts",
+        cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
+        "| B=1 L=40 D=16 W=2 plain=1 | B=2 L=133 D=130 W=3",
+        long=("B=1 L=64 D=128 W=4", {"x": 0}),
+        huge=("B=1 L=67 D=1024 W=4", {"x": 0}, 67 * 1024),
+    ),
+    Op(
+        "grouped_matmul",
+        grouped_inputs,
+        lambda *inputs: (K.grouped_matmul(*inputs),),
+        lambda *args: K.grouped_matmul_backward(*args),
+        kernels="grouped_matmul grouped_dw sum_parts",
+        cases="N=7 X=4 D=3 F=2 left=1 | N=1 X=1 D=8 F=8 | N=256 X=2 D=64 F=128"
+        "| N=40 X=9 D=16 F=8 | N=301 X=4 D=72 F=136 left=9",
+        long=("N=64 X=1 D=64 F=72", {"x": 0}),
+        huge=("N=67 X=1 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
+        "route",
+        route_inputs,
+        lambda *inputs: K.route(*inputs),
+        route_backward,
+        kernels="route",
+        cases="N=4 X=5 K=2 | N=9 X=2 K=2 | N=128 X=8 K=1 | N=9 X=300 K=8 | N=131 X=5 K=3",
+        long=("N=64 X=8 K=2", {"router_logits": 0}),
+        huge=("N=67 X=1024 K=2", {"router_logits": 0}, 67 * 1024),
+    ),
+    Op(
+        "experts",
+        experts_inputs,
+        lambda *inputs: experts_both_ways(None, *inputs),
+        experts_both_ways,
+        kernels="embed grouped_matmul grouped_dw sum_parts combine combine_backward",
+        cases="N=5 X=3 K=2 D=3 F=4 padding=1 | N=1 X=1 K=1 D=8 F=8 decode=1"
+        "| N=128 X=4 K=1 D=64 F=128 used=1 | N=17 X=5 K=2 D=72 F=40 decode=1 out_in=1 wide=1"
+        "| N=70 X=3 K=3 D=16 F=136 out_in=1 | N=131 X=5 K=2 D=72 F=136 used=4 padding=9",
+        long=("N=64 X=4 K=2 D=64 F=72", {"x": 0, "scores": 0, "chosen": 0}),
+        huge=("N=67 X=3 K=2 D=2048 F=64", {"x": 0, "scores": 0, "chosen": 0}, 2 * 67 * 2048),
+    ),
 ]
-CONSTANTS = {"rope"}  # float inputs that have no gradient
+CONSTANTS = {"rope", "router_bias"}  # float inputs that have no gradient
 WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
+WIDE |= {"taps", "router_logits"}
 
 
 def is_float(x):
@@ -327,9 +433,9 @@ def variables(inputs):
 
 
 def upstream(op, inputs):
-    """A random gradient for each output."""
-    rng = np.random.default_rng(1)
-    return [rng.normal(size=y.shape) for y in op.forward(*inputs.values()) if op.backward]
+    """A random gradient for each float output. Those come first."""
+    rng, outputs = np.random.default_rng(1), op.forward(*inputs.values())
+    return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
 
 
 def worst_error(got, want):
@@ -391,9 +497,8 @@ def check_op(op, case=None):
     douts = upstream(op, inputs)
 
     def loss():
-        return sum(
-            (y * dy).sum() for y, dy in zip(op.forward(*inputs.values()), douts, strict=True)
-        )
+        outputs = filter(is_float, op.forward(*inputs.values()))
+        return sum((y * dy).sum() for y, dy in zip(outputs, douts, strict=True))
 
     for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
         yield within(1e-6, name, grad, differences(loss, inputs[name]))
@@ -435,7 +540,21 @@ def check_model(band, config=SMALLEST):
 
     yield within(1e-12, "loss", loss, forward_only())
     for name, w in weights.items():
-        yield within(1e-6, name, grads[name], differences(forward_only, w))
+        if name != "router_bias":  # which has no gradient: see `check_load`
+            yield within(1e-6, name, grads[name], differences(forward_only, w))
+
+
+def check_load(config):
+    """Every token counts once for each of its experts, and in the last layer only the masks do."""
+    weights, batch = model_case(config, 0)
+    grads, before = model_grads(config, weights, batch)[1], weights["router_bias"].copy()
+    load = grads["router_bias"].copy()
+    tokens = [batch.tokens.size, (batch.places >= 0).sum()]
+    assert load.sum(1).tolist() == [config.experts_per_token * n for n in tokens], load
+    mean = load.mean(1, keepdims=True)
+    yield within(1e-15, "load over the mean", mdlm.balance_experts(weights, grads), load / mean)
+    yield within(1e-9, "bias", weights["router_bias"] - before, 1e-3 * np.sign(mean - load))
+    assert not grads["router_bias"].any()
 
 
 def check_ring(config, size):
@@ -476,6 +595,7 @@ def check_nothing_unchecked(ops):
             inputs = op.make(op.each_case()[0])
             op.backward(*upstream(op, inputs), *inputs.values())
         list(check_ring(SMALLEST, 2))  # which also runs the plain model
+        list(check_load(sized(experts=3, conv_width=2)))
     finally:
         sys.setprofile(None)
     functions = defined(K) | defined(mdlm)
@@ -501,7 +621,13 @@ def gradients():
     )
     return [
         *((op.name, check_op, op) for op in OPS if op.backward),
+        ("experts, one empty", check_op, op_named("experts"), "N=5 X=3 K=2 D=3 F=4 used=2"),
+        ("experts, all on one", check_op, op_named("experts"), "N=5 X=3 K=1 D=3 F=4 used=1"),
+        ("causal_conv, short rows", check_op, op_named("causal_conv"), "B=2 L=2 D=3 W=4"),
         *((f"model, band {band}", check_model, band) for band in range(3)),
+        ("model, experts and conv", check_model, 0, sized(experts=3, conv_width=3)),
+        ("model, short rows", check_model, 0, sized(seq_len=3, diff_blocks_num=1, conv_width=4)),
+        ("model, load", check_load, sized(experts=3)),
         ("model, window", check_model, 0, sized(window=1, global_tokens=1)),
         ("model, blocks", check_model, 0, sized(diff_blocks_num=1, block_size=2)),
         (
@@ -602,14 +728,14 @@ def check_nothing_to_score():
     yield "zero loss and gradients", len(grads), 0.0
 
 
-def check_any_split():
+def check_any_split(config=SMALLEST):
     """Compare the gradients themselves: Muon and AdamW would hide a wrong scale."""
-    weights, rows = model_case(SMALLEST, 1)[0], np.random.default_rng(0).integers(7, size=(7, 6))
-    counts = mdlm.mask_counts(SMALLEST, 1, 7, seed=0, step=0)
+    weights, rows = model_case(config, 1)[0], np.random.default_rng(0).integers(7, size=(7, 6))
+    counts = mdlm.mask_counts(config, 1, 7, seed=0, step=0)
 
     def grads(start, stop):
         part = rows[start:stop], counts[start:stop], range(start, stop)
-        return model_grads(SMALLEST, weights, mdlm.corrupt(SMALLEST, *part, 7, float))[1]
+        return model_grads(config, weights, mdlm.corrupt(config, *part, 7, float))[1]
 
     whole, parts = grads(0, 7), [grads(0, 1), grads(1, 4), grads(4, 7)]
     rows = [within(1e-12, name, sum(p[name] for p in parts), whole[name]) for name in whole]
@@ -674,6 +800,11 @@ def check_who_takes_what():
     gains = {"final_gain", "mix_gain", "qk_gain", "mlp_gain"}
     assert set(adamw) == {"embedding", "time1", "time2", "ada", "ada_bias"} | gains
     yield "the embedding goes to AdamW", len(muon) + len(adamw), 0.0
+    config = sized(experts=3, conv_width=2)
+    muon, adamw = mdlm.hidden_matrices(config, model_case(config, 0)[0])
+    assert (muon["up"].shape, muon["down"].shape) == ((2, 3, 6, 8), (2, 3, 8, 6))
+    assert {"router", "taps"} < set(adamw)
+    yield "each expert is a matrix for Muon", len(muon) + len(adamw), 0.0
 
 
 def check_select_is_a_sort():
@@ -696,6 +827,7 @@ def maths():
         ("zero logits", check_zero_logits),
         ("nothing to score", check_nothing_to_score),
         ("any split of a batch", check_any_split),
+        ("any split, with experts", check_any_split, sized(experts=3, conv_width=2)),
         ("Newton-Schulz", check_newton_schulz),
         ("optimizers", check_optimizers),
         ("clipping and schedule", check_clip_and_schedule),
@@ -904,7 +1036,7 @@ def repeater(op, spec, times):
 
     def repeat(name, x):
         if name not in axes:
-            return x
+            return x * times if name == "ends" else x
         return np.tile(x, [times if axis == axes[name] else 1 for axis in range(x.ndim)])
 
     return repeat
@@ -944,6 +1076,8 @@ def check_model_kernels(band, kind=None):
     device = Device()
     config = sized(**vars(mdlm.Config(258, 70, 72, 4, 2, 32, 136, 3, 2)) | (kind or {}))
     weights, batch = model_case(config, band)
+    if config.experts:  # so far apart that no rounding changes a choice
+        weights["router_bias"] += 2 * np.arange(config.experts)
     loss, want = model_grads(config, weights, batch)
 
     def put(x):
@@ -955,6 +1089,22 @@ def check_model_kernels(band, kind=None):
     yield within(device.bound / 4, "loss", device.get(got_loss), loss)
     for name in want:
         yield within(4 * device.bound, name, device.get(got[name]), want[name])
+
+
+def check_rows_alone():
+    """Given its routing, a row's bits depend on nothing else. The interpreter's products are
+    NumPy's, which promise no such thing."""
+    need("a GPU", has_gpu())
+    device, inputs = Device(), op_named("experts").make("N=4096 X=8 K=2 D=512 F=1064")
+    x, scores, chosen, *weights = (device.put(name, x) for name, x in [*inputs.items()][:5])
+    layouts = weights, [w.mT.copy().mT for w in weights]
+    for wide in (False, True):
+        whole = K.experts(x, scores, chosen, *weights, wide)[0].get()
+        parts = [slice(0, 4096), slice(2040, 2057), *(slice(n, n + 1) for n in (0, 2050, 4095))]
+        for part, layout, decode in itertools.product(parts, layouts, (False, True)):
+            y = K.experts(x[part], scores[part], chosen[part], *layout, wide, decode)[0]
+            assert y.get().tobytes() == whole[part].tobytes(), f"{part}, decode={decode}"
+        yield f"1, 17 and 4,096 rows, 2 forms, 2 layouts, {whole.dtype}", whole.size, 0.0
 
 
 def check_optimizers_on_gpu():
@@ -995,7 +1145,7 @@ def planted_faults():
 
     def narrow_sums(dy, table, ids):
         total = K.cp.zeros_like(table)
-        for rows in K._chunks(len(ids), 64):
+        for rows in K._chunks(dy, ids, 64):
             total += op.backward(dy[rows], table, ids[rows])[0].astype(total.dtype)
         return (total,)
 
@@ -1026,7 +1176,8 @@ def planted_faults():
 
 
 def contract():
-    tiled = [op for op in OPS if set(op.kernels.split()) & {"swiglu", "attention", "exp_logits"}]
+    products = {"swiglu", "attention", "exp_logits", "grouped_matmul"}
+    tiled = [op for op in OPS if set(op.kernels.split()) & products]
     *planted, offsets = planted_faults()
 
     def huge():
@@ -1048,6 +1199,8 @@ def contract():
             0,
             {"block_size": 7, "diff_blocks_num": 1},
         ),
+        ("model on kernels, experts", check_model_kernels, 0, {"experts": 3, "conv_width": 4}),
+        ("experts, a row alone", check_rows_alone),
         ("optimizers on the GPU", check_optimizers_on_gpu),
         *((f"planted: {name}", caught, *check) for name, *check in planted),
     ]
@@ -1067,7 +1220,10 @@ SHIPPED = {  # the widths of `base`, and the largest head
     "masked attention": ["B=2 L=128 H=8 G=8 E=64 window=9", "B=2 L=100 H=4 G=2 E=128 window=9"],
     "merge_attention": ["P=2 B=2 L=16 H=8 E=64"],
     "decode_attention": ["B=2 L=16 H=4 G=2 E=128 page=16 keys=512"],
-    "selective_log_softmax": ["N=2 V=49151"],
+    "cross_entropy": ["N=2 V=49151"],
+    "causal_conv": ["B=2 L=64 D=512 W=4"],
+    "route": ["N=64 X=8 K=2"],
+    "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=1 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
     "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],
 }
 
@@ -1092,7 +1248,8 @@ def gate_limits(chip, ops):
         assert f".target sm_{chip}" in binary.asm["ptx"], f"{name} is for another chip"
         assert shared[name] <= SHARED_MEMORY[chip], f"{name} needs {shared[name]} bytes"
         wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
-        wanted = "mma.sync" if "decode" in name else wanted  # its tiles have 16 rows
+        if "decode" in name or ("grouped_matmul" in name and 16 in args[0].block_shape):
+            wanted = "mma.sync"  # the larger instructions need tiles of 64 rows
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
     for op in ops:

@@ -1,10 +1,11 @@
 """Our ops beside other libraries', at the shapes of a `base` step. Needs a GPU, torch and Liger.
 
-    python dev/peers.py              # or some of: attention window head muon select
+    python dev/peers.py              # or some of: attention window head muon select grouped conv
 
 Both sides get the same numbers, and their results are compared before anything is timed.
 """
 
+import functools
 import statistics
 import sys
 from pathlib import Path
@@ -147,7 +148,50 @@ def select(shapes=((64, 2048, 128), (4, 131_072, 512), (2048, 49_152, 50))):
         report(f"top {k} of {rows} x {size}", **sides)
 
 
+def grouped(rows=262_144):
+    (x, our_x), (w, our_w) = normal(rows, 512), normal(8, 512, 1408, scale=0.04)
+    x, w = x.detach(), w.detach()
+    stored = {"(in, out)": (w, our_w), "(out, in)": (w.mT.contiguous().mT, our_w.mT.copy().mT)}
+    ends = torch.randint(8, (rows,), device="cuda").bincount().cumsum(0).int()
+    our_ends = cp.from_dlpack(ends)
+    for layout, (w, our_w) in stored.items():
+        sides = {
+            "ours": functools.partial(kernels.grouped_matmul, our_x, our_w, our_ends),
+            "torch": functools.partial(torch._grouped_mm, x, w, ends),
+        }
+        assert_close(sides["ours"](), sides["torch"]())
+        report(f"grouped product, {layout}", **sides)
+
+
+def conv():
+    """The forward moves the bytes of one copy, and the backward of one and a half."""
+    (x, our_x), (dy, our_dy) = normal(64, 2048, 512), normal(64, 2048, 512)
+    (taps, our_taps), (bias, our_bias) = (
+        normal(*s, dtype=torch.float32) for s in [(4, 512), [512]]
+    )
+    y = F.conv1d(F.pad(x.float().mT, (3, 0)), taps.flip(0).T[:, None], bias, groups=512).mT
+    assert_close(kernels.causal_conv(our_x, our_taps, our_bias, True), F.silu(y))
+    wanted = torch.autograd.grad(y, (x, taps, bias), dy.float())
+    for pair in zip(kernels.causal_conv_backward(our_dy, our_x, our_taps), wanted, strict=True):
+        assert_close(*pair)
+    report(
+        "convolution",
+        copy=functools.partial(torch.empty_like(x).copy_, x.detach()),
+        plain=lambda: kernels.causal_conv(our_x, our_taps),
+        bias_silu=lambda: kernels.causal_conv(our_x, our_taps, our_bias, True),
+        backward=lambda: kernels.causal_conv_backward(our_dy, our_x, our_taps),
+    )
+
+
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    for name in sys.argv[1:] or ["attention", "window", "head", "muon", "select"]:
+    for name in sys.argv[1:] or [
+        "attention",
+        "window",
+        "head",
+        "muon",
+        "select",
+        "grouped",
+        "conv",
+    ]:
         globals()[name]()

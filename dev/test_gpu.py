@@ -95,6 +95,17 @@ def test_a_ring_of_nccl_ranks(ring, more):
     assert_same_tensors(ok(*flags, shared), ok(*flags), 0.1)
 
 
+def test_experts_and_the_convolution():
+    flags = TINY, "--experts 5 --conv_width 4 --total_steps 3"
+    whole = ok(*flags)
+    assert content(ok(*flags)) == content(whole)
+    assert_same_tensors(ok(*flags, "--nproc 2 --share_gpu --micro_batch_size 6"), whole, 0.1)
+    checkpoint = ok(*flags, "--total_steps 400")["checkpoint"]
+    sample = "--mode sample --prompt Line --length 20 --num_samples 16 --checkpoint", checkpoint
+    gpu, cpu = (np.array(ok(*sample, "--device", where)["ids"]) for where in ("cuda", "cpu"))
+    assert (gpu == cpu).all(1).mean() >= 0.7
+
+
 def test_the_cache_and_speculation():
     checkpoint = ok(TINY, "--block_size 8 --window 20 --kv_heads 1")["checkpoint"]
     sample = "--mode sample --prompt Line --length 90 --num_samples 16 --checkpoint", checkpoint

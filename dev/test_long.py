@@ -166,15 +166,18 @@ EXTENSIONS = {
     "--block_size": {"block_size": 2},
     "--diff_blocks_num": {"diff_blocks_num": 2},
     "--context_parallel": {"context_parallel": 2, "nproc": 2},
+    "--conv_width": {"conv_width": 3},
+    "--experts": {"experts": 3},
 }
-NOT_WITH_BLOCKS = "--global_tokens", "--diff_blocks_num", "--context_parallel"
+NOT_WITH_BLOCKS = "--global_tokens", "--diff_blocks_num", "--context_parallel", "--conv_width"
+REFUSED = [{"--conv_width", "--context_parallel"}, *({"--block_size", x} for x in NOT_WITH_BLOCKS)]
 
 
 @pytest.mark.parametrize("first, second", list(itertools.combinations(EXTENSIONS, 2)))
 def test_every_pair_works_or_is_refused(first, second):
     sizes = EXTENSIONS[first] | EXTENSIONS[second]
     flags = " ".join(f"--{name} {value}" for name, value in sizes.items())
-    if "--block_size" in (first, second) and {first, second} & set(NOT_WITH_BLOCKS):
+    if {first, second} in REFUSED:
         return refused(TEXT, flags, naming=f"{first} {second}")
     assert ok(TEXT, flags)["val_nelbo"] < math.log(257) + 0.1
     ring, _ = sizes.pop("context_parallel", 0), sizes.pop("nproc", 0)

@@ -19,7 +19,9 @@ NAMES = sorted(
         for name, _ in checks.defined(module)
         if "backward" in name and not name.endswith("_kernel")
     }
-    | {("mdlm", "_attention_mix"), ("mdlm", "_whole_rows")}  # for the backward inside each
+    | {
+        ("mdlm", name) for name in ("_attention_mix", "_whole_rows", "_with_conv")
+    }  # have one inside
 )
 
 
@@ -45,6 +47,9 @@ def verdict():
     for op in checks.OPS:
         cases += [functools.partial(checks.check_op, op)] * bool(op.backward)
     cases.append(functools.partial(checks.check_model, 0, MODEL))
+    extended = dataclasses.replace(MODEL, experts=3, conv_width=2)
+    cases.append(functools.partial(checks.check_model, 0, extended))
+    cases.append(functools.partial(checks.check_load, extended))
     cases.append(functools.partial(checks.check_ring, MODEL, 2))
 
     def remembered(loss, x, differences=checks.differences):

@@ -39,9 +39,16 @@ def cases(name, on_kernels):
         | {"E": head},
         "decode_attention": {"B": upto(2, 2), "L": upto(4, 20), "page": upto(4, 70), **heads}
         | {"keys": upto(9, 400)},
-        "selective_log_softmax": {"N": upto(4, 4), "V": upto(9, 9000, 2)},
+        "cross_entropy": {"N": upto(4, 4), "V": upto(9, 9000, 2)},
+        "causal_conv": {"B": upto(2, 2), "L": upto(6, 150), "D": upto(3, 150), "W": upto(4, 4)}
+        | {"plain": st.integers(0, 1)},
+        "grouped_matmul": {"N": upto(6, 300), "X": upto(4, 9), "D": width, "F": width},
+        "route": {"N": upto(4, 300), "X": upto(5, 70, 3), "K": upto(3, 3)},
+        "experts": {"N": upto(5, 90, 3), "X": upto(4, 5), "K": upto(2, 3), "D": width, "F": width}
+        | dict.fromkeys(["out_in", "wide", "decode"], st.integers(0, 1)),
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
     }
+    sizes["head with its own loss"] = sizes["chunked_linear_loss"]
     return st.fixed_dictionaries(sizes[name]).map(lambda d: " ".join(f"{k}={d[k]}" for k in d))
 
 

@@ -56,7 +56,8 @@ def test_each_flag_changes_the_result():
         "--seed 1|--muon_lr 0.001|--muon_lr 0|--adamw_lr 0.1|--weight_decay 0|--warmup_steps 2|"
         "--total_steps 4|--batch_size 6|--seq_len 12|--dim 8|--heads 4|--kv_heads 1|--head_dim 4|"
         "--mlp_dim 8|--diff_blocks_num 2|--layers_per_block 1|--vocab_size 300|"
-        "--long_context_from 0.5|--preset small"
+        "--long_context_from 0.5|--preset small|--conv_width 2|--conv_width 3|--experts 3|"
+        "--experts 3 --experts_per_token 1"
     ).split("|")
     plain = outcome()
     assert outcome() == plain
