@@ -422,7 +422,7 @@ _TILES = {  # rows, columns, step along the summed axis, warps of 32 threads, ti
     "logits":           [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
     "grouped":          [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
     "grouped_decode":   [(16, 64, 128, 4, 4),  (16, 64, 64, 4, 3)],
-    "grouped_dw":       [(128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
+    "grouped_dw":       [(128, 128, 64, 4, 4), (128, 128, 32, 4, 3)],
 }  # fmt: skip
 
 
@@ -1453,13 +1453,10 @@ def _conv_sizes(x: Array, taps: Array, bias: Array | None) -> list[int]:
     return _sizes("BLD WD D", x, taps, taps[0] if bias is None else bias)
 
 
-_CONV_TILES = [(32, 128, 4), (128, 8, 128, 4)]
-
-
 def _launch_conv(x: Array, taps: Array, bias: Array | None, with_silu: bool, dy: Any) -> Array:
-    (B, L, D), out, (rows, cols, warps) = x.shape, _empty(x.shape, x.dtype), _CONV_TILES[0]
+    (B, L, D), out, rows, cols = x.shape, _empty(x.shape, x.dtype), 32, 64
     grid, sizes = [_cdiv(L, rows) * _cdiv(D, cols), B], (L, D, len(taps), with_silu, rows, cols)
-    _launch(_causal_conv_kernel, grid, x, taps, bias, dy, out, *sizes, num_warps=warps)
+    _launch(_causal_conv_kernel, grid, x, taps, bias, dy, out, *sizes)
     return out
 
 
@@ -1470,28 +1467,35 @@ def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: boo
     return _launch_conv(x, taps, bias, with_silu, None)
 
 
+# The twin copies dy W times. Here a program walks along SPAN tokens and keeps the next W rows of dy
+# in registers, as a tuple, so it reads each row once.
 @_jit
 def _causal_conv_backward_kernel(
     dy: _Pointer, xs: _Pointer, taps: _Pointer, dxs: _Pointer, parts: _Pointer, L: int,
-    D: tl.constexpr, W: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    D: tl.constexpr, W: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     span, seq = tl.program_id(0) // tl.cdiv(D, COLS), tl.program_id(1).to(tl.int64)
-    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)[None, :]
-    zero = tl.zeros((ROWS, COLS), tl.float32)
-    sums = (zero, zero, zero, zero, zero)[: W + 1]  # for the bias, and for each tap
-    for first in range(span * SPAN, tl.minimum(span * SPAN + SPAN, L), ROWS):
-        token = first + tl.arange(0, ROWS)[:, None]
-        at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
-        x, dx, grown = _load(xs + at, inside), zero, (sums[0] + _load(dy + at, inside),)
+    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)
+    at, left = (seq * L + span * SPAN) * D + col, L - span * SPAN
+    dbias = tl.zeros((COLS,), tl.float32)
+    dtaps = (dbias, dbias, dbias, dbias)[:W]
+    later, weights = dtaps, dtaps
+    for lag in tl.static_range(W):  # each turn drops a tuple's first element and appends a new one
+        later = later[1:] + (_load(dy + at + lag * D, (lag < left) & (col < D)),)
+        weights = weights[1:] + (_load(taps + lag * D + col, col < D),)
+    for i in tl.range(SPAN, num_stages=3, loop_unroll_factor=2):
+        inside = (i < left) & (col < D)
+        x, dx = _load(xs + at + i * D, inside), tl.zeros((COLS,), tl.float32)
         for lag in tl.static_range(W):
-            later = _load(dy + at + lag * D, (token + lag < L) & (col < D))
-            dx += later * _load(taps + lag * D + col, col < D)
-            grown += (sums[1 + lag] + later * x,)
-        tl.store(dxs + at, dx, inside)
-        sums = grown
+            dx += later[lag] * weights[lag]
+            dtaps = dtaps[1:] + (dtaps[0] + later[lag] * x,)
+        dbias += later[0]
+        later = later[1:] + (_load(dy + at + (i + W) * D, (i + W < left) & (col < D)),)
+        tl.store(dxs + at + i * D, dx, inside)
     part = parts + (seq * tl.cdiv(L, SPAN) + span) * (W + 1) * D + col
-    for i in tl.static_range(W + 1):
-        tl.store(part + i * D, tl.sum(sums[i], 0, keep_dims=True), col < D)
+    tl.store(part, dbias, col < D)
+    for lag in tl.static_range(W):
+        tl.store(part + (1 + lag) * D, dtaps[lag], col < D)
 
 
 def causal_conv_backward(
@@ -1503,10 +1507,10 @@ def causal_conv_backward(
         dy = silu_backward(dy, causal_conv_numpy(x, taps, bias, False)) if with_silu else dy
         return causal_conv_backward_numpy(dy, x, taps)
     dy = _launch_conv(x, taps, bias, True, dy) if with_silu else dy
-    span, rows, cols, warps = _CONV_TILES[1]
+    span, cols = 64, 512
     dx, parts = _empty(x.shape, x.dtype), _empty((B * _cdiv(L, span), 1 + W, D), np.float32)
-    grid, sizes = [_cdiv(L, span) * _cdiv(D, cols), B], (L, D, W, span, rows, cols)
-    _launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, *sizes, num_warps=warps)
+    grid, sizes = [_cdiv(L, span) * _cdiv(D, cols), B], (L, D, W, span, cols)
+    _launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, *sizes)
     sums = _sum_parts(parts)
     return dx, sums[1:], sums[0]
 
@@ -1642,14 +1646,12 @@ def grouped_matmul_backward(
         return grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
     dx = _launch_grouped(dy, w.mT, ends, False, False, None, acts=x if after_relu2 else None)
     rows, cols, step, options = _tile("grouped_dw")
-    parts = _empty((min(_cdiv(N, _DW[0] * X), _DW[1]), X, D, F), np.float32)
+    parts = _empty((min(_cdiv(N, 4096 * X), 4), X, D, F), np.float32)
     grid = [_cdiv(D, rows) * _cdiv(F, cols), len(parts), X]
     args = *_tiled(step, rows, x), *_tiled(step, cols, dy), ends, parts, N, D, F, X
     _launch(_grouped_dw_kernel, grid, *args, **options)
     return dx, _sum_parts(parts)
 
-
-_DW = [4096, 8]
 
 # ---- Routing: each token chooses the K of X experts with the highest sigmoid(logit) + bias -------
 #

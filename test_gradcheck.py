@@ -381,7 +381,7 @@ OPS = [
         conv_backward,
         kernels="causal_conv causal_conv_backward sum_parts",
         cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
-        "| B=1 L=40 D=16 W=2 plain=1 | B=2 L=133 D=130 W=3",
+        "| B=1 L=9 D=600 W=1 plain=1 | B=2 L=133 D=130 W=3",
         long=("B=1 L=64 D=128 W=4", {"x": 0}),
         huge=("B=1 L=67 D=1024 W=4", {"x": 0}, 67 * 1024),
     ),
