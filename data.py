@@ -9,6 +9,8 @@ The order of rows is a function of the seed and a row's number alone. So there i
 to save, and any rank can read any part of any batch. Only a Hub name causes network traffic.
 
 Reading order: text, shards, the corpus, rows and the curriculum, checkpoints, and last the Hub.
+Training itself rests on `Rows` alone. Much of the rest tells a user what is wrong with a file.
+Until its section, `_hub(name, call)` is a call to the Hub that is tried again if it fails.
 """
 
 import contextlib
@@ -37,6 +39,14 @@ import safetensors.numpy
 
 class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the remedy."""
+
+
+def _unknown_version(file: Path, version: Any) -> InputError:
+    return InputError(f"{file} has the unknown format version {version}: update flat-mdlm")
+
+
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def _refuse_stand_ins(file: Path) -> bytes:
@@ -93,7 +103,7 @@ class Tokenizer:
     """
 
     def __init__(self, spec: str = "bytes") -> None:
-        self.spec, self.crc, self.end, self.vocab_size = spec, _crc(spec), 256, 258
+        self.spec, self._crc, self.end, self.vocab_size = spec, _crc(spec), 256, 258
         self._library: Any = None
         self._options: dict[str, Any] = {"add_special_tokens": False}
         if spec == "bytes":
@@ -232,7 +242,7 @@ def _read_layout(file: Path, token_dtype: str | None) -> _Layout:
     elif magic in (20240522, 20240527):
         raise InputError(f"{file} is llm.c's evaluation data or optimizer state: move it away")
     elif magic in [known for known, _ in (_PREPARED, *_LLM_C)]:
-        raise InputError(f"{file} has the unknown format version {version}: update flat-mdlm")
+        raise _unknown_version(file, version)
     else:
         layout = _Layout(np.dtype(token_dtype or "uint16").newbyteorder("<"))
         ids = np.fromfile(file, "<u2", 1 << 16)  # the upper halves of real uint32 ids are tiny
@@ -251,7 +261,7 @@ def _mapped(file: Path, layout: _Layout, size: int) -> np.ndarray:
     return np.asarray(np.memmap(file, layout.dtype, "r", layout.offset, size))
 
 
-class Shard(NamedTuple):
+class _Shard(NamedTuple):
     """Tokens start..stop of the array that `load` returns."""
 
     name: str
@@ -270,17 +280,16 @@ class Shard(NamedTuple):
         return self.load()[self.start : self.stop]
 
 
-def _shard(name: str, load: Callable[[], np.ndarray], look: int) -> Shard:
+def _shard(name: str, load: Callable[[], np.ndarray], look: int) -> _Shard:
     """The stamp and the glimpse come from four stretches of `look` tokens."""
     tokens = load()
     starts = np.linspace(0, max(0, len(tokens) - look), 4 if look < len(tokens) else 1).astype(int)
     seen = np.concatenate([tokens[start : start + look] for start in starts])
-    return Shard(
-        name, load, 0, len(tokens), zlib.crc32(seen.data), (int(seen.min()), int(seen.max()))
-    )
+    glimpse = int(seen.min()), int(seen.max())
+    return _Shard(name, load, 0, len(tokens), zlib.crc32(seen.data), glimpse)
 
 
-def _open_shard(file: Path, layout: _Layout) -> Shard:
+def _open_shard(file: Path, layout: _Layout) -> _Shard:
     size = (file.stat().st_size - layout.offset) // layout.dtype.itemsize
     return _shard(str(file), functools.partial(_mapped, file, layout, size), 1 << 14)
 
@@ -310,7 +319,7 @@ def prepare(
                     progress(len(ids))
                     if (size := size + len(ids)) >= shard_size:
                         break
-                header = *_PREPARED, size, tokenizer.vocab_size, tokenizer.crc
+                header = *_PREPARED, size, tokenizer.vocab_size, tokenizer._crc
                 shard.seek(0)
                 shard.write(np.array(header, "<u4").data)
             total += size
@@ -320,10 +329,6 @@ def prepare(
     return total, source
 
 
-def _crc(text: str) -> int:
-    return zlib.crc32(text.encode())
-
-
 # ---- The corpus ----------------------------------------------------------------------------------
 
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
@@ -331,19 +336,22 @@ _INSTRUCTION = re.compile(r"(?<![a-z])(sft|instruct|smoltalk)", re.IGNORECASE)
 
 
 class Corpus(NamedTuple):
-    train: list[Shard]
-    instruct: list[Shard]  # shards that the curriculum mixes in
-    val: list[Shard]
+    """A shard has a `size` and `tokens()`. Text, too, is held as shards, of one array."""
+
+    train: list[_Shard]
+    instruct: list[_Shard]  # shards that the curriculum mixes in
+    val: list[_Shard]
     vocab_size: int
     tokenizer: Tokenizer | None
     is_text: bool
     source: str  # where it comes from, in words
 
     def fingerprint(self) -> int:
+        """A checksum, by which a resumed run notices other data."""
         return _crc(repr([[(s.stamp, s.start, s.stop) for s in part] for part in self[:3]]))
 
 
-def _hold_out(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
+def _hold_out(shards: list[_Shard]) -> tuple[list[_Shard], list[_Shard]]:
     """Cut off the last tenth of the tokens, or 16 million if that is less."""
     total = sum(shard.size for shard in shards)
     train, val, left = [], [], total - min(total // 10, 16_000_000)
@@ -390,13 +398,9 @@ def open_corpus(
         if own_size not in (None, vocab_size):
             raise InputError(f"{file} has another vocabulary than the other shards: move it away")
         if crc is not None:
-            own = (
-                "bytes"
-                if crc == _crc("bytes")
-                else str(file.absolute().with_name("tokenizer.json"))
-            )
-            tokenizer = tokenizer or load_tokenizer(own)
-            if crc != tokenizer.crc:
+            beside = str(file.absolute().with_name("tokenizer.json"))
+            tokenizer = tokenizer or load_tokenizer("bytes" if crc == _crc("bytes") else beside)
+            if crc != tokenizer._crc:
                 raise InputError(f"{file} was made with another tokenizer: prepare it again")
     names = {shard: str(Path(shard.name).relative_to(root)) for shard in shards}
     val = [shard for shard in shards if _VALIDATION.search(names[shard])]
@@ -441,9 +445,9 @@ class Rows:
     """
 
     def __init__(
-        self, shards: list[Shard], length: int, vocab_size: int, seed: int, windows: bool = True
+        self, shards: list[_Shard], length: int, vocab_size: int, seed: int, windows: bool = True
     ) -> None:
-        self.shards, self.length, self.vocab_size, self.seed = shards, length, vocab_size, seed
+        self._shards, self._length, self._vocab_size, self._seed = shards, length, vocab_size, seed
         self._streams = windows and any(shard.fetch for shard in shards)
         narrow = min(4, -(-len(shards) // 4))
         self._window = narrow if self._streams else 256 if windows else len(shards)
@@ -456,20 +460,20 @@ class Rows:
     def __len__(self) -> int:
         return self._size
 
-    def _check(self, shard: Shard, smallest: int, largest: int) -> None:
-        if smallest < 0 or largest >= self.vocab_size:
+    def _check(self, shard: _Shard, smallest: int, largest: int) -> None:
+        if smallest < 0 or largest >= self._vocab_size:
             raise InputError(
                 f"{shard.name} holds the id {smallest if smallest < 0 else largest}, outside a "
-                f"vocabulary of {self.vocab_size}: check --vocab_size and --token_dtype"
+                f"vocabulary of {self._vocab_size}: check --vocab_size and --token_dtype"
             )
 
-    def _plan(self, epoch: int) -> tuple[list[Shard], list[int], list[int], int]:
+    def _plan(self, epoch: int) -> tuple[list[_Shard], list[int], list[int], int]:
         """The shards in order, the number of each one's first row, shuffle keys, and the shift."""
-        rng = np.random.default_rng([self.seed, 2, epoch])
-        keys, shift = rng.integers(2**63, size=4).tolist(), int(rng.integers(self.length))
-        order = [0, *1 + rng.permutation(len(self.shards) - 1)]  # shard 0 is here already
-        shards = [self.shards[index] for index in order]
-        edges = [0, *accumulate(-(-shard.size // self.length) for shard in shards)]
+        rng = np.random.default_rng([self._seed, 2, epoch])
+        keys, shift = rng.integers(2**63, size=4).tolist(), int(rng.integers(self._length))
+        order = [0, *1 + rng.permutation(len(self._shards) - 1)]  # shard 0 is here already
+        shards = [self._shards[index] for index in order]
+        edges = [0, *accumulate(-(-shard.size // self._length) for shard in shards)]
         return shards, edges, keys, shift if epoch else 0
 
     def _fetch(self, epoch: int, first: int) -> None:
@@ -494,12 +498,12 @@ class Rows:
             self._enter(epoch, first)
         index = low + _shuffled(index - low, high - low, keys)
         which = bisect_right(edges, index) - 1
-        shard, start = shards[which], (index - edges[which]) * self.length
-        tokens, size = shard.tokens(), min(self.length, shard.size - start)
+        shard, start = shards[which], (index - edges[which]) * self._length
+        tokens, size = shard.tokens(), min(self._length, shard.size - start)
         ids = tokens[(start + shift) % shard.size :][:size]
         ids = np.concatenate([ids, tokens[: size - len(ids)]])  # a shifted shard wraps around
         self._check(shard, int(ids.min()), int(ids.max()))
-        row = np.full(self.length, self.vocab_size - 1, np.int32)
+        row = np.full(self._length, self._vocab_size - 1, np.int32)
         row[:size] = ids
         return row
 
@@ -512,16 +516,9 @@ class Curriculum:
     """
 
     def __init__(
-        self,
-        corpus: Corpus,
-        length: int,
-        vocab_size: int,
-        seed: int,
-        batch_size: int,
-        total_steps: int,
-        sft_share: float,
-        long_from: int,
-    ) -> None:
+        self, corpus: Corpus, length: int, vocab_size: int, seed: int,
+        batch_size: int, total_steps: int, sft_share: float, long_from: int,
+    ) -> None:  # fmt: skip
         self._batch_size, self._long_from, self._total_steps = batch_size, long_from, total_steps
         self._share = sft_share if corpus.instruct else 0.0
         self._rows = {
@@ -533,9 +530,8 @@ class Curriculum:
         """How many came before this step, at the usual length: the area under the ramp."""
         start, end = self._total_steps * 25 / 85, self._total_steps * 65 / 85
         rising = min(max(step, start), end) - start
-        return (
-            self._share * self._batch_size * (rising**2 / (2 * (end - start)) + max(step - end, 0))
-        )
+        area = rising**2 / (2 * (end - start)) + max(step - end, 0)
+        return self._share * self._batch_size * area
 
     def take(self, step: int, rank: int = 0, ranks: int = 1) -> np.ndarray:
         """One rank's slice of a step's rows."""
@@ -545,7 +541,7 @@ class Curriculum:
         rows = [(plain, n) for n in range(step * size - before, (step + 1) * size - after)]
         rows += [(instruct, n) for n in range(before, after)]
         if after > before:  # a row's place in the batch goes with its noise, so theirs must vary
-            turn = np.random.default_rng([plain.seed, 6, step]).integers(size)
+            turn = np.random.default_rng([plain._seed, 6, step]).integers(size)
             rows = rows[turn:] + rows[:turn]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
         return np.stack([source._row(number) for source, number in mine])
@@ -570,10 +566,11 @@ def _write_whole(file: Path, content: bytes) -> None:
         raise InputError(f"cannot write {file}: {error.strerror}. Earlier files stand") from None
 
 
-def save_checkpoint(file: Path, arrays: dict[str, np.ndarray], info: dict[str, Any]) -> None:
+def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: dict[str, Any]) -> None:
+    """`info` is anything that JSON can hold."""
     dense = {name: np.ascontiguousarray(x) for name, x in arrays.items()}  # or it is saved wrong
     metadata = json.dumps({"format": _FORMAT} | info, ensure_ascii=False)
-    _write_whole(file, safetensors.numpy.save(dense, {"flat-mdlm": metadata}))
+    _write_whole(Path(file), safetensors.numpy.save(dense, {"flat-mdlm": metadata}))
 
 
 def _newest(names: Iterable[Any]) -> Any:
@@ -582,18 +579,17 @@ def _newest(names: Iterable[Any]) -> Any:
     return max(((int(match[1]), name) for match, name in found if match), default=(0, None))[1]
 
 
-def newest_checkpoint(folder: Path) -> Path | None:
+def newest_checkpoint(folder: str | Path) -> Path | None:
     """In a run's folder, or in a copy of its repository."""
-    return _newest([*folder.glob("*"), *folder.glob("checkpoints/*")])
+    return _newest([*Path(folder).glob("*"), *Path(folder).glob("checkpoints/*")])
 
 
 def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """From a file, a folder or a Hub repository. Another program's file has an empty `info`."""
-    file = newest_checkpoint(Path(name)) if Path(name).is_dir() else Path(name)
+    file = newest_checkpoint(name) if Path(name).is_dir() else Path(name)
     if _is_hub_name(repo := str(name)):
-        newest = _newest(
-            _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
-        )
+        names = _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
+        newest = _newest(names)
         file = newest and Path(_hub(repo, lambda api: api.hf_hub_download(repo, newest)))
     if file is None or not file.exists():
         raise InputError(f"there is no checkpoint at {name}: check --checkpoint")
@@ -601,11 +597,8 @@ def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, 
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             info = json.loads((stored.metadata() or {}).get("flat-mdlm", "{}"))
-            if info and info.get("format") != _FORMAT:
-                version = info.get("format")
-                raise InputError(
-                    f"{file} has the unknown format version {version}: update flat-mdlm"
-                )
+            if info and (version := info.get("format")) != _FORMAT:
+                raise _unknown_version(file, version)
             return {key: stored.get_tensor(key).astype(np.float32) for key in stored.keys()}, info
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
@@ -628,6 +621,7 @@ def open_run(name: str | None, resume_at: int | None = None) -> Path:
 
 
 def log_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    """Appends a line to the run's metrics.jsonl. Its first key must be "step"."""
     try:
         with (folder / "metrics.jsonl").open("a") as log:
             print(json.dumps(metrics), file=log)
@@ -660,8 +654,6 @@ def _hub(repo: str, call: Callable[[Any], Any]) -> Any:
     import huggingface_hub
     from huggingface_hub import errors, utils
 
-    utils.disable_progress_bars()
-    utils.logging.set_verbosity(utils.logging.CRITICAL)
     for pause in (*_PAUSES, None):
         try:
             return call(huggingface_hub.HfApi())
@@ -695,7 +687,7 @@ def _is_copy(file: Path, entry: Any) -> bool:
 
 def _hub_shards(
     repo: str, root: Path, token_dtype: str | None
-) -> tuple[list[Shard], dict[Path, _Layout]]:
+) -> tuple[list[_Shard], dict[Path, _Layout]]:
     """Only the first shard is downloaded here. Its layout gives the others' sizes."""
     from huggingface_hub.utils import WeakFileLock
 
@@ -723,7 +715,7 @@ def _hub_shards(
     if (beside := str(Path(first).with_name("tokenizer.json").as_posix())) in files:
         download(beside)
 
-    def shard(name: str) -> Shard:
+    def shard(name: str) -> _Shard:
         size = (files[name].size - layout.offset) // layout.dtype.itemsize
 
         @functools.cache
@@ -746,7 +738,7 @@ def _hub_shards(
 
         if size <= 0:
             raise InputError(f"{name} in {repo} is empty: remove it")
-        return Shard(str(root / name), load, 0, size, _crc(files[name].blob_id), fetch=fetch)
+        return _Shard(str(root / name), load, 0, size, _crc(files[name].blob_id), fetch=fetch)
 
     return [shard(name) for name in names], {root / first: layout}
 
@@ -796,6 +788,7 @@ class Uploader:
             self._warn(f"warning: cannot upload, and training goes on: {why}")
 
     def send(self, file: Path) -> None:
+        """Returns at once. A failure goes to `warn`."""
         self._worker.submit(self._send, file).add_done_callback(self._report)
 
     def finish(self) -> list[Path]:

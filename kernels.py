@@ -7,16 +7,21 @@ bfloat16 with float32 sums. The type of the arrays picks the path: NumPy or CuPy
     q, k, v = np.random.default_rng(0).normal(size=(3, 2, 100, 4, 64))
     out, lse = kernels.attention(q, k, v)
     dq, dk, dv = kernels.attention_backward(np.ones_like(out), q, k, v, out, lse)
+    print(out.shape, dq.shape)
 
-Every op reads in the same order: the twin, the twin's backward, the kernels, and the functions
-that launch them. A backward takes dy, the gradient of the loss with respect to the op's output y,
-and returns the gradients with respect to its inputs.
+Every op reads in the same order: the twin, the twin's backward, the kernels, and the public
+functions that pick between them. A backward takes dy, the gradient of the loss with respect to the
+op's output y, and returns the gradients with respect to its inputs. For the mathematics alone,
+read the twins, whose names end in `_numpy`, and skip the rest.
 
 A Triton kernel is a function that runs once for each point of a grid. One run, a *program*, asks
 where it is (`tl.program_id`), loads a tile of each input into the chip, computes on whole tiles
 as NumPy would, and stores a tile. A tile's sides are powers of two, so a mask cuts off what hangs
 over an edge. Memory is slow and arithmetic is fast: each kernel here exists to save trips to
 memory. No two programs add to one address, so every result repeats bit for bit.
+
+The plumbing is at the end of the file, and need not be read: `_launch(kernel, grid, *arguments)`
+starts a kernel, `_empty` allocates, and `_strided` and `_tiled` describe an array to a kernel.
 
 Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width   V vocabulary
          H query heads   G key/value heads   E elements in a head
@@ -91,13 +96,8 @@ def _flat(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _store(out: Array | None, x: Array) -> Array:
-    if out is not None:
-        out[...] = x
-    return x if out is None else out
-
-
 def _cdiv(a: Any, b: int) -> Any:
+    """a / b, rounded up: how many tiles of b cover a."""
     return -(-a // b)
 
 
@@ -107,8 +107,8 @@ def _cdiv(a: Any, b: int) -> Any:
 def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) -> Array:
     """x @ w, for one matrix w or a stack of them. cuBLAS does it on a GPU, with float32 sums.
 
-    There float32 inputs keep 11 bits (TF32), where bfloat16 has 8.
-    `wide` keeps those sums in float32, and `add_to` adds the product to an array in place.
+    `wide` returns those sums as they are, and `add_to` adds the product to an array in place. On a
+    GPU, float32 inputs are rounded to 11 bits (TF32), where bfloat16 has 8.
     """
     if w.ndim == 2 and x.ndim > 2 and add_to is None:
         return matmul(_flat(x), w, wide).reshape(*x.shape[:-1], -1)
@@ -126,13 +126,13 @@ def matmul_backward(dy: Array, x: Array, w: Array) -> tuple[Array, Array]:
 # ---- Embedding: y[n] = table[ids[n]] -------------------------------------------------------------
 
 
-def embed_numpy(table: Array, ids: Array) -> Array:
+def _embed_numpy(table: Array, ids: Array) -> Array:
     """An id outside the table gives a row of zeros, which is how callers pad."""
     inside = (ids >= 0) & (ids < len(table))
     return np.where(inside[..., None], table[ids * inside], 0)
 
 
-def embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
+def _embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
     """A row of the table collects the gradient of every place that it was copied to."""
     inside = (ids >= 0) & (ids < vocab)
     dtable = np.zeros((vocab, dy.shape[-1]), dy.dtype)
@@ -146,8 +146,10 @@ def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
     return max(1, elements // cols), cols
 
 
-# A first kernel. Each program copies ROWS rows. A pointer plus a tile of offsets is a tile of
-# addresses. Offsets are int64 in every kernel, since an array can pass 2^31 elements.
+# A first kernel. The twin gathers the rows and then passes over them again for the zeros. Here each
+# program copies ROWS rows, once. A pointer plus a tile of offsets is a tile of addresses, and a
+# stride is the distance from one row to the next. A `tl.constexpr` is fixed when the kernel is
+# compiled. Offsets are int64 in every kernel, since an array can pass 2^31 elements.
 @_jit
 def _embed_kernel(
     table: _Pointer, table_stride: int, y: _Pointer, y_stride: int, ids: _Pointer,
@@ -163,14 +165,22 @@ def _embed_kernel(
 
 def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
     """`out` (N, D) takes the result. It and the table may be columns of wider arrays."""
+    empty = _empty if _on_gpu(table) else np.empty
+    y = empty((*ids.shape, table.shape[1]), table.dtype) if out is None else out
     if not _on_gpu(table):
-        return _store(out, embed_numpy(table, ids))
-    y = _empty((*ids.shape, table.shape[1]), table.dtype) if out is None else out
+        y[...] = _embed_numpy(table, ids)
+        return y
     V, D, N = _sizes("VD ND N", table, _flat(y), ids.ravel())
     rows, cols = _row_tile(D)
     arrays = *_strided(table), *_strided(_flat(y)), ids
     _launch(_embed_kernel, [_cdiv(N, rows)], *arrays, N, V, D, rows, cols)
     return y
+
+
+@_jit
+def _load(address: _Tile, mask: _Tile) -> _Tile:
+    """A tile in float32, with zeros where the mask is false. Kernels can call such helpers."""
+    return tl.load(address, mask, other=0.0).to(tl.float32)
 
 
 # Backward, many rows add to one. Sorted by id, the rows of each id form a run, and one program can
@@ -222,11 +232,13 @@ def _runs(ascending: Array, count: int) -> Array:
     return cp.searchsorted(ascending, cp.arange(count + 1, dtype=ascending.dtype))
 
 
-def embed_backward(dy: Array, ids: Array, order: Array, dtable: Array) -> Array:
-    """Adds to dtable. `order` is the argsort of the flattened ids, which the host can work out."""
+def embed_backward(dy: Array, ids: Array, dtable: Array, order: Array | None = None) -> Array:
+    """Adds to dtable. `order` is the argsort of the flattened ids, if the caller has it: a CUDA
+    graph cannot record CuPy's sort."""
+    order = ids.ravel().argsort() if order is None else order
     (N, D, V), piece = _sizes("ND N N VD", _flat(dy), ids.ravel(), order, dtable), 128
     if not _on_gpu(dy):
-        return np.add(dtable, embed_backward_numpy(dy, ids, V), out=dtable)
+        return np.add(dtable, _embed_backward_numpy(dy, ids, V), out=dtable)
     runs, pieces = _runs(ids.ravel()[order], V), _empty((_cdiv(N, piece), D), np.float32)
     tile = (piece, D, *_row_tile(D, 2048))
     _launch(_embed_pieces_kernel, [len(pieces)], dy, order, pieces, N, *tile)
@@ -239,7 +251,8 @@ def embed_backward(dy: Array, ids: Array, order: Array, dtable: Array) -> Array:
 #     x = x + gate * branch                          ends one branch of a residual network
 #     h = x / rms(x) * gain * (1 + scale) + shift    begins the next
 #
-# gain is a weight, (D,). gate, scale and shift are (B, D): they carry each sequence's noise level.
+# x is (B, L, D), and rms(x) is the root of the mean square of a token's D numbers. gain, (D,), is a
+# weight. gate, scale and shift are (B, D): they tell the layer how noisy each sequence is.
 
 
 def _inv_rms(x: Array) -> Array:
@@ -254,14 +267,14 @@ def _unit_backward(dunit: Array, x: Array) -> Array:
     return inv_rms * (dunit - unit * (dunit * unit).mean(-1, keepdims=True))
 
 
-def adaln_norm_numpy(
+def _adaln_norm_numpy(
     x: Array, branch: Array, gate: Array, gain: Array, scale: Array, shift: Array
 ) -> tuple[Array, Array]:
     x = x + gate[:, None] * branch  # (B, L, D)
     return x, x * _inv_rms(x) * (gain * (1 + scale))[:, None] + shift[:, None]
 
 
-def adaln_norm_backward_numpy(
+def _adaln_norm_backward_numpy(
     dx: Array, dh: Array, x: Array, branch: Array, gate: Array, gain: Array, scale: Array
 ) -> tuple[Array, ...]:
     """x is the forward's result. It went two ways, on down the network and into h, so its two
@@ -273,11 +286,6 @@ def adaln_norm_backward_numpy(
 
 
 # The twin passes over the activations seven times. The kernel reads two arrays and writes two.
-@_jit
-def _load(address: _Tile, mask: _Tile) -> _Tile:
-    return tl.load(address, mask, other=0.0).to(tl.float32)
-
-
 @_jit
 def _adaln_norm_kernel(
     x_in: _Pointer, branch: _Pointer, gate: _Pointer, gain: _Pointer, scale: _Pointer,
@@ -301,14 +309,36 @@ def adaln_norm(
     inputs = x, branch, gate, gain, scale, shift
     B, L, D = _sizes("BLD BLD BD D BD BD", *inputs)
     if not _on_gpu(x):
-        return adaln_norm_numpy(*inputs)
+        return _adaln_norm_numpy(*inputs)
     x_out, h = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
     rows, cols = _row_tile(D, 2048)
     _launch(_adaln_norm_kernel, [_cdiv(L, rows), B], *inputs, x_out, h, L, D, rows, cols)
     return x_out, h
 
 
-# The sums over tokens cross programs. Each program sums its own SPAN tokens and stores that part.
+# A weight's gradient is a sum over all tokens, which crosses programs. So each program stores its
+# own part of the sum, and this kernel adds up the parts.
+@_jit
+def _sum_parts_kernel(
+    parts: _Pointer, total: _Pointer, N: int, D: int, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    col = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
+    tile = tl.zeros((ROWS, COLS), tl.float32)
+    for first in tl.range(0, N, ROWS, num_stages=3):
+        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        tile += _load(parts + row * D + col, (row < N) & (col < D))
+    tl.store(total + col, tl.sum(tile, 0, keep_dims=True), col < D)
+
+
+def _sum_parts(parts: Array) -> Array:
+    """parts.sum(0), which CuPy is several times slower at."""
+    total = _empty(parts.shape[1:], np.float32)
+    N, D, (rows, cols) = len(parts), total.size, (4, 512) if total.size > 8192 else (256, 8)
+    _launch(_sum_parts_kernel, [_cdiv(D, cols)], parts, total, N, D, rows, cols)
+    return total
+
+
+# One pass, where the twin makes over a dozen. A program walks over SPAN tokens, ROWS at a time.
 @_jit
 def _adaln_norm_backward_kernel(
     dx_out: _Pointer, dh_out: _Pointer, x_out: _Pointer, branch: _Pointer, gates: _Pointer,
@@ -347,7 +377,7 @@ def adaln_norm_backward(
     inputs = dx, dh, x, branch, gate, gain, scale
     B, L, D = _sizes("BLD BLD BLD BLD BD D BD", *inputs)
     if not _on_gpu(x):
-        return adaln_norm_backward_numpy(*inputs)
+        return _adaln_norm_backward_numpy(*inputs)
     dx, dbranch = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
     span = 64 if B * L > 32_768 else 16  # long spans store fewer parts; short ones fill the chip
     parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
@@ -357,27 +387,9 @@ def adaln_norm_backward(
     return dx, dbranch, dgate, _sum_parts(dgain), dscale, dshift
 
 
-@_jit
-def _sum_parts_kernel(
-    parts: _Pointer, total: _Pointer, N: int, D: int, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> None:
-    col = tl.program_id(0) * COLS + tl.arange(0, COLS)[None, :]
-    tile = tl.zeros((ROWS, COLS), tl.float32)
-    for first in tl.range(0, N, ROWS, num_stages=3):
-        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        tile += _load(parts + row * D + col, (row < N) & (col < D))
-    tl.store(total + col, tl.sum(tile, 0, keep_dims=True), col < D)
-
-
-def _sum_parts(parts: Array) -> Array:
-    """parts.sum(0), which CuPy is several times slower at."""
-    total = _empty(parts.shape[1:], np.float32)
-    N, D, (rows, cols) = len(parts), total.size, (4, 512) if total.size > 8192 else (256, 8)
-    _launch(_sum_parts_kernel, [_cdiv(D, cols)], parts, total, N, D, rows, cols)
-    return total
-
-
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
+#
+# The transformer's MLP. x is (N, D), w_gate_up (D, 2F) and w_down (F, D).
 
 
 def _sigmoid(x: Array) -> Array:
@@ -394,14 +406,15 @@ def silu_backward(dy: Array, x: Array) -> Array:
     return dy * sigmoid * (1 + x * (1 - sigmoid))
 
 
-def swiglu_numpy(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
+def _swiglu_numpy(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
     gate, up = np.split(x @ w_gate_up, 2, axis=1)  # (N, F) each
     return (silu(gate) * up) @ w_down, (gate, up)
 
 
-def swiglu_backward_numpy(
+def _swiglu_backward_numpy(
     dy: Array, x: Array, w_gate_up: Array, w_down: Array, saved: tuple[Array, Array]
 ) -> tuple[Array, Array, Array]:
+    """Back through the down product, the product rule for silu(gate) * up, and the first one."""
     gate, up = saved
     dact, dw_down = matmul_backward(dy, silu(gate) * up, w_down)
     dgate_up = np.concatenate([silu_backward(dact * up, gate), dact * silu(gate)], axis=1)
@@ -459,7 +472,7 @@ def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Arra
     """w_gate_up is Wgate and Wup side by side. Returns y, and what the backward wants."""
     N, D, F = _sizes("ND DF DF FD", x, *np.split(w_gate_up, 2, axis=1), w_down)
     if not _on_gpu(x):
-        return swiglu_numpy(x, w_gate_up, w_down)
+        return _swiglu_numpy(x, w_gate_up, w_down)
     gate, act = _empty((N, F), x.dtype), _empty((N, F), x.dtype)
     rows, cols, step, options = _tile("swiglu")
     weights = _tiled(step, cols, w_gate_up[:, :F], w_gate_up[:, F:])
@@ -477,6 +490,7 @@ def _product(a: _Tiled, b: _Tiled, row: int, col: int, D: int) -> _Tile:
     return total
 
 
+# Likewise dact = dy @ w_down.T never reaches memory.
 @_jit
 def _swiglu_backward_kernel(
     dy: _Tiled, w_down: _Tiled, gates: _Pointer, acts: _Pointer, dgate_up: _Pointer,
@@ -500,7 +514,7 @@ def swiglu_backward(
     """Returns the gradients of x, w_gate_up and w_down."""
     N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
     if not _on_gpu(x):
-        return swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
+        return _swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
     (gate, act), dgate_up = saved, _empty((N, 2 * F), x.dtype)
     rows, cols, step, options = _tile("swiglu_backward")
     arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), gate, act, dgate_up
@@ -526,13 +540,18 @@ def _rotate(x: Array, rope: Array, direction: int) -> Array:
     return np.concatenate([a * cos - b * (direction * sin), b * cos + a * (direction * sin)], -1)
 
 
-def qk_norm_rope_numpy(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
+def split_heads(qkv: Array, heads: int) -> list[Array]:
+    """Views of q, k and v."""
+    return np.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
+
+
+def _qk_norm_rope_numpy(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
     q, k, v = split_heads(qkv, heads)
     q, k = q * _inv_rms(q) * gains[0], k * _inv_rms(k) * gains[1]
     return _rotate(q, rope, 1), _rotate(k, rope, 1), v
 
 
-def qk_norm_rope_backward_numpy(
+def _qk_norm_rope_backward_numpy(
     dqkv: Array, qkv: Array, gains: Array, rope: Array, heads: int
 ) -> tuple[Array, Array]:
     """The transpose of a rotation is the rotation back. The rest is RMSNorm's backward."""
@@ -543,13 +562,9 @@ def qk_norm_rope_backward_numpy(
     return np.concatenate([dq, dk, dv], axis=2), np.stack(dgains)
 
 
-def split_heads(qkv: Array, heads: int) -> list[Array]:
-    """Views of q, k and v."""
-    return np.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
-
-
-# One read and one write. A program takes ROWS tokens through all query heads, or through all key
-# heads, so it loads their angles once. It holds a head as two halves, a and b.
+# The twin makes a dozen passes, and the kernel one read and one write. A program takes ROWS tokens
+# through all query heads, or all key heads, so it loads their angles once. It holds a head as two
+# halves, a and b.
 @_jit
 def _halves(address: _Tile, inside: _Tile, E: tl.constexpr) -> tuple[_Tile, _Tile]:
     return _load(address, inside), _load(address + E // 2, inside)
@@ -573,24 +588,25 @@ def _qk_norm_rope_kernel(
         tl.store(out + E // 2, b * cos + a * sin, inside)
 
 
-def qk_norm_rope(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
-    """Returns q (B, L, H, E), and k and v (B, L, G, E)."""
-    q, _, v = split_heads(qkv, heads)
-    B, L, H, E, G = _sizes("BLHE BLGE E E LE", q, v, *gains, rope)
-    if not _on_gpu(qkv):
-        return qk_norm_rope_numpy(qkv, gains, rope, heads)
-    qk, rows = _empty((B, L, H + G, E), qkv.dtype), 2048 // _head_size(E)
-    grid = [_cdiv(B * L, rows), 2]
-    _launch(_qk_norm_rope_kernel, grid, qkv, gains, rope, qk, B * L, L, H, G, E, rows)
-    return qk[:, :, :H], qk[:, :, H:], v
-
-
 def _head_size(size: int) -> int:
     if size not in (16, 32, 64, 128):
         raise ValueError(f"the kernels take heads of size 16, 32, 64 or 128, not {size}")
     return size
 
 
+def qk_norm_rope(qkv: Array, gains: Array, rope: Array, heads: int) -> tuple[Array, ...]:
+    """Returns q (B, L, H, E), and k and v (B, L, G, E)."""
+    q, _, v = split_heads(qkv, heads)
+    B, L, H, E, G = _sizes("BLHE BLGE E E LE", q, v, *gains, rope)
+    if not _on_gpu(qkv):
+        return _qk_norm_rope_numpy(qkv, gains, rope, heads)
+    qk, rows = _empty((B, L, H + G, E), qkv.dtype), 2048 // _head_size(E)
+    grid = [_cdiv(B * L, rows), 2]
+    _launch(_qk_norm_rope_kernel, grid, qkv, gains, rope, qk, B * L, L, H, G, E, rows)
+    return qk[:, :, :H], qk[:, :, H:], v
+
+
+# The same walk. It recomputes the norms, which is cheaper than to have stored them.
 @_jit
 def _qk_norm_rope_backward_kernel(
     dqkv: _Pointer, qkv: _Pointer, gains: _Pointer, rope: _Pointer, parts: _Pointer, N: int, L: int,
@@ -624,7 +640,7 @@ def qk_norm_rope_backward(
     """Returns the gradients of qkv and gains. On a GPU the first overwrites dqkv."""
     B, L, all_heads, E = _sizes("BLAE BLAE E E LE", dqkv, qkv, *gains, rope)
     if not _on_gpu(qkv):
-        return qk_norm_rope_backward_numpy(dqkv, qkv, gains, rope, heads)
+        return _qk_norm_rope_backward_numpy(dqkv, qkv, gains, rope, heads)
     rows = 2048 // _head_size(E)
     parts = _empty((_cdiv(B * L, rows), 2, E), np.float32)
     sizes = B * L, L, heads, (all_heads - heads) // 2, E, rows
@@ -634,13 +650,14 @@ def qk_norm_rope_backward(
 
 # ---- Attention: out = softmax(q @ k.T / sqrt(E)) @ v ---------------------------------------------
 #
-# Every token sees every token. Query head h reads key/value head h // (H / G). The forward also
-# returns lse, the logarithm of each softmax's denominator: (B, H, L). With it, any probability is
-# exp(score - lse), which can be recomputed alone.
+# Every token sees every token. q is (B, L, H, E), k and v are (B, L, G, E), and query head h reads
+# key/value head h // (H / G). The forward also returns lse, the logarithm of each softmax's
+# denominator: (B, H, L). With it, any probability is exp(score - lse), and can be recomputed alone.
 #
-# With `owners`, an ascending list, q[s] reads k[owners[s]]: sequences then need not all have the
-# same number of queries. A `mask` hides some keys from some queries. On a first reading it is None,
-# and the helpers that take it, which are further down, do nothing.
+# On a first reading, take `owners` as 0, 1, 2... and `mask` as None. With `owners`, an ascending
+# list, q[s] reads k[owners[s]]: sequences then need not all have the same number of queries. A
+# `mask` hides some keys from some queries. Without one, `_hide` returns the scores as they are, and
+# `_steps` and `_corner` walk over every tile in turn.
 
 
 def _logsumexp(x: Array) -> Array:
@@ -658,14 +675,14 @@ def _by_head(heads: int, *arrays: Array) -> list[Array]:
     return [x.swapaxes(1, 2).repeat(heads // x.shape[2], axis=1) for x in arrays]
 
 
-def attention_numpy(q: Array, k: Array, v: Array, owners: Array, mask: Any) -> tuple[Array, Array]:
+def _attention_numpy(q: Array, k: Array, v: Array, owners: Array, mask: Any) -> tuple[Array, Array]:
     q, k, v = _by_head(q.shape[2], q, k[owners], v[owners])
     scores = _hide_numpy(mask, q @ k.mT / math.sqrt(q.shape[-1]))  # (B, H, L, L)
     lse = _logsumexp(scores)
     return (_exp_minus(scores, lse) @ v).swapaxes(1, 2), lse
 
 
-def attention_backward_numpy(
+def _attention_backward_numpy(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array, mask: Any
 ) -> tuple[Array, ...]:
     """Two products, with a softmax between them. Raising one score takes probability from the
@@ -749,7 +766,7 @@ def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
     return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
 
 
-def _sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> tuple[Array, int]:
+def _sharing(q: Array, k: Array, owners: Array | None, mask: _Mask | None) -> tuple[Array, int]:
     """Each query's sequence of keys, and how many query heads share a key/value head."""
     if q.shape[2] % k.shape[2] or (len(k) if owners is None else len(owners)) != len(q):
         raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
@@ -760,13 +777,13 @@ def _sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> tup
 
 
 def attention(
-    q: Array, k: Array, v: Array, owners: Array | None = None, mask: Mask | None = None
+    q: Array, k: Array, v: Array, owners: Array | None = None, mask: _Mask | None = None
 ) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
     B, L, H, E, _, keys, _ = _sizes("BLHE SKGE SKGE", q, k, v)
     owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        return attention_numpy(q, k, v, owners, mask)
+        return _attention_numpy(q, k, v, owners, mask)
     out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
     rows, _, step, options = _tile("masked" if mask else "attention", E)
     arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners
@@ -835,7 +852,7 @@ def _attention_dkv_kernel(
 
 def attention_backward(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None = None, into: tuple[Array, ...] | None = None, mask: Mask | None = None,
+    owners: Array | None = None, into: tuple[Array, ...] | None = None, mask: _Mask | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
     dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
@@ -843,7 +860,7 @@ def attention_backward(
     B, L, H, E, S, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
     owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        dq[...], dk[...], dv[...] = attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
+        dq[...], dk[...], dv[...] = _attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
         return dq, dk, dv
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
     rows, _, step, options = _tile("masked" if mask else "attention_dq", E)
@@ -861,13 +878,13 @@ def attention_backward(
 # ---- Cross-entropy: loss[n] = -log softmax(logits[n])[targets[n]] --------------------------------
 
 
-def cross_entropy_numpy(logits: Array, targets: Array) -> Array:
+def _cross_entropy_numpy(logits: Array, targets: Array) -> Array:
     known = (targets >= 0) & (targets < logits.shape[1])  # any other target's loss is NaN
     own = np.where(known, logits[np.arange(len(logits)), targets * known], np.nan)
     return _logsumexp(logits) - own  # (N,)
 
 
-def cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -> Array:
+def _cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -> Array:
     """The gradient of logsumexp is the softmax, and the target's own logit adds -1."""
     one_hot = targets[:, None] == np.arange(logits.shape[1])
     return (np.exp(logits - _logsumexp(logits)[:, None]) - one_hot) * dloss[:, None]
@@ -900,13 +917,10 @@ def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[
     """The losses and, if there is a dloss, the gradient of the logits."""
     N, V = _sizes("NV N N", logits, targets, targets if dloss is None else dloss)
     if not _on_gpu(logits):
-        dlogits = None if dloss is None else cross_entropy_backward_numpy(dloss, logits, targets)
-        return cross_entropy_numpy(logits, targets), dlogits
-    loss, dlogits = (
-        _empty((N,), np.float32),
-        None if dloss is None else _empty((N, V), logits.dtype),
-    )
-    cols = min(triton.next_power_of_2(V), 4096)
+        dlogits = None if dloss is None else _cross_entropy_backward_numpy(dloss, logits, targets)
+        return _cross_entropy_numpy(logits, targets), dlogits
+    loss, cols = _empty((N,), np.float32), min(triton.next_power_of_2(V), 4096)
+    dlogits = None if dloss is None else _empty((N, V), logits.dtype)
     _launch(_cross_entropy_kernel, [N], *_strided(logits), targets, loss, dloss, dlogits, V, cols)
     return loss, dlogits
 
@@ -1008,6 +1022,7 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
     return loss, error, inv_total
 
 
+# CuPy would take twice as long over this product of bfloat16 and float32.
 @_jit
 def _scale_rows_kernel(
     x: _Pointer, factors: _Pointer, y: _Pointer, size: int, D: tl.constexpr, TILE: tl.constexpr
@@ -1034,7 +1049,8 @@ def chunked_linear_loss_backward(
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table. The loss is the last op, so dloss,
     each row's weight, is known beforehand: one pass does the forward and the backward, with at most
-    `chunk` rows of logits in memory at a time."""
+    `chunk` rows of logits in memory at a time. With `error` the losses' gradient by the logits,
+    the rest is `matmul_backward`: dx = error @ table, and dtable = error.T @ x."""
     _, _, V = _sizes("N ND VD", dloss, x, table)
     padded, losses, dx = _padded(table), np.empty_like(dloss), np.empty_like(x, order="C")
     dtable = np.zeros_like(padded, np.promote_types(x.dtype, np.float32), order="C")
@@ -1087,7 +1103,7 @@ def chunked_linear_loss(
 # and go on to the next byte. What is left at the end is the answer, and still in its first order.
 
 
-def radix_select_numpy(x: Array, k: int) -> Array:
+def _radix_select_numpy(x: Array, k: int) -> Array:
     """For one row."""
     bits, width = (x + 0).view(f"u{x.itemsize}"), 8 * x.itemsize  # adding zero turns -0 into +0
     keys = np.where(x < 0, ~bits, bits | 1 << (width - 1))
@@ -1104,10 +1120,10 @@ def radix_select_numpy(x: Array, k: int) -> Array:
     return places[~tied | (tied.cumsum() <= need)]
 
 
-# One program takes a row. Each of its warps is a column of the tiles, with a stretch of the row and
-# its own list of surviving places, so warps meet only to add up counts. Counting is dear, so a
-# cheap test thins the row first: deal it into k or more heaps, and the k-th largest number is at
-# least the smallest of their tops.
+# The twin counts the whole row. Counting is dear, so the kernel thins it first: deal the row into k
+# or more heaps, and the k-th largest number is at least the smallest of their tops. One program
+# takes a row. Each of its warps is a column of the tiles, with a stretch of the row and its own
+# list of surviving places, so warps meet only to add up counts.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
@@ -1189,7 +1205,7 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
     if not _on_gpu(x):
         picks = np.full((N, k.max()), -1, np.int32)
         for row in range(N):
-            picks[row, : k[row]] = radix_select_numpy(x[row], k[row])
+            picks[row, : k[row]] = _radix_select_numpy(x[row], k[row])
         return picks
     wide = size >= 8192 or k.max() > 128 if wide is None else wide  # as measured on an H100
     most, warps = int(k.max()), 32 if wide else 4
@@ -1207,7 +1223,7 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
 # it meets. A tile that is not listed costs nothing, and one that is wholly seen needs no test.
 
 
-class Mask(NamedTuple):
+class _Mask(NamedTuple):
     """`by_query` and `by_key` are for the kernels: an int32 array, packed as `_pack` says."""
 
     shape: tuple[int, int]  # queries, keys
@@ -1217,9 +1233,10 @@ class Mask(NamedTuple):
     by_key: Array
 
 
-def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> Mask:
+def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> _Mask:
     """ranges is (queries, 2, 2): query i sees start <= j < stop for each such pair in ranges[i].
-    If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well."""
+    If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
+    The mask is made on the device of the array `like`."""
     ranges, meetings = np.asarray(ranges).clip(0, keys), []
     for own in range(_cdiv(len(ranges), 64)):
         spans = ranges[64 * own : 64 * own + 64]
@@ -1234,7 +1251,7 @@ def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> 
     pairs, xp = np.concatenate(meetings), array_module(like)
     by_query = _pack(pairs, len(meetings), ranges)
     by_key = _pack(pairs[:, [1, 0, 2]], _cdiv(keys, 64), ranges)
-    return Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
+    return _Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
 
 
 def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
@@ -1246,7 +1263,7 @@ def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
     return np.concatenate([starts, 2 * other + test, padded.ravel()]).astype(np.int32)
 
 
-def _hide_numpy(mask: Mask | None, scores: Array) -> Array:
+def _hide_numpy(mask: _Mask | None, scores: Array) -> Array:
     if mask is None:
         return scores
     key = np.arange(mask.shape[1])
@@ -1293,11 +1310,12 @@ def _hide(mask: _Pointer, step: int, scores: _Tile, TURNED: tl.constexpr = False
 # no key has output 0 and lse minus infinity. Split decoding and ring attention both end this way.
 
 
-def merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
+def _merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
     lse = _logsumexp(np.moveaxis(lses, 0, -1))
     return np.einsum("bhlp,pblhe->blhe", _exp_minus(np.moveaxis(lses, 0, -1), lse), outs), lse
 
 
+# The twin writes out the shares. The kernel reads each part once, with attention's running peak.
 @_jit
 def _merge_attention_kernel(
     outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,
@@ -1321,7 +1339,7 @@ def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
     """From P parts, (P, B, L, H, E) and (P, B, H, L), to the whole out and lse."""
     P, B, L, H, E = _sizes("PBLHE PBHL", outs, lses)
     if not _on_gpu(outs):
-        return merge_attention_numpy(outs, lses)
+        return _merge_attention_numpy(outs, lses)
     out, lse = _empty((B, L, H, E), outs.dtype), _empty((B, H, L), np.float32)
     N, rows = B * L * H, 1024 // _head_size(E)
     _launch(_merge_attention_kernel, [_cdiv(N, rows)], outs, lses, out, lse, P, N, L, H, E, rows)
@@ -1335,16 +1353,17 @@ def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
 # queries come straight from their product: the op normalises and rotates them.
 
 
-def decode_attention_numpy(
+def _decode_attention_numpy(
     q: Array, gain: Array, rope: Array, pages: Array, table: Array, spans: Array
 ) -> Array:
     first, last = spans.min(), spans.max()  # pages outside these may be anybody's
     k, v = np.split(pages[table].reshape(len(q), -1, *pages.shape[2:])[:, first:last], 2, axis=2)
     mask = make_mask(np.stack([spans - first] * 2, axis=1), last - first, q)
-    return attention_numpy(_rotate(q * _inv_rms(q) * gain, rope, 1), k, v, ..., mask)[0]
+    return _attention_numpy(_rotate(q * _inv_rms(q) * gain, rope, 1), k, v, ..., mask)[0]
 
 
-# So few queries would leave most of the chip idle, so programs split the keys between them too.
+# The twin copies the pages out, and the kernel reads them where they lie. So few queries would
+# leave most of the chip idle, so programs split the keys between them too.
 @_jit
 def _decode_attention_kernel(
     qs: _Pointer, stride: int, gain: _Pointer, rope: _Pointer, pages: _Pointer, tables: _Pointer,
@@ -1393,7 +1412,7 @@ def decode_attention(
     if both % 2 or H % (both // 2) or pages.dtype != q.dtype:
         raise ValueError(f"{q.dtype} queries {q.shape} cannot read {pages.dtype} {pages.shape}")
     if not _on_gpu(q):
-        return decode_attention_numpy(q, gain, rope, pages, table, spans)
+        return _decode_attention_numpy(q, gain, rope, pages, table, spans)
     splits = min(_cdiv(width * page, 128), _cdiv(1024, B * H), 16)
     outs, lses = _empty((splits, *q.shape), q.dtype), _empty((splits, B, H, L), np.float32)
     arrays = *_strided(q.reshape(B * L, H * E)), gain, rope, pages, table, spans, outs, lses
@@ -1415,12 +1434,12 @@ def _delayed(x: Array, lag: int) -> Array:
     return np.where(inside[:, None], x[:, source * inside], 0)
 
 
-def causal_conv_numpy(x: Array, taps: Array, bias: Array | None, with_silu: bool) -> Array:
+def _causal_conv_numpy(x: Array, taps: Array, bias: Array | None, with_silu: bool) -> Array:
     y = sum(tap * _delayed(x, lag) for lag, tap in enumerate(taps)) + (0 if bias is None else bias)
     return silu(y) if with_silu else y
 
 
-def causal_conv_backward_numpy(dy: Array, x: Array, taps: Array) -> tuple[Array, Array, Array]:
+def _causal_conv_backward_numpy(dy: Array, x: Array, taps: Array) -> tuple[Array, Array, Array]:
     """From before the SiLU. x[l] went to y[l + i] through taps[i], so it and that tap each get
     dy[l + i] times the other."""
     later = np.stack([_delayed(dy, -lag) for lag in range(len(taps))])  # (W, B, L, D)
@@ -1463,7 +1482,7 @@ def _launch_conv(x: Array, taps: Array, bias: Array | None, with_silu: bool, dy:
 def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False) -> Array:
     _conv_sizes(x, taps, bias)
     if not _on_gpu(x):
-        return causal_conv_numpy(x, taps, bias, with_silu)
+        return _causal_conv_numpy(x, taps, bias, with_silu)
     return _launch_conv(x, taps, bias, with_silu, None)
 
 
@@ -1504,8 +1523,8 @@ def causal_conv_backward(
     """Returns the gradients of x, taps and bias."""
     (B, L, D, W), _ = _conv_sizes(x, taps, bias), _sizes("BLD BLD", dy, x)
     if not _on_gpu(x):
-        dy = silu_backward(dy, causal_conv_numpy(x, taps, bias, False)) if with_silu else dy
-        return causal_conv_backward_numpy(dy, x, taps)
+        dy = silu_backward(dy, _causal_conv_numpy(x, taps, bias, False)) if with_silu else dy
+        return _causal_conv_backward_numpy(dy, x, taps)
     dy = _launch_conv(x, taps, bias, True, dy) if with_silu else dy
     span, cols = 64, 512
     dx, parts = _empty(x.shape, x.dtype), _empty((B * _cdiv(L, span), 1 + W, D), np.float32)
@@ -1521,25 +1540,25 @@ def causal_conv_backward(
 # row ends[e]. Rows after the last group give zeros. With `relu2`, the result is relu(y)^2.
 
 
-def grouped_matmul_numpy(x: Array, w: Array, ends: Array, relu2: bool) -> Array:
+def _grouped_matmul_numpy(x: Array, w: Array, ends: Array, relu2: bool) -> Array:
     *groups, rest = np.split(x, ends)
     y = np.concatenate([*map(np.matmul, groups, w), rest @ np.zeros_like(w[0])])
     return np.maximum(y, 0) ** 2 if relu2 else y
 
 
-def grouped_matmul_backward_numpy(
+def _grouped_matmul_backward_numpy(
     dy: Array, x: Array, w: Array, ends: Array, after_relu2: bool
 ) -> tuple[Array, Array]:
     """`matmul_backward` for each group. If x = relu(z)^2, its slope 2 relu(z) is 2 sqrt(x)."""
-    dx = grouped_matmul_numpy(dy, w.mT, ends, relu2=False)
+    dx = _grouped_matmul_numpy(dy, w.mT, ends, relu2=False)
     dw = np.stack([a.T @ b for a, b in zip(np.split(x, ends), np.split(dy, ends), strict=True)])
     return dx * 2 * np.sqrt(x) if after_relu2 else dx, dw[:-1]
 
 
-# One launch serves all groups, and the host never learns their sizes. It starts as many programs
-# as any sizes could need, and each works out from `ends` whose tile it is. A tile holds rows of one
-# group only. Every sum runs over D from first to last, 16 terms at a time, whatever the tile's
-# shape. So a row gets the same bits in any batch.
+# The twin loops over the groups. Here one launch serves all, and the host never learns their sizes.
+# It starts as many programs as any sizes could need, and each works out from `ends` whose tile it
+# is. A tile holds rows of one group only. Every sum runs over D from first to last, 16 terms at a
+# time, whatever the tile's shape. So a row gets the same bits in any batch.
 @_jit
 def _group_edges(ends: _Pointer, group: _Tile, X: int, N: int) -> tuple[_Tile, _Tile]:
     """A group's first row, and the row after its last. Group X is the rows that are left."""
@@ -1607,7 +1626,7 @@ def grouped_matmul(
     """
     _sizes("ND XDF X", x, w, ends)
     if not _on_gpu(x):
-        return grouped_matmul_numpy(x, w, ends, relu2)
+        return _grouped_matmul_numpy(x, w, ends, relu2)
     return _launch_grouped(x, w, ends, relu2, wide, decode)
 
 
@@ -1643,7 +1662,7 @@ def grouped_matmul_backward(
     out of one, and takes dx back through that too: it is then the dy of the product before."""
     N, F, D, X = _sizes("NF ND XDF X", dy, x, w, ends)
     if not _on_gpu(x):
-        return grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
+        return _grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
     dx = _launch_grouped(dy, w.mT, ends, False, False, None, acts=x if after_relu2 else None)
     rows, cols, step, options = _tile("grouped_dw")
     parts = _empty((min(_cdiv(N, 4096 * X), 4), X, D, F), np.float32)
@@ -1659,7 +1678,7 @@ def grouped_matmul_backward(
 # Experts come best first, a tie goes to the lower one, and NaN is the best, so that it shows.
 
 
-def route_numpy(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
+def _route_numpy(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
     merit = np.nan_to_num(_sigmoid(logits) + bias, nan=np.inf)  # (N, X)
     chosen = np.argsort(-merit, axis=1, kind="stable")[:, :k]  # (N, K)
     return np.take_along_axis(_sigmoid(logits), chosen, 1), chosen.astype(np.int32)
@@ -1698,7 +1717,7 @@ def route(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
     if not 1 <= k <= X:
         raise ValueError(f"a token cannot choose {k} of {X} experts")
     if not _on_gpu(logits):
-        return route_numpy(logits, bias, k)
+        return _route_numpy(logits, bias, k)
     scores, chosen = _empty((N, k), np.float32), _empty((N, k), np.int32)
     rows, cols = _row_tile(X, 1024)
     _launch(_route_kernel, [_cdiv(N, rows)], logits, bias, scores, chosen, N, X, k, rows, cols)
@@ -1724,15 +1743,16 @@ def _sort_by_expert(chosen: Array, X: int) -> tuple[Array, Array, Array]:
     return slots, tokens[:-1], count[:, -1].copy()
 
 
-def combine_numpy(copies: Array, slots: Array, scores: Array) -> Array:
-    return (scores[..., None] * embed_numpy(copies, slots)).sum(1)
+def _combine_numpy(copies: Array, slots: Array, scores: Array) -> Array:
+    return (scores[..., None] * _embed_numpy(copies, slots)).sum(1)
 
 
-def combine_backward_numpy(
+def _combine_backward_numpy(
     dy: Array, copies: Array, slots: Array, scores: Array
 ) -> tuple[Array, ...]:
-    dcopies = embed_backward_numpy(scores[..., None] * dy[:, None], slots, len(copies))
-    return dcopies, (dy[:, None] * embed_numpy(copies, slots)).sum(2)
+    """A copy gets its token's dy times its score, and a score gets dy . copy."""
+    dcopies = _embed_backward_numpy(scores[..., None] * dy[:, None], slots, len(copies))
+    return dcopies, (dy[:, None] * _embed_numpy(copies, slots)).sum(2)
 
 
 # The twins write all (N, K, D) gathered numbers. The kernels use each as it arrives.
@@ -1769,7 +1789,7 @@ def _combine_backward_kernel(
 
 def _combine(copies: Array, slots: Array, scores: Array) -> Array:
     if not _on_gpu(copies):
-        return combine_numpy(copies, slots, scores)
+        return _combine_numpy(copies, slots, scores)
     (N, K), D = slots.shape, copies.shape[1]
     y, (rows, cols) = _empty((N, D), copies.dtype), _row_tile(D, 2048)
     _launch(_combine_kernel, [_cdiv(N, rows)], copies, slots, scores, y, N, K, D, rows, cols)
@@ -1778,7 +1798,7 @@ def _combine(copies: Array, slots: Array, scores: Array) -> Array:
 
 def _combine_backward(dy: Array, copies: Array, slots: Array, scores: Array) -> tuple[Array, ...]:
     if not _on_gpu(copies):
-        return combine_backward_numpy(dy, copies, slots, scores)
+        return _combine_backward_numpy(dy, copies, slots, scores)
     (N, K), D, (rows, cols) = slots.shape, dy.shape[1], _row_tile(dy.shape[1], 2048)
     grads = _empty(copies.shape, ml_dtypes.bfloat16), _empty((N, K), np.float32)
     args = dy, copies, slots, scores, *grads, N, K, D, rows, cols
@@ -1805,7 +1825,8 @@ def experts(
 def experts_backward(
     dy: Array, scores: Array, w_up: Array, w_down: Array, saved: Any
 ) -> tuple[Array, Array, Array, Array]:
-    """Returns the gradients of x, scores, w_up and w_down."""
+    """Returns the gradients of x, scores, w_up and w_down. The backward of copying a token is to
+    add up its copies' gradients, which is `_combine` with scores of one."""
     slots, ends, copies, act, outs = saved
     _sizes("ND NK NK CD", dy, scores, slots, outs)
     douts, dscores = _combine_backward(dy, outs, slots, scores)

@@ -2,27 +2,23 @@
 
 The model is shown a text in which some tokens are replaced by a mask, and guesses them, looking
 both ways. Trained on every amount of masking, from one token to all, it can write: start from
-masks alone, and fill them in a few at a time. With t the share of the tokens that are masked:
-
-    x = embedding[tokens] * sqrt(D)
-    c = a small MLP of sines and cosines of t
-    in each layer:   shift1, scale1, gate1, shift2, scale2, gate2 = c @ ada + ada_bias
-                     x += gate1 * mix(rmsnorm(x) * mix_gain * (1 + scale1) + shift1)
-                     x += gate2 * mlp(rmsnorm(x) * mlp_gain * (1 + scale2) + shift2)
-    logits = (rmsnorm(x) * final_gain) @ embedding.T
+masks alone, and fill them in one by one. This file needs kernels.py beside it.
 
     import numpy as np, mdlm
     config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["tiny"])
-    weights = mdlm.select_band(mdlm.init_weights(config, seed=0), band=0)
+    weights = mdlm.init_weights(config, seed=0)
     rows = np.random.default_rng(0).integers(256, size=(4, config.seq_len))
     counts = mdlm.mask_counts(config, band=0, batch_size=4, seed=0, step=0)
     batch = mdlm.corrupt(config, rows, counts, seeds=[(0, row) for row in range(4)], batch_size=4)
-    grads = {name: np.zeros_like(w) for name, w in weights.items()}
-    loss = mdlm.loss_and_grads(weights, grads, config, batch, mdlm.full_mix(config, weights))
+    w = mdlm.select_band(weights, 0)
+    grads = {name: np.zeros_like(x) for name, x in w.items()}
+    print(mdlm.loss_and_grads(w, grads, config, batch, mdlm.full_mix(config, w)))
+    print(mdlm.sample(weights, config, [72, 105] + [config.mask_id] * 6, seed=0))
 
-Read from the top. Each function is followed by its backward, which is the same lines read upward,
-with dx, the gradient of the loss with respect to x, in the place of x. Shapes are named as in
-kernels.py. Everything runs on NumPy arrays or, with the weights on a GPU, on CuPy arrays.
+The first reading is the weights, the network, the objective and the sampler. Each function is
+followed by its backward, which is the same lines read upward, with dx, the gradient of the loss
+with respect to x, in the place of x. `saved` is whatever a forward keeps for its backward. Shapes
+are named as in kernels.py. Everything runs on NumPy arrays or, on a GPU, on CuPy arrays.
 """
 
 import functools
@@ -30,7 +26,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -40,46 +36,61 @@ import kernels
 from kernels import Array, matmul, matmul_backward
 
 Weights: TypeAlias = dict[str, Array]
-VECTORS = "gain", "bias", "taps"  # how the names of weights that are no matrices end
+_VECTORS = "gain", "bias", "taps"  # how the names of weights that are no matrices end
 
 # ---- The model's size, and its weights -----------------------------------------------------------
+#
+# The network is a transformer that is also told t, the share of a row's tokens that are masked:
+#
+#     x = embedding[tokens] * sqrt(D)
+#     c = a small MLP of sines and cosines of t
+#     in each layer:   shift1, scale1, gate1, shift2, scale2, gate2 = c @ ada + ada_bias
+#                      x += gate1 * mix(rmsnorm(x) * mix_gain * (1 + scale1) + shift1)
+#                      x += gate2 * mlp(rmsnorm(x) * mlp_gain * (1 + scale2) + shift2)
+#     logits = (rmsnorm(x) * final_gain) @ embedding.T
+#
+# Guessing from nearly nothing and filling the last gaps are different skills. So the range of t can
+# be cut into equal *bands*, band 0 the most masked, each with a stack of layers of its own. A row
+# passes through one stack only.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """The range of noise is cut into `diff_blocks_num` equal bands, band 0 the noisiest. Each has
-    its own stack of `layers_per_block` layers, and a sequence passes through one stack only."""
-
-    vocab_size: int  # counts the mask, which is the last id
-    seq_len: int
-    dim: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_dim: int
-    diff_blocks_num: int
-    layers_per_block: int
-    window: int = 0  # the rest are extensions, below the first reading, and off by default
+    vocab_size: int  # V. It counts the mask, which is the last id
+    seq_len: int  # L
+    dim: int  # D
+    heads: int  # H
+    kv_heads: int  # G
+    head_dim: int  # E
+    mlp_dim: int  # F
+    diff_blocks_num: int  # bands
+    layers_per_block: int  # layers in each band
+    window: int = 0  # the rest are extensions: off by default, and no part of the first reading
     global_tokens: int = 0
     block_size: int = 0
     conv_width: int = 0
     experts: int = 0
     experts_per_token: int = 2
 
+    def __post_init__(self) -> None:
+        _check(self)  # raises ValueError for sizes that do not fit together
+
     @property
     def mask_id(self) -> int:
         return self.vocab_size - 1
 
 
-_SIZES = "seq_len dim heads kv_heads head_dim mlp_dim diff_blocks_num layers_per_block".split()
 PRESETS = {
-    "tiny": dict(zip(_SIZES, (64, 128, 2, 2, 64, 352, 1, 2), strict=True)),
-    "small": dict(zip(_SIZES, (256, 384, 6, 6, 64, 1024, 1, 6), strict=True)),
-    "base": dict(zip(_SIZES, (2048, 512, 8, 8, 64, 1408, 3, 6), strict=True)),
-}
+    "tiny":  dict(seq_len=64,   dim=128, heads=2, kv_heads=2, head_dim=64, mlp_dim=352,
+                  diff_blocks_num=1, layers_per_block=2),
+    "small": dict(seq_len=256,  dim=384, heads=6, kv_heads=6, head_dim=64, mlp_dim=1024,
+                  diff_blocks_num=1, layers_per_block=6),
+    "base":  dict(seq_len=2048, dim=512, heads=8, kv_heads=8, head_dim=64, mlp_dim=1408,
+                  diff_blocks_num=3, layers_per_block=6),
+}  # fmt: skip
 
 
-def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """The weights of one layer. Matrices are (in, out)."""
     D, F, H, G, E = config.dim, config.mlp_dim, config.heads, config.kv_heads, config.head_dim
     plain = {
@@ -93,7 +104,7 @@ def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
         "gate_up": (D, 2 * F),  # Wgate and Wup side by side
         "down": (F, D),
     }
-    return _extended_shapes(config, plain)
+    return _extended_shapes(config, plain)  # the same, unless an extension is on
 
 
 def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
@@ -103,19 +114,19 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return shared | {
         f"band{band}.{name}": (config.layers_per_block, *shape)
         for band in range(config.diff_blocks_num)
-        for name, shape in layer_shapes(config).items()
+        for name, shape in _layer_shapes(config).items()
     }
 
 
 def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
-    """float32, on the CPU. AdaLN starts at zero, so every gate is shut and every layer's gradient
+    """float32, on the CPU. `ada` starts at zero, so every gate is shut and every layer's gradient
     is zero. Tests and benchmarks therefore `randomise`, which opens the gates."""
     rng, weights = np.random.default_rng(seed), {}
     for name, shape in weight_shapes(config).items():
         noise = rng.standard_normal(shape, np.float32)
         if name == "embedding":
             weights[name] = 0.02 * noise
-        elif name.endswith(VECTORS):
+        elif name.endswith(_VECTORS):
             weights[name] = name.endswith("gain") + noise * (0.2 * randomise)
         else:
             size = 0.2 * randomise if name.endswith("ada") else 1.0
@@ -135,21 +146,11 @@ def for_products(weights: Weights) -> Weights:
     return {name: kernels.for_products(w) if name in large else w for name, w in weights.items()}
 
 
-def hidden_matrices(config: Config, weights: Weights) -> tuple[Weights, Weights]:
-    """Part a band's weights, or gradients, into those for Muon and the rest. Muon must see each
-    matrix alone, so the ones that are stored side by side come as separate views."""
-    rest, edges = dict(weights), np.cumsum([config.heads, config.kv_heads]) * config.head_dim
-    q, k, v = np.split(rest.pop("qkv"), edges.tolist(), axis=-1)
-    rest |= {"q": q, "k": k, "v": v}
-    if not config.experts:
-        rest["gate"], rest["up"] = np.split(rest.pop("gate_up"), 2, axis=-1)
-    return {n: rest.pop(n) for n in ("q", "k", "v", "out", "gate", "up", "down") if n in rest}, rest
-
-
 # ---- The noise level t, the share of tokens that are masked, as a vector c -----------------------
 
 
 def _time_embedding(w: Weights, t: Array) -> tuple[Array, Any]:
+    """From t (B,) to c (B, D)."""
     half, xp = len(w["time1"]) // 2, kernels.array_module(t)
     angles = t[:, None] * 10_000.0 ** (xp.arange(half, dtype=t.dtype) / -half)
     waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)  # (B, D)
@@ -217,7 +218,7 @@ def _for_groups_backward(dy: list[Array], owners: Array | None, B: int) -> Array
 
 
 def _mlp(w: Weights, h: Array) -> tuple[Array, Any]:
-    rows = h.reshape(-1, h.shape[-1])
+    rows = h.reshape(-1, h.shape[-1])  # (B * L, D)
     y, saved = kernels.swiglu(rows, w["gate_up"], w["down"])
     return y.reshape(h.shape), (rows, saved)
 
@@ -236,21 +237,25 @@ class Mix(NamedTuple):
 
 
 def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
+    """The table of angles, on the weights' device."""
     like, table = weights["final_gain"], kernels.rope_table(positions, config.head_dim)
     return kernels.array_module(like).asarray(table.astype(like.dtype))
 
 
 def full_mix(config: Config, weights: Weights) -> Mix:
     """Attention in which every token sees every token, for rows of up to `seq_len` tokens."""
-    return _attention_mix(config, _rope(config, weights, np.arange(config.seq_len)), kernels)
+    if config.window or config.block_size or config.conv_width:
+        raise ValueError("this config has an extension that plain attention lacks: use make_mix")
+    return _attention_mix(config, _rope(config, weights, np.arange(config.seq_len)))
 
 
-def _attention_mix(config: Config, rope: Array, ops: Any) -> Mix:
+def _attention_mix(config: Config, rope: Array, ops: Any = kernels) -> Mix:
+    """`ops` has `attention` and `attention_backward`. Extensions bring their own."""
     H, E = config.heads, config.head_dim
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, Any]:
         B, L, _ = h.shape
-        qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)
+        qkv = matmul(h, w["qkv"]).reshape(B, L, -1, E)  # (B, L, H + 2G, E)
         q, k, v = kernels.qk_norm_rope(qkv, w["qk_gain"], rope[:L], H)
         q = _pick(q, wanted.places)
         out, lse = ops.attention(q, k, v, wanted.owners)
@@ -259,7 +264,7 @@ def _attention_mix(config: Config, rope: Array, ops: Any) -> Mix:
     def backward(dy: Array, w: Weights, wanted: Wanted, saved: Any) -> tuple[Array, Weights]:
         h, qkv, (q, k, v, out, lse) = saved
         (B, L, _), dw, dqkv = h.shape, {}, np.empty_like(qkv)
-        dq, dk, dv = kernels.split_heads(dqkv, H)
+        dq, dk, dv = kernels.split_heads(dqkv, H)  # views: the next lines fill dqkv through them
         dout, dw["out"] = matmul_backward(dy, out.reshape(len(q), -1, H * E), w["out"])
         into = dq if wanted.places is None else np.empty_like(q), dk, dv
         ops.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, wanted.owners, into)
@@ -312,18 +317,13 @@ def _layer_backward(
 
 
 def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
-    return {name: weights[name][index] for name in layer_shapes(config)}
+    return {name: weights[name][index] for name in _layer_shapes(config)}
 
 
 def forward(
-    weights: Weights,
-    config: Config,
-    tokens: Array,
-    t: Array,
-    mix: Mix,
-    wanted: Wanted | None = None,
-    saved: list[Any] | None = None,
-) -> Array:
+    weights: Weights, config: Config, tokens: Array, t: Array, mix: Mix,
+    wanted: Wanted | None = None, saved: list[Any] | None = None,
+) -> Array:  # fmt: skip
     """From tokens (B, L) and noise levels (B,) to final states (B, L, D). A token's logits are its
     state times the embedding's transpose.
 
@@ -346,46 +346,42 @@ def forward(
 
 
 def backward(
-    dstates: Array,
-    weights: Weights,
-    grads: Weights,
-    config: Config,
-    batch: "Batch",
-    mix: Mix,
-    saved: list[Any],
-    layer_done: Callable[[int], None] | None = None,
-) -> None:
-    """Adds to `grads`. `layer_done` is told of each layer whose gradients are complete."""
+    dstates: Array, weights: Weights, grads: Weights, config: Config, tokens: Array, mix: Mix,
+    saved: list[Any], order: Array | None = None, layer_done: Callable[[int], Any] | None = None,
+) -> None:  # fmt: skip
+    """Adds to `grads`, and empties `saved`. `order` is as in `kernels.embed_backward`.
+    `layer_done` is told of each layer whose gradients are complete, so they can be sent off."""
     (c, timed, norm), dc = saved.pop(), 0
     dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(np.zeros_like(dstates), dstates, *norm)
     dstream = dx, dy, dgate
     for index in reversed(range(config.layers_per_block)):
         w = _layer_weights(config, weights, index)
         dstream, dc_here, dw = _layer_backward(dstream, w, config, c, mix, saved.pop())
-        dc = dc + dc_here
+        dc = dc + dc_here  # c went to every layer
         for name, grad in _layer_weights(config, grads, index).items():
             grad += dw[name]
         if layer_done:
             layer_done(index)
-    kernels.embed_backward(dstream[1], batch.tokens, batch.order, grads["embedding"])
-    for name, grad in (
-        _time_embedding_backward(dc, weights, timed) | {"final_gain": dgain}
-    ).items():
+    kernels.embed_backward(dstream[1], tokens, grads["embedding"], order)
+    grads["final_gain"] += dgain
+    for name, grad in _time_embedding_backward(dc, weights, timed).items():
         grads[name] += grad
 
 
 # ---- The objective -------------------------------------------------------------------------------
 #
 # Reveal the L tokens of a text one by one in a random order, and -log p(text) is the sum of L
-# cross-entropies. When k tokens are still masked, any of them is as likely to come next. So
+# cross-entropies. When k tokens are still masked, any of them is as likely to come next. Averaged
+# over the orders, that sum is the negative evidence lower bound, or NELBO:
 #
 #     NELBO per token = mean over k in 1..L of: the mean cross-entropy of k random masked tokens
 #
-# This is an upper bound on -log p(text) / L, and equal to it if the model's guesses in all orders
-# agree with one distribution. It is the usual bound with its weight 1/t, with t integrated out.
+# The model gives a text the mean of its probabilities in all orders, and the log of a mean is at
+# least the mean of the logs. So this is an upper bound on -log p(text) / L, and equal to it if all
+# orders agree. It is the papers' bound with its weight 1/t, with t integrated out.
 
 
-def band_of(config: Config, masked: Any, length: int) -> Any:
+def _band_of(config: Config, masked: Any, length: int) -> Any:
     """The band for rows of `length` tokens, `masked` of which are masks."""
     return (length - masked) * config.diff_blocks_num // length
 
@@ -397,10 +393,10 @@ def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int
     slice of the batch masks the same number of tokens, and all ranks have equal work.
     """
     counts = np.arange(1, config.seq_len + 1)
-    counts = counts[band_of(config, counts, config.seq_len) == band]
-    rng, n = np.random.default_rng([seed, 1, step]), len(counts)
+    counts = counts[_band_of(config, counts, config.seq_len) == band]
+    rng, n = np.random.default_rng([seed, 1, step]), len(counts)  # 1 names this use of the seed
     pairs = np.append(rng.permutation(batch_size // 2), batch_size // 2)  # an odd row comes last
-    picks = (pairs * n + rng.integers(n)) // batch_size
+    picks = (pairs * n + rng.integers(n)) // batch_size  # evenly spaced, from a random start
     return np.stack([counts[picks], counts[::-1][picks]], axis=1).ravel()[:batch_size]
 
 
@@ -417,43 +413,26 @@ class Batch(NamedTuple):
     shares: Array  # (M,) the weight of each cross-entropy in the loss
 
 
-def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
-    """Each row's places cut into groups, and the groups' owners. A pair of rows gets as many groups
-    as any pair could need, so that the shapes are the same in every step."""
-    counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
-    groups = np.maximum(1, -(-counts // W))
-    most = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W
-    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
-    grouped = np.full((groups.sum(), W), -1, np.int32)
-    for places, first in zip(masks, groups.cumsum() - groups, strict=True):
-        grouped[first:].reshape(-1)[: len(places)] = places
-    return grouped, np.arange(len(masks), dtype=np.int32).repeat(groups)
-
-
 def corrupt(
-    config: Config,
-    rows: Array,
-    counts: Array,
-    seeds: Sequence[Any],
-    batch_size: int,
+    config: Config, rows: Array, counts: Array, seeds: Sequence[Any], batch_size: int,
     dtype: Any = np.float32,
-) -> Batch:
+) -> Batch:  # fmt: skip
     """Mask counts[i] tokens of rows[i], at places drawn from seeds[i]. This runs on the CPU.
 
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
-    L = rows.shape[1]
-    masks = [
-        np.random.default_rng(s).permutation(L)[:k] for s, k in zip(seeds, counts, strict=True)
-    ]
-    return _batch(config, rows, masks, 1 / (batch_size * counts.repeat(counts)), counts / L, dtype)
+    L, rngs = rows.shape[1], map(np.random.default_rng, seeds)
+    masks = [rng.permutation(L)[:k] for rng, k in zip(rngs, counts, strict=True)]
+    shares = 1 / (batch_size * counts.repeat(counts))  # a mean over rows of a mean over masks
+    return _batch(config, rows, masks, shares, counts / L, dtype)
 
 
 def _batch(
     config: Config, rows: Array, masks: list[Array], shares: Array, t: Array, dtype: Any
 ) -> Batch:
-    """`masks` has each row's masked positions, and `shares` the weight of each in turn."""
+    """Hides the tokens, and does the bookkeeping that lets a GPU skip the rest. `masks` has each
+    row's masked positions, and `shares` the weight of each in turn."""
     (B, L), tokens = rows.shape, rows.flatten()
     masks = [row * L + positions for row, positions in enumerate(masks)]
     hidden = np.concatenate(masks)
@@ -477,15 +456,23 @@ def _batch(
     )
 
 
+def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
+    """Each row's places cut into groups of W, and the groups' owners. A pair of rows gets as many
+    groups as any pair could need, so that the shapes are the same in every step."""
+    counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
+    groups = np.maximum(1, -(-counts // W))
+    most = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W
+    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
+    grouped = np.full((groups.sum(), W), -1, np.int32)
+    for places, first in zip(masks, groups.cumsum() - groups, strict=True):
+        grouped[first:].reshape(-1)[: len(places)] = places
+    return grouped, np.arange(len(masks), dtype=np.int32).repeat(groups)
+
+
 def loss_and_grads(
-    weights: Weights,
-    grads: Weights,
-    config: Config,
-    batch: Batch,
-    mix: Mix,
-    chunk: int = 16_384,
-    layer_done: Callable[[int], None] | None = None,
-) -> Array:
+    weights: Weights, grads: Weights, config: Config, batch: Batch, mix: Mix,
+    chunk: int = 16_384, layer_done: Callable[[int], Any] | None = None,
+) -> Array:  # fmt: skip
     """Returns the loss and adds its gradients to `grads`. Only masked tokens get logits, `chunk`
     of them at a time, and the mask itself, the embedding's last row, is no candidate."""
     saved: list[Any] = []
@@ -497,231 +484,113 @@ def loss_and_grads(
     )
     grads["embedding"][:-1] += dtable
     dstates = _pick_backward(dx, batch.scored, states)
-    backward(dstates, weights, grads, config, batch, mix, saved, layer_done)
+    backward(dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done)
     return (losses * batch.shares).sum()
 
 
-# ---- Sampling: start from masks, and reveal a few at a time --------------------------------------
+# ---- Sampling: start from masks, and reveal them one by one in a random order --------------------
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """By default one hole is filled a step, in a random order: the model's own distribution."""
-
-    seed: int = 0
-    steps: int | None = None  # fewer steps fill several holes at once, each blind to the others
-    order: str = "random"  # or "confidence": the holes whose drawn tokens are likeliest go first
-    threshold: float | None = None  # in that order, also fill all that are at least this likely
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    speculate: int = 0  # the same tokens in fewer passes: see `_speculate`
-
-
-# From tokens (B, L) and places in them (B, W) to the states at those places (B, W, D).
-Denoiser: TypeAlias = Callable[[np.ndarray, np.ndarray], Array]
-
-
-def denoiser(config: Config, states_of: Callable[..., Array]) -> Denoiser:
-    """Sends each row to the band that its share of masks selects.
-
-    `states_of(band, tokens, t, places)` runs `forward` with `Wanted(places)` on NumPy arguments.
-    """
-
-    def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
-        (B, L), holes = tokens.shape, (tokens == config.mask_id).sum(1)
-        bands, states = band_of(config, holes.clip(1), L), None
-        for band in np.unique(bands).tolist():
-            rows = np.flatnonzero(bands == band)
-            flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
-            part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
-            states = np.empty_like(part, shape=(B, *part.shape[1:])) if states is None else states
-            states[slice(None) if len(rows) == B else rows] = part
-        return states
-
-    return denoise
-
-
-def _scramble(*numbers: Any) -> Array:
-    """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
-    x: Any = 0
-    for number in numbers:
-        x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        x ^= x >> np.uint64(31)
-    return x
-
-
-def _draw(logits: Array, keys: Array, how: Sampling) -> Array:
-    """A token for each row. The largest of logit + Gumbel noise is a draw from the softmax. The
-    noise is float64, since float32 would starve unlikely tokens."""
-    if how.temperature == 0:
-        return logits.argmax(1)
-    xp = kernels.array_module(logits)
-    ids, scaled = _truncate(logits, how)  # by default, every id and logits / temperature
-    bits = _scramble(xp.asarray(keys)[:, None], ids.astype(np.uint64)) >> np.uint64(12)
-    best = (scaled - xp.log(-xp.log((bits + 0.5) / 2.0**52))).argmax(1)
-    return xp.take_along_axis(xp.broadcast_to(ids, scaled.shape), best[:, None], 1)[:, 0]
-
-
-class _Window(NamedTuple):
-    """A stretch of the canvas that the model sees at once, and what it takes to fill it."""
-
-    denoise: Denoiser
-    table: Array  # the embedding of the ids that may be drawn
-    mask_id: int
-    keys: np.ndarray  # (B, L) a random key for each place
-    how: Sampling
-
-
-def _propose(window: _Window, canvas: Array, keys: Array, ahead: int) -> tuple[Array, Array]:
-    """One pass. Draws a token for each row's next holes, and returns them with their
-    log-probabilities, laid out like the canvas."""
-    order = np.lexsort((keys, canvas != window.mask_id))  # holes first, in a random order
-    count = ahead if window.how.order == "random" else (canvas == window.mask_id).sum(1).max()
-    places = order[:, : 1 << int(count - 1).bit_length()]  # a power of two, so that shapes recur
-    x = window.denoise(canvas, places).reshape(places.size, -1)
-    chosen, results = np.take_along_axis(keys, places, 1).ravel(), np.zeros((2, places.size))
-    rows = max(1, 2**24 // len(window.table))  # of logits at a time
-    for part in (slice(start, start + rows) for start in range(0, len(x), rows)):
-        logits = matmul(x[part], window.table.T, wide=True)
-        if logits.size < 2**15:  # the CPU is done with so few before the GPU's launches would be
-            logits = kernels.to_host(logits)
-        tokens = _draw(logits, chosen[part], window.how)
-        logp = kernels.selective_log_softmax(logits, tokens)
-        results[:, part] = kernels.to_host(tokens), kernels.to_host(logp)
-    if np.isnan(results).any():
-        raise FloatingPointError("the model's logits are not finite")
-    spread = np.zeros((2, *canvas.shape))
-    np.put_along_axis(spread, places[None], results.reshape(2, *places.shape), 2)
-    return spread[0].astype(canvas.dtype), spread[1]
-
-
-def _due(window: _Window, canvas: Array, steps_left: Any) -> Array:
-    """How many holes each row fills in this step."""
-    return -(-(canvas == window.mask_id).sum(1) // np.maximum(steps_left, 1))
-
-
-def _advance(window: _Window, canvas: Array, due: Array, drawn: Array, logp: Array) -> Array:
-    """The canvas after one step."""
-    holes = canvas == window.mask_id
-    if window.how.order == "random":
-        chosen = np.lexsort((window.keys, ~holes)).argsort(1) < due[:, None]
-    else:
-        chosen = _surest(np.where(holes, logp, -np.inf), due, window)
-    return np.where(chosen, drawn, canvas)
-
-
-def _reveal(window: _Window, canvas: Array, steps: int) -> Iterator[Array]:
-    """The sampling loop: guess at the holes, keep some of the guesses, and look again."""
-    while (canvas == window.mask_id).any():
-        due, steps = _due(window, canvas, steps), steps - 1
-        canvas = _advance(window, canvas, due, *_propose(window, canvas, window.keys, due.max()))
-        yield canvas
-
-
-# Given the canvas and the position of its first hole: the slice to fill next, and its denoiser.
-Focus: TypeAlias = Callable[[np.ndarray, int], tuple[slice, Denoiser]]
-
-
-def centred(config: Config, denoise: Denoiser) -> Focus:
-    """A canvas longer than `seq_len` is filled window by window, each centred on the next hole."""
-
-    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
-        start = max(0, min(hole - config.seq_len // 2, canvas.shape[1] - config.seq_len))
-        return slice(start, start + config.seq_len), denoise
-
-    return focus
-
-
-def sample(
-    focus: Focus,
-    table: Array,
-    mask_id: int,
-    canvas: np.ndarray,
-    how: Sampling,
-    tally: Counter[str] | None = None,
-) -> Iterator[np.ndarray]:
-    """Fills `canvas` (B, length) in place, and yields it after each pass, until no mask is left.
-
-    `table` is the embedding of the ids that may be drawn. All noise is a function of the seed, the
-    row and the position, so a row does not depend on the others. All rows have the same holes.
-    `tally` counts drafts, if there are any.
-    """
-    keys = _scramble(np.full((1, 1), how.seed, np.uint64), *np.indices(canvas.shape, np.uint64))
-    reveal = functools.partial(_speculate, tally=tally) if how.speculate else _reveal
-    steps = how.steps or canvas.shape[1]
-    while len(holes := np.flatnonzero(canvas[0] == mask_id)):
-        part, denoise = focus(canvas, int(holes[0]))
-        window = _Window(denoise, table, mask_id, keys[:, part], how)
-        inside = int((holes < part.stop).sum())
-        share = max(1, min(inside, steps * inside // len(holes)))  # this window's steps
-        for filled in reveal(window, canvas[:, part], share):
-            canvas[:, part] = filled
-            yield canvas
-        steps -= share
+def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -> np.ndarray:
+    """Fills the masks of one row of up to `seq_len` tokens. The others stay, wherever they are: a
+    prompt, an ending, or both. `weights` has all bands."""
+    tokens, L, rng = np.array(canvas, np.int32), len(canvas), np.random.default_rng(seed)
+    xp, mix = kernels.array_module(weights["embedding"]), full_mix(config, weights)
+    for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
+        k = int((tokens == config.mask_id).sum())
+        w = for_products(select_band(weights, _band_of(config, k, L)))
+        states = forward(w, config, xp.asarray(tokens[None]), xp.full(1, k / L, np.float32), mix)
+        logits = kernels.to_host(matmul(states[:, place], w["embedding"][:-1].T, wide=True))[0]
+        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # a draw from the softmax
+    return tokens
 
 
 # ==== The first reading ends here. ================================================================
+#
+# Below are what a training program needs besides, the extensions, and the sampler with all options.
 
-# ---- The sampler's options -----------------------------------------------------------------------
-
-
-def _truncate(logits: Array, how: Sampling) -> tuple[Array, Array]:
-    """The candidates' ids, and their logits over the temperature: the top k, and of those the
-    fewest that have probability top_p together."""
-    xp = kernels.array_module(logits)
-    ids = xp.arange(logits.shape[1])[None, :]
-    if how.top_k and how.top_k < logits.shape[1]:
-        ids = kernels.radix_select(logits, how.top_k)
-        logits = xp.take_along_axis(logits, ids, 1)
-    scaled = logits.astype(np.float64) / how.temperature
-    if how.top_p < 1:
-        falling = -xp.sort(-scaled, axis=1)
-        mass = xp.exp(falling - falling[:, :1]).cumsum(1)
-        last = (mass < how.top_p * mass[:, -1:]).sum(1, keepdims=True)
-        scaled = xp.where(scaled >= xp.take_along_axis(falling, last, 1), scaled, -np.inf)
-    return ids, scaled
+# ---- For a trainer: a check of the sizes, the optimizers' shares, and a step's batches -----------
 
 
-def _surest(logp: np.ndarray, due: np.ndarray, window: _Window) -> np.ndarray:
-    """Marks the `due` places of each row with the highest logp, or more by the threshold."""
-    if window.how.threshold:
-        due = np.maximum(due, (logp >= math.log(window.how.threshold)).sum(1))
-    scores = kernels.array_module(window.table).asarray(logp.astype(np.float32))
-    picks, marks = kernels.to_host(kernels.radix_select(scores, due)), np.zeros(logp.shape, bool)
-    marks[np.nonzero(picks >= 0)[0], picks[picks >= 0]] = True
-    return marks
+def _check(c: Config) -> None:
+    def require(holds: Any, message: str) -> None:
+        if not holds:
+            raise ValueError(message)
+
+    for name, size in vars(c).items():
+        least = 3 if name == "vocab_size" else int(getattr(Config, name, None) != 0)
+        require(size >= least, f"`{name}` is {size}: make it {least} or more")
+    L, bands, block, k = c.seq_len, c.diff_blocks_num, c.block_size, c.experts_per_token
+    require(L >= bands, f"`seq_len` {L} leaves one of {bands} noise bands empty: raise it")
+    require(c.heads % c.kv_heads == 0, f"`kv_heads` must divide the {c.heads} heads")
+    require(c.dim % 2 == c.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
+    require(c.window or not c.global_tokens, "`global_tokens` needs a `window`")
+    require(c.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
+    require(not 0 < c.experts < k, f"`experts_per_token` is {k}, more than `experts`: lower it")
+    if block:
+        require(L % block == 0, f"`block_size` {block} must divide `seq_len` {L}")
+        require(bands == 1, "`block_size` has a constant t, and so `diff_blocks_num` 1")
+        require(not c.global_tokens, "`global_tokens` would let `block_size` see ahead")
+        require(not c.conv_width, "`conv_width` would cross the edges of `block_size`")
 
 
-def _speculate(window: _Window, canvas: Array, steps: int, tally: Any) -> Iterator[Array]:
-    """`_reveal`, with the model drafting for itself. The noise is fixed, so the last pass's draws
-    are a good guess at the next ones. Take n steps on that guess, and put all n + 1 canvases
-    through one pass. Wherever a true step arrives at a guessed canvas, its pass is done already."""
-    guess: Any = None
-    left, n = np.full(len(canvas), steps), window.how.speculate
-    while (canvas == window.mask_id).any():
-        chain = [canvas]
-        for ahead in range(0 if guess is None else n):
-            chain.append(_advance(window, chain[-1], _due(window, chain[-1], left - ahead), *guess))
-        keys, count = np.tile(window.keys, (len(chain), 1)), _due(window, canvas, left).max()
-        results = _propose(window, np.concatenate(chain), keys, (n + 1) * count)
-        drawn, logp = (x.reshape(len(chain), *canvas.shape) for x in results)
-        on_track, used = np.ones(len(canvas), bool), np.zeros(len(canvas), int)
-        for index, draft in enumerate(chain):
-            unfinished = (draft == window.mask_id).any(1)
-            on_track &= (draft == canvas).all(1) & unfinished
-            after = _advance(window, draft, _due(window, draft, left), drawn[index], logp[index])
-            canvas, left = np.where(on_track[:, None], after, canvas), left - on_track
-            used[on_track] = index
-            if index and tally is not None:
-                tally.update(drafts=int(unfinished.sum()), accepted=int(on_track.sum()))
-        guess = drawn[used, np.arange(len(used))], logp[used, np.arange(len(used))]
-        yield canvas
+def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights, Weights]:
+    """Parts a band's weights, or gradients, into Muon's matrices, AdamW's matrices, and vectors.
+    Muon must see each matrix alone, so those that are stored side by side come as separate views.
+    The experts' bias is in no group: `balance_experts` moves it."""
+    rest, edges = dict(weights), np.cumsum([config.heads, config.kv_heads]) * config.head_dim
+    rest["q"], rest["k"], rest["v"] = np.split(rest.pop("qkv"), edges.tolist(), axis=-1)
+    if config.experts:
+        del rest["router_bias"]
+    else:
+        rest["gate"], rest["up"] = np.split(rest.pop("gate_up"), 2, axis=-1)
+    hidden = {name: rest.pop(name) for name in "q k v out gate up down".split() if name in rest}
+    vectors = {name: rest.pop(name) for name in list(rest) if name.endswith(_VECTORS)}
+    return hidden, rest, vectors
+
+
+class Ring(NamedTuple):
+    """This rank holds the `rank`-th of `size` equal parts of each row. `shift(x)` sends x to the
+    next rank of the ring, and returns what the one before has sent."""
+
+    rank: int
+    size: int
+    shift: Callable[[Array], Array]
+
+
+def _own_part(ring: Ring | None, length: int) -> slice:
+    rank, size, _ = ring or (0, 1, None)
+    return slice(length // size * rank, length // size * (rank + 1))
+
+
+def micro_batches(
+    config: Config, rows: np.ndarray, band: int, seed: int, step: int, size: int,
+    first: int = 0, batch_size: int | None = None, ring: Ring | None = None,
+) -> Iterator[Batch]:  # fmt: skip
+    """`mask_counts` and `corrupt` for any config, `size` rows at a time. The rows may be those from
+    `first` on of a step's `batch_size`: a row's noise depends on its number, and on no split."""
+    total = batch_size or len(rows)
+    counts = mask_counts(config, band, total, seed, step)
+    if config.block_size:
+        counts = _block_counts(config, total, [seed, 1, step])
+    for part in np.split(np.arange(len(rows)), range(size, len(rows), size)):
+        noise = counts[first + part], [(seed, 3, step, first + row) for row in part], total
+        if config.block_size or ring:
+            yield _corrupt_blocks(config, rows[part], *noise, ring=ring)
+        else:
+            yield corrupt(config, rows[part], *noise)
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
+
+# call(function, *args) runs the function on the weights' device, with NumPy arrays copied there.
+# A caller's own can replay CUDA graphs.
+_Call: TypeAlias = Callable[..., Array]
+
+
+def _direct_call(weights: Weights) -> _Call:
+    put = kernels.array_module(weights["embedding"]).asarray
+    return lambda f, *args: f(*(put(x) if isinstance(x, np.ndarray) else x for x in args))
 
 
 def masked_losses(
@@ -734,33 +603,39 @@ def masked_losses(
     return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares
 
 
-def evaluation_batches(
-    config: Config, take: Callable[[Array], Array], draws: int, seed: int, size: int, share: slice
-) -> Iterator[tuple[int, Array, Batch, Array]]:
-    """Cuts rows 0..draws into batches of one band, and yields (band, row numbers, batch, real
-    tokens in each row). k climbs evenly from 1 to L through the rows. A rank does its `share`."""
-    L = config.seq_len
-    counts = 1 + (np.arange(draws) * L + np.random.default_rng([seed, 4]).integers(L)) // draws
+def score_rows(
+    weights: Weights, config: Config, take: Callable[[np.ndarray], np.ndarray], count: int,
+    seed: int = 0, size: int = 8, chunk: int = 16_384, share: slice = slice(None),
+    call: _Call | None = None,
+) -> np.ndarray:  # fmt: skip
+    """For rows 0..count, which `take(numbers)` gives `size` at a time: an estimate of -log p(row),
+    and the number of real tokens, as (2, count). k climbs evenly from 1 to L through the rows.
+    Rows outside this rank's `share` get zeros, so the ranks' results add up."""
+    L, mix, call = config.seq_len, make_mix(config, weights), call or _direct_call(weights)
+    counts = 1 + (np.arange(count) * L + np.random.default_rng([seed, 4]).integers(L)) // count
+    scores = np.zeros((2, count))
+
+    def losses(band: int, *arrays: Array) -> Array:
+        w = for_products(select_band(weights, band))
+        return masked_losses(w, config, Batch(*arrays), mix, chunk)
+
     for band in range(config.diff_blocks_num):
-        mine = np.flatnonzero(band_of(config, counts, L) == band)[share]
+        mine = np.flatnonzero(_band_of(config, counts, L) == band)[share]
         for numbers in (mine[start : start + size] for start in range(0, len(mine), size)):
-            rows, seeds = take(numbers), [(seed, 5, number) for number in numbers]
-            ks = counts[numbers]
+            rows, ks, seeds = take(numbers), counts[numbers], [(seed, 5, n) for n in numbers]
             if config.block_size:  # each block has a k of its own
-                ks = np.concatenate([block_counts(config, 1, [*key, 1]) for key in seeds])
-            batch = corrupt_blocks(config, rows, ks, seeds, batch_size=1)
-            yield band, numbers, batch, (rows != config.mask_id).sum(1)
+                ks = np.concatenate([_block_counts(config, 1, [*key, 1]) for key in seeds])
+            batch = _corrupt_blocks(config, rows, ks, seeds, batch_size=1)
+            terms = kernels.to_host(call(losses, band, *batch))
+            owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]
+            scores[:, numbers] = L * np.bincount(owners, terms), (rows != config.mask_id).sum(1)
+    return scores
 
 
-def row_nats(config: Config, batch: Batch, terms: np.ndarray) -> np.ndarray:
-    """Each row's estimate of -log p(row), L / k times its cross-entropies, from `masked_losses`."""
-    owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]
-    return config.seq_len * np.bincount(owners, terms)
-
-
-def nelbo(nats: np.ndarray, real: np.ndarray) -> tuple[float, float]:
-    """Nats for each real token, and the standard error. Neighbouring rows have nearly the same k,
-    so the noise shows in how much they differ."""
+def nelbo(scores: np.ndarray) -> tuple[float, float]:
+    """From `score_rows`: nats for each real token, and the standard error. Neighbouring rows have
+    nearly the same k, so the noise shows in how much they differ."""
+    nats, real = scores
     mean = nats.sum() / real.sum()
     return float(mean), math.sqrt((np.diff(nats - mean * real) ** 2).sum() / 2) / int(real.sum())
 
@@ -788,7 +663,7 @@ def _spans(config: Config, positions: np.ndarray, length: int) -> np.ndarray:
     return np.stack([start, stop], axis=1)
 
 
-def key_ranges(config: Config, length: int, doubled: bool = False) -> np.ndarray:
+def _key_ranges(config: Config, length: int, doubled: bool = False) -> np.ndarray:
     """Two ranges of keys for each token of a row, or of its [noisy | clean] copies if `doubled`."""
     positions = np.arange(length)
     spans, nothing = _spans(config, positions, length), np.zeros((length, 2), int)
@@ -813,154 +688,57 @@ def _whole_rows(mix: Mix) -> Mix:
     return Mix(forward, backward)
 
 
-def make_mix(config: Config, weights: Weights, length: int, doubled: bool = False) -> Mix:
-    """The mix that the config asks for, for rows of this length."""
-    if config.conv_width:
-        return _with_conv(make_mix(replace(config, conv_width=0), weights, length))
-    if not (config.window or config.block_size):
-        return full_mix(replace(config, seq_len=length), weights)
+def _mix(config: Config, weights: Weights, length: int, doubled: bool = False) -> Mix:
     rope = _rope(config, weights, np.tile(np.arange(length), 1 + doubled))
-    mask = kernels.make_mask(key_ranges(config, length, doubled), len(rope), rope)
-    masked = SimpleNamespace(
-        attention=functools.partial(kernels.attention, mask=mask),
-        attention_backward=functools.partial(kernels.attention_backward, mask=mask),
-    )
-    return _whole_rows(_attention_mix(config, rope, masked))
+    mix = _attention_mix(config, rope)
+    if config.window or config.block_size:
+        mask = kernels.make_mask(_key_ranges(config, length, doubled), len(rope), rope)
+        masked = SimpleNamespace(
+            attention=functools.partial(kernels.attention, mask=mask),
+            attention_backward=functools.partial(kernels.attention_backward, mask=mask),
+        )
+        mix = _whole_rows(_attention_mix(config, rope, masked))
+    return _with_conv(mix) if config.conv_width else mix
 
 
-def block_counts(config: Config, batch_size: int, seed: Any) -> np.ndarray:
+def make_mix(config: Config, weights: Weights, ring: Ring | None = None) -> Mix:
+    """`full_mix` for any config: the mix for the batches that `micro_batches` makes."""
+    if ring:
+        return _ring_mix(config, weights, ring)
+    return _mix(config, weights, config.seq_len, doubled=config.block_size > 0)
+
+
+def _block_counts(config: Config, batch_size: int, seed: Any) -> np.ndarray:
     """k for each block of each row, uniform on 1..block_size. A pair masks a fixed number."""
     shape = -(-batch_size // 2), config.seq_len // config.block_size
     counts = 1 + np.random.default_rng(seed).integers(config.block_size, size=shape)
     return np.stack([counts, config.block_size + 1 - counts], 1).reshape(-1, shape[1])[:batch_size]
 
 
-def corrupt_blocks(
-    config: Config,
-    rows: Array,
-    counts: Array,
-    seeds: Sequence[Any],
-    batch_size: int,
-    dtype: Any = np.float32,
-    part: slice = slice(None),
-) -> Batch:
+def _corrupt_blocks(
+    config: Config, rows: Array, counts: Array, seeds: Sequence[Any], batch_size: int,
+    dtype: Any = np.float32, ring: Ring | None = None,
+) -> Batch:  # fmt: skip
     """`corrupt` for any config. `counts` is (rows, blocks), and a row's loss is the mean over its
-    blocks; plain MDLM has one block. A rank of a ring keeps only its `part` of each row."""
+    blocks; plain MDLM has one block. A rank of a ring keeps only its part of each row."""
     (B, L), size = rows.shape, config.block_size or rows.shape[1]
-    (start, stop, _), masks, shares = part.indices(L), [], []
+    part, masks, shares = _own_part(ring, L), [], []
     for ks, seed in zip(counts.reshape(B, -1), seeds, strict=True):
         orders = np.random.default_rng(seed).permuted(np.arange(L).reshape(-1, size), axis=1)
         positions = orders[np.arange(size) < ks[:, None]]
-        positions = positions[(start <= positions) & (positions < stop)]
-        masks.append(positions - start)
+        positions = positions[(part.start <= positions) & (positions < part.stop)]
+        masks.append(positions - part.start)
         shares.append(size / (L * batch_size * ks[positions // size]))
     tokens, t = (np.tile(rows, 2), np.ones(B)) if config.block_size else (rows[:, part], counts / L)
     return _batch(config, tokens, masks, np.concatenate(shares), t, dtype)
-
-
-# ---- Sampling block by block, with a paged cache -------------------------------------------------
-
-# call(function, *args) runs the function on the device, with NumPy arrays copied there.
-Call: TypeAlias = Callable[..., Array]
-
-
-def uncached(config: Config, weights: Weights, call: Call) -> Focus:
-    """Every pass runs the whole text so far. It is here to be compared with `Cache`."""
-
-    def states(mix: Mix, tokens: Array, places: Array) -> Array:
-        t = np.ones_like(weights["final_gain"], shape=len(tokens))
-        return forward(weights, config, tokens, t, mix, Wanted(places))
-
-    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
-        start = hole // config.block_size * config.block_size
-        stop = start + config.block_size
-        mix = make_mix(config, weights, stop)
-
-        def denoise(block: np.ndarray, places: np.ndarray) -> Array:
-            tokens = np.hstack([np.tile(canvas[:, :start], (len(block) // len(canvas), 1)), block])
-            flat = places + start + stop * np.arange(len(block))[:, None]
-            return call(states, mix, tokens, flat.astype(np.int32))
-
-        return slice(start, stop), denoise
-
-    return focus
-
-
-class Cache:
-    """The keys and values of finished blocks, a page for each block. It is a `Focus`.
-
-    Every pass writes its block into fresh pages. `commit` keeps them, and `rollback` frees them,
-    as after a noisy pass or a draft. Samples with one history share its pages.
-    """
-
-    def __init__(self, config: Config, weights: Weights, call: Call, canvas: Array, drafts: int):
-        self.config, self.weights, self.call, self.done = config, weights, call, 0
-        (B, length), size = canvas.shape, config.block_size
-        self.table = np.zeros((B, length // size), np.int32)  # each sample's page for each block
-        reach = math.ceil(min(config.window or length, config.seq_len) / size)  # blocks in sight
-        prompt = int(np.argmax(canvas[0] == config.mask_id)) // size
-        count = min(prompt, reach) + B * (min(length // size - prompt, reach) + 1 + drafts)
-        shape = config.layers_per_block, count, size, 2 * config.kv_heads, config.head_dim
-        self.pages, self.free = np.zeros_like(weights["qkv"], shape=shape), list(range(count))
-        self.oldest = self.most_used = 0
-
-    def _states(self, tokens: Array, places: Array, rope: Array, *paging: Array) -> Array:
-        (spans, table, fresh), layers, H = paging, iter(self.pages), self.config.heads
-
-        def mix(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
-            qkv = matmul(h, w["qkv"]).reshape(*tokens.shape, -1, self.config.head_dim)
-            pages, (_, k, v) = next(layers), kernels.qk_norm_rope(qkv, w["qk_gain"], rope, H)
-            pages[fresh] = np.concatenate([k, v], axis=2)
-            raw_q, q_gain = qkv[:, :, :H], w["qk_gain"][0]
-            out = kernels.decode_attention(raw_q, q_gain, rope, pages, table, spans)
-            return matmul(_pick(out.reshape(*tokens.shape, -1), wanted.places), w["out"]), None
-
-        t = np.ones_like(rope, shape=len(tokens))
-        return forward(self.weights, self.config, tokens, t, Mix(mix, None), Wanted(places))
-
-    def _pass(self, tokens: np.ndarray, places: np.ndarray) -> tuple[Array, list[int]]:
-        """The next block. Row r goes on from sample r % B, so drafts can be stacked below."""
-        rows, size = np.arange(len(tokens)), self.config.block_size
-        fresh, table = [self.free.pop() for _ in rows], self.table[rows % len(self.table)]
-        table[:, self.done], positions = fresh, self.done * size + np.arange(size)
-        self.most_used = max(self.most_used, self.pages.shape[1] - len(self.free))
-        like, spans = self.weights["final_gain"], _spans(self.config, positions, 0)
-        rope = kernels.rope_table(positions, self.config.head_dim).astype(like.dtype)
-        indices = places + size * rows[:, None], spans, table, fresh
-        places, *paging = (np.asarray(x, np.int32) for x in indices)
-        return self.call(self._states, tokens, places, rope, *paging), fresh
-
-    def rollback(self, pages: Any) -> None:
-        self.free += pages
-
-    def commit(self, blocks: np.ndarray) -> None:
-        """Append a finished block: one for each sample, or a single one that all of them share."""
-        self.table[:, self.done] = self._pass(blocks, np.zeros((len(blocks), 1), int))[1]
-        self.done += 1
-        size = self.config.block_size
-        in_sight = _spans(self.config, np.array([self.done * size]), 0)[0, 0] // size
-        self.rollback(np.unique(self.table[:, self.oldest : in_sight]).tolist())
-        self.oldest = in_sight
-
-    def denoise(self, tokens: np.ndarray, places: np.ndarray) -> Array:
-        states, fresh = self._pass(tokens, places)
-        self.rollback(fresh)
-        return states
-
-    def __call__(self, canvas: np.ndarray, hole: int) -> tuple[slice, Denoiser]:
-        size = self.config.block_size
-        while (stop := (self.done + 1) * size) <= hole:
-            shared = (canvas[:, :stop] == canvas[0, :stop]).all()
-            self.commit(canvas[: 1 if shared else None, stop - size : stop])
-        return slice(stop - size, stop), self.denoise
 
 
 # ---- Ring attention: each row is split over several ranks ----------------------------------------
 #
 # A rank keeps its own queries while the keys and values go round, and merges what each shard gives.
 # With the merged lse, the ordinary backward is right for each shard alone. A shard's gradients
-# travel with it, and one more hop brings them home. `shift(x)` sends x to the next rank of the ring
-# and returns what the one before has sent. masks[hop] is for the shard that is here after that hop.
+# travel with it, and one more hop brings them home. masks[hop] is for the shard that is here after
+# that hop.
 
 
 def _shards(k: Array, v: Array, shift: Callable[[Array], Array]) -> Iterator[list[Array]]:
@@ -992,20 +770,18 @@ def _ring_attention_backward(masks: list[Any], shift: Any, *args: Any) -> tuple[
     return into
 
 
-def ring_mix(
-    config: Config, weights: Weights, length: int, rank: int, size: int, shift: Any
-) -> Mix:
-    """For the `rank`-th of `size` equal parts of rows of this length."""
-    share = length // size
-    own = slice(rank * share, (rank + 1) * share)
-    rope, ranges = _rope(config, weights, np.arange(length)[own]), key_ranges(config, length)[own]
-    firsts = [(rank - hop) % size * share for hop in range(size)]
+def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
+    L, share, own = config.seq_len, config.seq_len // ring.size, _own_part(ring, config.seq_len)
+    if L % ring.size or config.block_size or config.conv_width:
+        raise ValueError("a ring must divide the length, and takes no blocks or convolution")
+    rope, ranges = _rope(config, weights, np.arange(L)[own]), _key_ranges(config, L)[own]
+    firsts = [(ring.rank - hop) % ring.size * share for hop in range(ring.size)]
     masks = [kernels.make_mask(ranges - x, share, rope) if config.window else None for x in firsts]
-    ring = SimpleNamespace(
-        attention=functools.partial(_ring_attention, masks, shift),
-        attention_backward=functools.partial(_ring_attention_backward, masks, shift),
+    ops = SimpleNamespace(
+        attention=functools.partial(_ring_attention, masks, ring.shift),
+        attention_backward=functools.partial(_ring_attention_backward, masks, ring.shift),
     )
-    return _whole_rows(_attention_mix(config, rope, ring))
+    return _whole_rows(_attention_mix(config, rope, ops))
 
 
 # ---- The convolution: h += sum_i taps[i] * h[position - i], before attention ---------------------
@@ -1079,6 +855,353 @@ def balance_experts(weights: Weights, grads: Weights, rate: float = 1e-3) -> Arr
     return relative
 
 
+# ---- The sampler with all its options ------------------------------------------------------------
+#
+# `generate`, at the end of these two sections, is `sample` for many rows at once and any config.
+# Its noise is a function of the seed, the row and the position, and not of what was drawn before.
+# So a row does not depend on the others, and a guess at a later step can be checked exactly.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """By default one hole is filled a step, in a random order: the model's own distribution."""
+
+    seed: int = 0
+    steps: int | None = None  # fewer steps fill several holes at once, each blind to the others
+    order: str = "random"  # or "confidence": the holes whose drawn tokens are likeliest go first
+    threshold: float | None = None  # in that order, also fill all that are at least this likely
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    speculate: int = 0  # the same tokens in fewer passes: see `_speculate`
+    no_cache: bool = False  # a block model recomputes its past in every pass
+    candidates: int | None = None  # draw only ids below this, if the vocabulary has padding
+
+    def __post_init__(self) -> None:
+        if self.order not in ("random", "confidence"):
+            raise ValueError(f"`order` is random or confidence, not {self.order}")
+        if self.threshold and self.order == "random":
+            raise ValueError("`threshold` needs `order` confidence")
+
+
+def _scramble(*numbers: Any) -> Array:
+    """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
+    x: Any = 0
+    for number in numbers:
+        x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> np.uint64(31)
+    return x
+
+
+def _truncate(logits: Array, how: Sampling) -> tuple[Array, Array]:
+    """The candidates' ids, and their logits over the temperature: the top k, and of those the
+    fewest that have probability top_p together."""
+    xp = kernels.array_module(logits)
+    ids = xp.arange(logits.shape[1])[None, :]
+    if how.top_k and how.top_k < logits.shape[1]:
+        ids = kernels.radix_select(logits, how.top_k)
+        logits = xp.take_along_axis(logits, ids, 1)
+    scaled = logits.astype(np.float64) / how.temperature
+    if how.top_p < 1:
+        falling = -xp.sort(-scaled, axis=1)
+        mass = xp.exp(falling - falling[:, :1]).cumsum(1)
+        last = (mass < how.top_p * mass[:, -1:]).sum(1, keepdims=True)
+        scaled = xp.where(scaled >= xp.take_along_axis(falling, last, 1), scaled, -np.inf)
+    return ids, scaled
+
+
+def _draw(logits: Array, keys: Array, how: Sampling) -> Array:
+    """A token for each row. The largest of logit + Gumbel noise is a draw from the softmax. The
+    noise is float64, since float32 would starve unlikely tokens."""
+    if how.temperature == 0:
+        return logits.argmax(1)
+    xp = kernels.array_module(logits)
+    ids, scaled = _truncate(logits, how)  # by default, every id and logits / temperature
+    bits = _scramble(xp.asarray(keys)[:, None], ids.astype(np.uint64)) >> np.uint64(12)
+    best = (scaled - xp.log(-xp.log((bits + 0.5) / 2.0**52))).argmax(1)
+    return xp.take_along_axis(xp.broadcast_to(ids, scaled.shape), best[:, None], 1)[:, 0]
+
+
+# From tokens (B, L) and places in them (B, W) to the states at those places (B, W, D).
+_Denoiser: TypeAlias = Callable[[np.ndarray, np.ndarray], Array]
+
+
+class _Window(NamedTuple):
+    """A stretch of the canvas that the model sees at once, and what it takes to fill it."""
+
+    denoise: _Denoiser
+    table: Array  # the embedding of the ids that may be drawn
+    mask_id: int
+    keys: np.ndarray  # (B, L) a random key for each place
+    how: Sampling
+
+
+def _propose(window: _Window, canvas: Array, keys: Array, ahead: int) -> tuple[Array, Array]:
+    """One pass. Draws a token for each row's next holes, and returns them with their
+    log-probabilities, laid out like the canvas."""
+    order = np.lexsort((keys, canvas != window.mask_id))  # holes first, in a random order
+    count = ahead if window.how.order == "random" else (canvas == window.mask_id).sum(1).max()
+    places = order[:, : 1 << int(count - 1).bit_length()]  # a power of two, so that shapes recur
+    x = window.denoise(canvas, places).reshape(places.size, -1)
+    chosen, results = np.take_along_axis(keys, places, 1).ravel(), np.zeros((2, places.size))
+    rows = max(1, 2**24 // len(window.table))  # of logits at a time
+    for part in (slice(start, start + rows) for start in range(0, len(x), rows)):
+        logits = matmul(x[part], window.table.T, wide=True)
+        if logits.size < 2**15:  # the CPU is done with so few before the GPU's launches would be
+            logits = kernels.to_host(logits)
+        tokens = _draw(logits, chosen[part], window.how)
+        logp = kernels.selective_log_softmax(logits, tokens)
+        results[:, part] = kernels.to_host(tokens), kernels.to_host(logp)
+    if np.isnan(results).any():
+        raise FloatingPointError("the model's logits are not finite")
+    spread = np.zeros((2, *canvas.shape))
+    np.put_along_axis(spread, places[None], results.reshape(2, *places.shape), 2)
+    return spread[0].astype(canvas.dtype), spread[1]
+
+
+def _due(window: _Window, canvas: Array, steps_left: Any) -> Array:
+    """How many holes each row fills in this step."""
+    return -(-(canvas == window.mask_id).sum(1) // np.maximum(steps_left, 1))
+
+
+def _surest(logp: np.ndarray, due: np.ndarray, window: _Window) -> np.ndarray:
+    """Marks the `due` places of each row with the highest logp, or more by the threshold."""
+    if window.how.threshold:
+        due = np.maximum(due, (logp >= math.log(window.how.threshold)).sum(1))
+    scores = kernels.array_module(window.table).asarray(logp.astype(np.float32))
+    picks, marks = kernels.to_host(kernels.radix_select(scores, due)), np.zeros(logp.shape, bool)
+    marks[np.nonzero(picks >= 0)[0], picks[picks >= 0]] = True
+    return marks
+
+
+def _advance(window: _Window, canvas: Array, due: Array, drawn: Array, logp: Array) -> Array:
+    """The canvas after one step."""
+    holes = canvas == window.mask_id
+    if window.how.order == "random":
+        chosen = np.lexsort((window.keys, ~holes)).argsort(1) < due[:, None]
+    else:
+        chosen = _surest(np.where(holes, logp, -np.inf), due, window)
+    return np.where(chosen, drawn, canvas)
+
+
+def _reveal(window: _Window, canvas: Array, steps: int) -> Iterator[Array]:
+    """The sampling loop: guess at the holes, keep some of the guesses, and look again."""
+    while (canvas == window.mask_id).any():
+        due, steps = _due(window, canvas, steps), steps - 1
+        canvas = _advance(window, canvas, due, *_propose(window, canvas, window.keys, due.max()))
+        yield canvas
+
+
+def _speculate(window: _Window, canvas: Array, steps: int, tally: Any) -> Iterator[Array]:
+    """`_reveal`, with the model drafting for itself. The noise is fixed, so the last pass's draws
+    are a good guess at the next ones. Take n steps on that guess, and put all n + 1 canvases
+    through one pass. Wherever a true step arrives at a guessed canvas, its pass is done already."""
+    guess: Any = None
+    left, n = np.full(len(canvas), steps), window.how.speculate
+    while (canvas == window.mask_id).any():
+        chain = [canvas]
+        for ahead in range(0 if guess is None else n):
+            chain.append(_advance(window, chain[-1], _due(window, chain[-1], left - ahead), *guess))
+        keys, count = np.tile(window.keys, (len(chain), 1)), _due(window, canvas, left).max()
+        results = _propose(window, np.concatenate(chain), keys, (n + 1) * count)
+        drawn, logp = (x.reshape(len(chain), *canvas.shape) for x in results)
+        on_track, used = np.ones(len(canvas), bool), np.zeros(len(canvas), int)
+        for index, draft in enumerate(chain):
+            unfinished = (draft == window.mask_id).any(1)
+            on_track &= (draft == canvas).all(1) & unfinished
+            after = _advance(window, draft, _due(window, draft, left), drawn[index], logp[index])
+            canvas, left = np.where(on_track[:, None], after, canvas), left - on_track
+            used[on_track] = index
+            if index:
+                tally.update(drafts=int(unfinished.sum()), accepted=int(on_track.sum()))
+        guess = drawn[used, np.arange(len(used))], logp[used, np.arange(len(used))]
+        yield canvas
+
+
+# Given the canvas and the position of its first hole: the slice to fill next, and its denoiser.
+_Focus: TypeAlias = Callable[[np.ndarray, int], tuple[slice, _Denoiser]]
+
+
+def _fill(
+    focus: _Focus, table: Array, mask_id: int, canvas: Array, how: Sampling, tally: Counter[str]
+) -> Iterator[np.ndarray]:
+    """Fills `canvas` (B, length) in place, window by window, and yields it after each pass."""
+    keys = _scramble(np.full((1, 1), how.seed, np.uint64), *np.indices(canvas.shape, np.uint64))
+    reveal = functools.partial(_speculate, tally=tally) if how.speculate else _reveal
+    steps = how.steps or canvas.shape[1]
+    while len(holes := np.flatnonzero(canvas[0] == mask_id)):
+        part, denoise = focus(canvas, int(holes[0]))
+        window = _Window(denoise, table, mask_id, keys[:, part], how)
+        inside = int((holes < part.stop).sum())
+        share = max(1, min(inside, steps * inside // len(holes)))  # this window's steps
+        for filled in reveal(window, canvas[:, part], share):
+            canvas[:, part] = filled
+            yield canvas
+        steps -= share
+
+
+def _denoiser(config: Config, states_of: Callable[..., Array]) -> _Denoiser:
+    """Sends each row to the band that its share of masks selects.
+
+    `states_of(band, tokens, t, places)` runs `forward` with `Wanted(places)` on NumPy arguments.
+    """
+
+    def denoise(tokens: np.ndarray, places: np.ndarray) -> Array:
+        (B, L), holes = tokens.shape, (tokens == config.mask_id).sum(1)
+        bands, states = _band_of(config, holes.clip(1), L), None
+        for band in np.unique(bands).tolist():
+            rows = np.flatnonzero(bands == band)
+            flat = (places[rows] + L * np.arange(len(rows))[:, None]).astype(np.int32)
+            part = states_of(band, tokens[rows], (holes[rows] / L).astype(np.float32), flat)
+            states = np.empty_like(part, shape=(B, *part.shape[1:])) if states is None else states
+            states[slice(None) if len(rows) == B else rows] = part
+        return states
+
+    return denoise
+
+
+def _centred(config: Config, denoise: _Denoiser) -> _Focus:
+    """A canvas longer than `seq_len` is filled window by window, each centred on the next hole."""
+
+    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, _Denoiser]:
+        start = max(0, min(hole - config.seq_len // 2, canvas.shape[1] - config.seq_len))
+        return slice(start, start + config.seq_len), denoise
+
+    return focus
+
+
+# ---- Sampling block by block, with a paged cache -------------------------------------------------
+
+
+def _uncached(config: Config, weights: Weights, call: _Call) -> _Focus:
+    """Every pass runs the whole text so far. It is here to be compared with `_Cache`."""
+
+    def states(mix: Mix, tokens: Array, places: Array) -> Array:
+        t = np.ones_like(weights["final_gain"], shape=len(tokens))
+        return forward(weights, config, tokens, t, mix, Wanted(places))
+
+    def focus(canvas: np.ndarray, hole: int) -> tuple[slice, _Denoiser]:
+        start = hole // config.block_size * config.block_size
+        stop = start + config.block_size
+        mix = _mix(config, weights, stop)
+
+        def denoise(block: np.ndarray, places: np.ndarray) -> Array:
+            tokens = np.hstack([np.tile(canvas[:, :start], (len(block) // len(canvas), 1)), block])
+            flat = places + start + stop * np.arange(len(block))[:, None]
+            return call(states, mix, tokens, flat.astype(np.int32))
+
+        return slice(start, stop), denoise
+
+    return focus
+
+
+class _Cache:
+    """The keys and values of finished blocks, a page for each block. It is a `_Focus`.
+
+    Every pass writes its block into fresh pages. `commit` keeps them, and `rollback` frees them,
+    as after a noisy pass or a draft. Samples with one history share its pages.
+    """
+
+    def __init__(self, config: Config, weights: Weights, call: _Call, canvas: Array, drafts: int):
+        self.config, self.weights, self.call, self.done = config, weights, call, 0
+        (B, length), size = canvas.shape, config.block_size
+        self.table = np.zeros((B, length // size), np.int32)  # each sample's page for each block
+        reach = math.ceil(min(config.window or length, config.seq_len) / size)  # blocks in sight
+        prompt = int(np.argmax(canvas[0] == config.mask_id)) // size
+        count = min(prompt, reach) + B * (min(length // size - prompt, reach) + 1 + drafts)
+        shape = config.layers_per_block, count, size, 2 * config.kv_heads, config.head_dim
+        self.pages, self.free = np.zeros_like(weights["qkv"], shape=shape), list(range(count))
+        self.oldest = self.most_used = 0
+
+    def _states(self, tokens: Array, places: Array, rope: Array, *paging: Array) -> Array:
+        (spans, table, fresh), layers, H = paging, iter(self.pages), self.config.heads
+
+        def mix(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
+            qkv = matmul(h, w["qkv"]).reshape(*tokens.shape, -1, self.config.head_dim)
+            pages, (_, k, v) = next(layers), kernels.qk_norm_rope(qkv, w["qk_gain"], rope, H)
+            pages[fresh] = np.concatenate([k, v], axis=2)
+            raw_q, q_gain = qkv[:, :, :H], w["qk_gain"][0]
+            out = kernels.decode_attention(raw_q, q_gain, rope, pages, table, spans)
+            return matmul(_pick(out.reshape(*tokens.shape, -1), wanted.places), w["out"]), None
+
+        t = np.ones_like(rope, shape=len(tokens))
+        return forward(self.weights, self.config, tokens, t, Mix(mix, None), Wanted(places))
+
+    def _pass(self, tokens: np.ndarray, places: np.ndarray) -> tuple[Array, list[int]]:
+        """The next block. Row r goes on from sample r % B, so drafts can be stacked below."""
+        rows, size = np.arange(len(tokens)), self.config.block_size
+        fresh, table = [self.free.pop() for _ in rows], self.table[rows % len(self.table)]
+        table[:, self.done], positions = fresh, self.done * size + np.arange(size)
+        self.most_used = max(self.most_used, self.pages.shape[1] - len(self.free))
+        like, spans = self.weights["final_gain"], _spans(self.config, positions, 0)
+        rope = kernels.rope_table(positions, self.config.head_dim).astype(like.dtype)
+        indices = places + size * rows[:, None], spans, table, fresh
+        places, *paging = (np.asarray(x, np.int32) for x in indices)
+        return self.call(self._states, tokens, places, rope, *paging), fresh
+
+    def rollback(self, pages: Any) -> None:
+        self.free += pages
+
+    def commit(self, blocks: np.ndarray) -> None:
+        """Append a finished block: one for each sample, or a single one that all of them share."""
+        self.table[:, self.done] = self._pass(blocks, np.zeros((len(blocks), 1), int))[1]
+        self.done += 1
+        size = self.config.block_size
+        in_sight = _spans(self.config, np.array([self.done * size]), 0)[0, 0] // size
+        self.rollback(np.unique(self.table[:, self.oldest : in_sight]).tolist())
+        self.oldest = in_sight
+
+    def denoise(self, tokens: np.ndarray, places: np.ndarray) -> Array:
+        states, fresh = self._pass(tokens, places)
+        self.rollback(fresh)
+        return states
+
+    def __call__(self, canvas: np.ndarray, hole: int) -> tuple[slice, _Denoiser]:
+        size = self.config.block_size
+        while (stop := (self.done + 1) * size) <= hole:
+            shared = (canvas[:, :stop] == canvas[0, :stop]).all()
+            self.commit(canvas[: 1 if shared else None, stop - size : stop])
+        return slice(stop - size, stop), self.denoise
+
+
+def generate(
+    weights: Weights, config: Config, canvas: np.ndarray, how: Sampling | None = None,
+    call: _Call | None = None, tally: Counter[str] | None = None,
+) -> Iterator[np.ndarray]:  # fmt: skip
+    """Yields the canvas (B, length) after each pass, until no mask is left. It may be of any
+    length, and all its rows have the same holes. `tally` counts the work."""
+    how, run, holes = how or Sampling(), call or _direct_call(weights), canvas == config.mask_id
+    if canvas.ndim != 2 or (holes != holes[0]).any():
+        raise ValueError("the canvas must be rows with their masks in the same places")
+    bands = [for_products(select_band(weights, band)) for band in range(config.diff_blocks_num)]
+    length, work = canvas.shape[1], Counter[str]() if tally is None else tally
+    spare = -length % (config.block_size or 1)  # a last block is filled whole, and cut
+    canvas = np.pad(canvas.astype(np.int32), ((0, 0), (0, spare)), constant_values=config.mask_id)
+
+    def counted(function: Callable[..., Array], *args: Any) -> Array:
+        tokens = next(x for x in args if isinstance(x, np.ndarray))
+        work.update(forward_passes=1, forward_tokens=tokens.size)
+        return run(function, *args)
+
+    def states(mix: Mix, band: int, tokens: Array, t: Array, places: Array) -> Array:
+        return forward(bands[band], config, tokens, t, mix, Wanted(places))
+
+    if not config.block_size:
+        mix = _mix(config, weights, min(length, config.seq_len))
+        focus = _centred(config, _denoiser(config, functools.partial(counted, states, mix)))
+    elif how.no_cache:
+        focus = _uncached(config, bands[0], counted)
+    else:
+        focus = _Cache(config, bands[0], counted, canvas, how.speculate)
+    table = bands[0]["embedding"][:-1][: how.candidates]
+    for filled in _fill(focus, table, config.mask_id, canvas, how, work):
+        yield filled[:, :length].copy()
+    if isinstance(focus, _Cache):
+        work["cache_pages"] = focus.most_used
+
+
 # ---- cupydiff's checkpoints ----------------------------------------------------------------------
 
 
@@ -1107,14 +1230,10 @@ def from_cupydiff(tensors: Weights, seq_len: int = 2048) -> tuple[Config, Weight
             "down": joined("mlp.w_down"),
         }
 
-    shared = {
-        "embedding": "token_emb",
-        "time1": "t_w1",
-        "time2": "t_w2",
-        "final_gain": "final_norm",
-    }
+    shared = dict(embedding="token_emb", time1="t_w1", time2="t_w2", final_gain="final_norm")
     weights = {ours: tensors[theirs] for ours, theirs in shared.items()}
     for band in range(bands):
         stack = [layer(f"blocks.{band}.layer_{index}.") for index in range(layers)]
         weights |= {f"band{band}.{n}": np.array([w[n] for w in stack]) for n in stack[0]}
-    return Config(V, seq_len, D, H, G, E, F, bands, layers), weights
+    sizes = dict(vocab_size=V, seq_len=seq_len, dim=D, heads=H, kv_heads=G, head_dim=E, mlp_dim=F)
+    return Config(**sizes, diff_blocks_num=bands, layers_per_block=layers), weights

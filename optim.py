@@ -8,6 +8,7 @@ Weights, gradients and state are dictionaries of arrays, and every step works in
     for step in range(100):
         grads = {"w": weights["w"] - np.eye(4, 8)}
         optim.muon_step(weights, grads, state, 0.1 * optim.schedule(step, 100, warmup=5))
+    print(weights["w"].round(1))
 
 A rate may be a number or an array with no axes. As an array it can change between two replays of
 a CUDA graph, and nothing here waits for the GPU.
@@ -20,9 +21,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = Any  # a NumPy or a CuPy array
-Arrays: TypeAlias = dict[str, Array]
-Matmul: TypeAlias = Callable[[Array, Array], Array]  # for stacks of matrices; a GPU wants its own
+_Array: TypeAlias = Any  # a NumPy or a CuPy array
+_Arrays: TypeAlias = dict[str, _Array]
+_Matmul: TypeAlias = Callable[
+    [_Array, _Array], _Array
+]  # for stacks of matrices; a GPU wants its own
 
 
 def schedule(step: int, total: int, warmup: int) -> float:
@@ -33,7 +36,9 @@ def schedule(step: int, total: int, warmup: int) -> float:
     return 0.55 + 0.45 * math.cos(math.pi * progress)
 
 
-def clipping(grads: Array, limit: float = 1.0, matmul: Matmul = np.matmul) -> tuple[Array, Array]:
+def clipping(
+    grads: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul
+) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
     The steps below apply that as they read the gradients, which saves a pass over them."""
     norm = np.sqrt(matmul(grads[None, :], grads[:, None])[0])
@@ -55,7 +60,7 @@ def _elementwise(formula: Callable[..., Any], *args: Any) -> Any:
 # ---- AdamW: each element moves by its mean gradient over its root-mean-square gradient -----------
 
 
-def adamw_state(weights: Arrays) -> Arrays:
+def adamw_state(weights: _Arrays) -> _Arrays:
     """Each weight counts its own steps, since a step may train only some of them."""
     state = {}
     for name, w in weights.items():
@@ -64,7 +69,7 @@ def adamw_state(weights: Arrays) -> Arrays:
     return state
 
 
-def _adamw(w: Array, grad: Array, mean: Array, square: Array, *numbers: Any) -> None:
+def _adamw(w: _Array, grad: _Array, mean: _Array, square: _Array, *numbers: Any) -> None:
     scale, fill1, fill2, lr, decay = numbers
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
@@ -72,7 +77,7 @@ def _adamw(w: Array, grad: Array, mean: Array, square: Array, *numbers: Any) -> 
 
 
 def adamw_step(
-    weights: Arrays, grads: Arrays, state: Arrays, lr: Any, decay: float = 0.0, scale: Any = 1.0
+    weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any, decay: float = 0.0, scale: Any = 1.0
 ) -> None:
     for name, w in weights.items():
         mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
@@ -84,7 +89,7 @@ def adamw_step(
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
 
 
-def newton_schulz(x: Array, matmul: Matmul = np.matmul) -> Array:
+def newton_schulz(x: _Array, matmul: _Matmul = np.matmul) -> _Array:
     """For each matrix U S V^T of a stack (matrices, rows, columns), roughly U V^T.
 
     p(X) = aX + b(XX^T)X + c(XX^T)^2 X keeps U and V, and takes each singular value s to
@@ -107,35 +112,30 @@ def newton_schulz(x: Array, matmul: Matmul = np.matmul) -> Array:
     return y / c**0.25
 
 
-def _add_to_diagonal(squares: Array, value: float) -> Array:
+def _add_to_diagonal(squares: _Array, value: float) -> _Array:
     diagonals = squares.reshape(len(squares), -1)[:, :: squares.shape[1] + 1]
     diagonals += value
     return squares
 
 
-def muon_state(weights: Arrays) -> Arrays:
+def muon_state(weights: _Arrays) -> _Arrays:
     return {f"{name}.momentum": np.zeros_like(w, order="C") for name, w in weights.items()}
 
 
-def _nesterov(momentum: Array, grad: Array, scale: Any) -> Array:
+def _nesterov(momentum: _Array, grad: _Array, scale: Any) -> _Array:
     """Update the running average, and return where it will be if this gradient comes again."""
     momentum += 0.05 * (scale * grad - momentum)
     return momentum + 0.05 * (scale * grad - momentum)
 
 
-def _descend(w: Array, direction: Array, stretch: Any, lr: Any, decay: Any) -> None:
+def _descend(w: _Array, direction: _Array, stretch: Any, lr: Any, decay: Any) -> None:
     w -= lr * (stretch * direction + decay * w)
 
 
 def muon_step(
-    weights: Arrays,
-    grads: Arrays,
-    state: Arrays,
-    lr: Any,
-    decay: float = 0.0,
-    scale: Any = 1.0,
-    matmul: Matmul = np.matmul,
-) -> None:
+    weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any,
+    decay: float = 0.0, scale: Any = 1.0, matmul: _Matmul = np.matmul,
+) -> None:  # fmt: skip
     """The last two axes of a weight are a matrix (in, out), and any others stack such matrices."""
     by_shape: dict[tuple[int, int], list[str]] = {}
     for name, w in weights.items():

@@ -8,8 +8,9 @@ maths      The objective is the bound that it claims to be, and the optimizers a
 contract   Every kernel against its twin: on a GPU, or else in Triton's interpreter.
 limits     Every kernel compiles for six chips and fits them. This needs Triton, but no GPU.
 
-A check that cannot fail proves nothing, so each part also plants faults that it must catch.
-A new op needs one row in `OPS`, and the run fails until it has one.
+The lesson is the first section, up to `check_op`. A check that cannot fail proves nothing, so each
+part also plants faults that it must catch. A new op needs one row in `OPS`, and the run fails until
+it has one.
 """
 
 import ast
@@ -38,7 +39,46 @@ import kernels as K
 import mdlm
 import optim
 
-# ---- The ops, one row each -----------------------------------------------------------------------
+# ---- How to check a gradient ---------------------------------------------------------------------
+#
+# A gradient says how the loss moves when one element does. So move the element, by +h and by -h,
+# and look: (f(x + h) - f(x - h)) / 2h is the slope, with an error of order h^2 from the curve and
+# of order 1e-16 / h from rounding. In float64, h = 1e-5 leaves about ten good digits.
+
+
+def differences(loss, x, h=1e-5):
+    slopes = np.empty_like(x)
+    for at in np.ndindex(x.shape):
+        value = x[at]
+        x[at] = value + h
+        above = loss()
+        x[at] = value - h
+        slopes[at] = (above - loss()) / (2 * h)
+        x[at] = value
+    return slopes
+
+
+def worst_error(got, want):
+    """The largest error, as a share of the tensor's largest element. NaN passes no bound."""
+    assert got.shape == want.shape, f"shape {got.shape}, expected {want.shape}"
+    assert want.any(), "the reference is all zero, so it would pass a dead gradient"
+    return np.abs(got - want).max() / np.abs(want).max()
+
+
+def within(bound, name, got, want):
+    """One row of the table: what, how many elements, and the worst error."""
+    error = worst_error(np.asarray(got, np.float64), np.asarray(want, np.float64))
+    assert error <= bound, f"{name}: error {error:.1e} is over {bound:.1e}"
+    return name, np.size(want), error
+
+
+def caught(check, *args):
+    """A planted fault: the check has to fail."""
+    try:
+        list(check(*args))
+    except AssertionError as error:
+        return [(f"caught: {str(error).splitlines()[0][:44]}", 0, 0.0)]
+    raise AssertionError("the planted fault went unnoticed")
 
 
 class Op(NamedTuple):
@@ -64,17 +104,47 @@ class Op(NamedTuple):
         return [case.strip() for case in self.cases.split("|")]
 
 
+CONSTANTS = {"rope", "router_bias"}  # float inputs that have no gradient
+
+
+def is_float(x):
+    return hasattr(x, "dtype") and x.dtype.kind not in "iub"
+
+
+def variables(inputs):
+    return [name for name, x in inputs.items() if is_float(x) and name not in CONSTANTS]
+
+
+def upstream(op, inputs):
+    """A random gradient for each float output. Those come first."""
+    rng, outputs = np.random.default_rng(1), op.forward(*inputs.values())
+    return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
+
+
+def check_op(op, case=None):
+    """An op has many outputs. Weighting them at random makes one loss of them, and those weights
+    are then the upstream gradient. Weights of one would hide errors that cancel in a sum."""
+    inputs = op.make(case or op.each_case()[0])
+    douts = upstream(op, inputs)
+
+    def loss():
+        outputs = filter(is_float, op.forward(*inputs.values()))
+        return sum((y * dy).sum() for y, dy in zip(outputs, douts, strict=True))
+
+    for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
+        yield within(1e-6, name, grad, differences(loss, inputs[name]))
+
+
+# ---- The ops: for each, its inputs, a backward in the form above, and a row of `OPS` -------------
+
+
 def embed_inputs(draw, N, V, D, masks=50):
     ids = np.where(draw.ids(100, size=N) < masks, V - 1, draw.ids(-1, V, N))
     return {"table": draw.normal(V, D), "ids": np.append(ids[1:], V - 1).astype(np.int32)}
 
 
 def embed_backward(dy, table, ids):
-    return (
-        K.embed_backward(
-            dy, ids, ids.argsort(), np.zeros_like(table, np.promote_types(dy.dtype, "f"))
-        ),
-    )
+    return [K.embed_backward(dy, ids, np.zeros_like(table, np.promote_types(dy.dtype, "f")))]
 
 
 def adaln_inputs(draw, B, L, D):
@@ -120,7 +190,9 @@ def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
     ranges = draw.ids(-9, (keys or L) + 9, (L, 2, 2))
     if kind:
         doubled = "block_size" in kind
-        ranges = mdlm.key_ranges(sized(seq_len=L, **kind), L // (1 + doubled), doubled)
+        length = L // (1 + doubled)
+        config = sized(seq_len=length, diff_blocks_num=1, **kind)
+        ranges = mdlm._key_ranges(config, length, doubled)
     listed = [draw.ids(4, size=2) for _ in range(0, L, 64)] if tiles else None
     return {name: inputs[name] for name in "qkv"} | {"pattern": (ranges, listed)}
 
@@ -160,10 +232,8 @@ def head_forward(x, *rest):
 
 
 def logits_inputs(draw, N, V, spread=1):
-    return {
-        "logits": draw.normal(N, V) * spread,
-        "targets": head_inputs(draw, N, V, 1, 1)["targets"],
-    }
+    logits = draw.normal(N, V) * spread
+    return {"logits": logits, "targets": head_inputs(draw, N, V, 1, 1)["targets"]}
 
 
 def cross_entropy_backward(dloss, dlogp, *inputs):
@@ -419,46 +489,6 @@ OPS = [
         huge=("N=67 X=3 K=2 D=2048 F=64", {"x": 0, "scores": 0, "chosen": 0}, 2 * 67 * 2048),
     ),
 ]
-CONSTANTS = {"rope", "router_bias"}  # float inputs that have no gradient
-WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
-WIDE |= {"taps", "router_logits"}
-
-
-def is_float(x):
-    return hasattr(x, "dtype") and x.dtype.kind not in "iub"
-
-
-def variables(inputs):
-    return [name for name, x in inputs.items() if is_float(x) and name not in CONSTANTS]
-
-
-def upstream(op, inputs):
-    """A random gradient for each float output. Those come first."""
-    rng, outputs = np.random.default_rng(1), op.forward(*inputs.values())
-    return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
-
-
-def worst_error(got, want):
-    """The largest error, as a share of the tensor's largest element. NaN passes no bound."""
-    assert got.shape == want.shape, f"shape {got.shape}, expected {want.shape}"
-    assert want.any(), "the reference is all zero, so it would pass a dead gradient"
-    return np.abs(got - want).max() / np.abs(want).max()
-
-
-def within(bound, name, got, want):
-    """One row of the table: what, how many elements, and the worst error."""
-    error = worst_error(np.asarray(got, np.float64), np.asarray(want, np.float64))
-    assert error <= bound, f"{name}: error {error:.1e} is over {bound:.1e}"
-    return name, np.size(want), error
-
-
-def caught(check, *args):
-    """A planted fault: the check has to fail."""
-    try:
-        list(check(*args))
-    except AssertionError as error:
-        return [(f"caught: {str(error).splitlines()[0][:44]}", 0, 0.0)]
-    raise AssertionError("the planted fault went unnoticed")
 
 
 def op_named(name):
@@ -471,43 +501,19 @@ def defined(module):
     return {(node.name, node.lineno) for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
-# ---- Gradients -----------------------------------------------------------------------------------
-#
-# A gradient says how the loss moves when one element does. So move the element, by +h and by -h,
-# and look: (f(x + h) - f(x - h)) / 2h is the slope, with an error of order h^2 from the curve and
-# of order 1e-16 / h from rounding. In float64, h = 1e-5 leaves about ten good digits.
+# ---- The whole model's gradients -----------------------------------------------------------------
+
+SMALLEST = mdlm.Config(
+    vocab_size=7, seq_len=6, dim=6, heads=4, kv_heads=2, head_dim=4, mlp_dim=5,
+    diff_blocks_num=3, layers_per_block=2,
+)  # fmt: skip
 
 
-def differences(loss, x, h=1e-5):
-    slopes = np.empty_like(x)
-    for at in np.ndindex(x.shape):
-        value = x[at]
-        x[at] = value + h
-        above = loss()
-        x[at] = value - h
-        slopes[at] = (above - loss()) / (2 * h)
-        x[at] = value
-    return slopes
+def sized(**sizes):
+    return mdlm.Config(**vars(SMALLEST) | sizes)
 
 
-def check_op(op, case=None):
-    """An op has many outputs. Weighting them at random makes one loss of them, and those weights
-    are then the upstream gradient. Weights of one would hide errors that cancel in a sum."""
-    inputs = op.make(case or op.each_case()[0])
-    douts = upstream(op, inputs)
-
-    def loss():
-        outputs = filter(is_float, op.forward(*inputs.values()))
-        return sum((y * dy).sum() for y, dy in zip(outputs, douts, strict=True))
-
-    for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
-        yield within(1e-6, name, grad, differences(loss, inputs[name]))
-
-
-SMALLEST = mdlm.Config(7, 6, 6, 4, 2, 4, 5, diff_blocks_num=3, layers_per_block=2)
-
-
-def model_case(config, band, batch_size=3, randomise=True, part=()):
+def model_case(config, band, batch_size=3, randomise=True, ring=None):
     """Weights in float64, and a batch whose last row is short."""
     weights = mdlm.select_band(mdlm.init_weights(config, 0, randomise), band)
     weights = {name: w.astype(np.float64) for name, w in weights.items()}
@@ -516,24 +522,21 @@ def model_case(config, band, batch_size=3, randomise=True, part=()):
     rows[-1, -2:] = config.mask_id
     counts = mdlm.mask_counts(config, band, batch_size, seed=0, step=0)
     if config.block_size:
-        counts = mdlm.block_counts(config, batch_size, seed=0)
+        counts = mdlm._block_counts(config, batch_size, seed=0)
     noise = config, rows, counts, range(batch_size), batch_size, np.float64
-    plain = not (config.block_size or part)
-    return weights, mdlm.corrupt(*noise) if plain else mdlm.corrupt_blocks(*noise, *part)
+    plain = not (config.block_size or ring)
+    return weights, mdlm.corrupt(*noise) if plain else mdlm._corrupt_blocks(*noise, ring)
 
 
-def mix_for(config, weights):
-    return mdlm.make_mix(config, weights, config.seq_len, doubled=config.block_size > 0)
-
-
-def model_grads(config, weights, batch, mix=None):
-    grads, mix = {n: np.zeros_like(w) for n, w in weights.items()}, mix or mix_for(config, weights)
+def model_grads(config, weights, batch, ring=None):
+    grads = {name: np.zeros_like(w) for name, w in weights.items()}
+    mix = mdlm.make_mix(config, weights, ring)
     return mdlm.loss_and_grads(mdlm.for_products(weights), grads, config, batch, mix, 100), grads
 
 
 def check_model(band, config=SMALLEST):
     weights, batch = model_case(config, band)
-    (loss, grads), mix = model_grads(config, weights, batch), mix_for(config, weights)
+    (loss, grads), mix = model_grads(config, weights, batch), mdlm.make_mix(config, weights)
 
     def forward_only():
         return mdlm.masked_losses(weights, config, batch, mix).sum()
@@ -559,16 +562,15 @@ def check_load(config):
 
 def check_ring(config, size):
     """Threads stand in for ranks. Their gradients must add up to the whole row's."""
-    mail, share = [queue.Queue() for _ in range(size)], config.seq_len // size
+    mail = [queue.Queue() for _ in range(size)]
 
     def rank(r):
         def shift(x):
             mail[(r + 1) % size].put(x)
             return mail[r].get(timeout=20)
 
-        weights, batch = model_case(config, 0, part=[slice(r * share, (r + 1) * share)])
-        mix = mdlm.ring_mix(config, weights, config.seq_len, r, size, shift)
-        return model_grads(config, weights, batch, mix)[1]
+        ring = mdlm.Ring(r, size, shift)
+        return model_grads(config, *model_case(config, 0, ring=ring), ring)[1]
 
     with ThreadPoolExecutor(size) as pool:
         others = pool.map(rank, range(1, size))
@@ -609,7 +611,7 @@ def check_nothing_unchecked(ops):
 
 
 def gradients():
-    op = op_named("swiglu")
+    op, one = op_named("swiglu"), {"diff_blocks_num": 1}
 
     def one_element_off(*args):
         grads = op.backward(*args)
@@ -626,16 +628,11 @@ def gradients():
         ("causal_conv, short rows", check_op, op_named("causal_conv"), "B=2 L=2 D=3 W=4"),
         *((f"model, band {band}", check_model, band) for band in range(3)),
         ("model, experts and conv", check_model, 0, sized(experts=3, conv_width=3)),
-        ("model, short rows", check_model, 0, sized(seq_len=3, diff_blocks_num=1, conv_width=4)),
+        ("model, short rows", check_model, 0, sized(seq_len=3, **one, conv_width=4)),
         ("model, load", check_load, sized(experts=3)),
         ("model, window", check_model, 0, sized(window=1, global_tokens=1)),
-        ("model, blocks", check_model, 0, sized(diff_blocks_num=1, block_size=2)),
-        (
-            "model, window and blocks",
-            check_model,
-            0,
-            sized(diff_blocks_num=1, block_size=3, window=1),
-        ),
+        ("model, blocks", check_model, 0, sized(**one, block_size=2)),
+        ("model, window and blocks", check_model, 0, sized(**one, block_size=3, window=1)),
         ("model, ring", check_ring, SMALLEST, 2),
         ("model, ring", check_ring, sized(window=1, global_tokens=1), 3),
         ("model, new", check_shut_gates),
@@ -663,10 +660,6 @@ class Dealt(np.random.Generator):
         return np.arange(n) if self.order is None else np.array(self.order)
 
 
-def sized(**sizes):
-    return mdlm.Config(**vars(SMALLEST) | sizes)
-
-
 def check_uniform_counts():
     for L, bands, B in itertools.product([3, 7, 12], [1, 3], [1, 2, 3, 4, 7, 16]):
         config, seen = sized(seq_len=L, diff_blocks_num=bands), np.zeros(L + 1)
@@ -692,13 +685,10 @@ def check_bound_is_tight(text):
         given, states = joint, np.zeros((1, L, 4))
         for place, token in enumerate(tokens[0, :real]):
             if token != 3:
-                given = given * np.moveaxis(
-                    np.eye(3)[token].reshape(3, *[1] * (real - 1)), 0, place
-                )
+                given = given * (np.indices(joint.shape)[place] == token)
         for place in range(real):
-            states[0, place, :3] = np.log(
-                np.moveaxis(given, place, 0).reshape(3, -1).sum(1) + 1e-99
-            )
+            marginal = np.moveaxis(given, place, 0).reshape(3, -1).sum(1)
+            states[0, place, :3] = np.log(marginal + 1e-99)
         return states[0, wanted.places]
 
     losses = []
@@ -714,9 +704,8 @@ def check_zero_logits():
         config, counts = sized(vocab_size=vocab), np.array([1, 6, 3])
         weights, rows = model_case(config, 0)[0], np.arange(18).reshape(3, 6)
         weights["final_gain"][:] = 0
-        loss, _ = model_grads(
-            config, weights, mdlm.corrupt(config, rows, counts, [0] * 3, 3, float)
-        )
+        batch = mdlm.corrupt(config, rows, counts, [0] * 3, 3, float)
+        loss, _ = model_grads(config, weights, batch)
         yield within(1e-15, f"ln({vocab} - 1)", loss, math.log(vocab - 1))
 
 
@@ -794,26 +783,25 @@ def check_clip_and_schedule():
 
 
 def check_who_takes_what():
-    muon, adamw = mdlm.hidden_matrices(SMALLEST, model_case(SMALLEST, 0)[0])
+    muon, matrices, vectors = mdlm.optimizer_groups(SMALLEST, model_case(SMALLEST, 0)[0])
     widths = {"q": 16, "k": 8, "v": 8, "out": 6, "gate": 5, "up": 5, "down": 6}
     assert {name: w.shape[-1] for name, w in muon.items()} == widths
-    gains = {"final_gain", "mix_gain", "qk_gain", "mlp_gain"}
-    assert set(adamw) == {"embedding", "time1", "time2", "ada", "ada_bias"} | gains
-    yield "the embedding goes to AdamW", len(muon) + len(adamw), 0.0
+    assert set(matrices) == {"embedding", "time1", "time2", "ada"}
+    assert set(vectors) == {"final_gain", "mix_gain", "qk_gain", "mlp_gain", "ada_bias"}
+    yield "the embedding goes to AdamW", len(muon | matrices | vectors), 0.0
     config = sized(experts=3, conv_width=2)
-    muon, adamw = mdlm.hidden_matrices(config, model_case(config, 0)[0])
+    muon, matrices, vectors = mdlm.optimizer_groups(config, model_case(config, 0)[0])
     assert (muon["up"].shape, muon["down"].shape) == ((2, 3, 6, 8), (2, 3, 8, 6))
-    assert {"router", "taps"} < set(adamw)
-    yield "each expert is a matrix for Muon", len(muon) + len(adamw), 0.0
+    assert "router" in matrices and "taps" in vectors and "router_bias" not in vectors
+    yield "each expert is a matrix for Muon", len(muon | matrices | vectors), 0.0
 
 
 def check_select_is_a_sort():
     for case in op_named("radix_select").each_case():
         scores, k, _ = op_named("radix_select").make(case).values()
         for dtype in (np.float32, np.float64):
-            for row, picks, n in zip(
-                scores, K.radix_select(scores.astype(dtype), k), k, strict=True
-            ):
+            all_picks = K.radix_select(scores.astype(dtype), k)
+            for row, picks, n in zip(scores, all_picks, k, strict=True):
                 ranked = np.lexsort((-np.where(np.isnan(row), 0, row), ~np.isnan(row)))
                 assert picks.tolist() == sorted(ranked[:n]) + [-1] * (max(k) - n), case
     yield "the picks of a stable sort", sum(k), 0.0
@@ -843,6 +831,8 @@ def maths():
 # The interpreter cannot do bfloat16. It runs in float32, where long sums set the bound.
 
 BFLOAT16_BOUND, FLOAT32_BOUND, GUARD = 4 * 2.0**-8, 1024 * 2.0**-24, 256
+WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
+WIDE |= {"taps", "router_logits"}
 
 
 @functools.cache
@@ -1074,7 +1064,7 @@ def gate_huge(ops):
 def check_model_kernels(band, kind=None):
     """Two layers chain some twenty ops, so the bound is that of four."""
     device = Device()
-    config = sized(**vars(mdlm.Config(258, 70, 72, 4, 2, 32, 136, 3, 2)) | (kind or {}))
+    config = sized(vocab_size=258, seq_len=70, dim=72, head_dim=32, mlp_dim=136, **kind or {})
     weights, batch = model_case(config, band)
     if config.experts:  # so far apart that no rounding changes a choice
         weights["router_bias"] += 2 * np.arange(config.experts)
@@ -1140,6 +1130,9 @@ def planted_faults():
     def one_hot(table, ids):
         return K.matmul((ids[:, None] == K.cp.arange(len(table))).astype(table.dtype), table)
 
+    def loses_nan(table, ids):
+        return K.embed(np.where(table == table, table, 0), ids)
+
     def dense(x):
         return x if x.flags.c_contiguous else x.base.ravel()[: x.size].reshape(x.shape)
 
@@ -1152,25 +1145,16 @@ def planted_faults():
     def narrow_offsets(table, ids):
         return K.embed(table, np.where(K.cp.arange(len(ids)) * table.shape[1] < 2**31, ids, -1))
 
+    narrow = plant(backward=on_kernels(narrow_sums, op.backward))
     return [
         ("a NaN leaks", gate_non_finite, forward(one_hot)),
-        (
-            "a NaN is lost",
-            gate_non_finite,
-            forward(lambda t, i: K.embed(np.where(t == t, t, 0), i)),
-        ),
+        ("a NaN is lost", gate_non_finite, forward(loses_nan)),
         ("a write past the end", gate_non_finite, forward(functools.partial(launch, 1))),
         ("a row unwritten", gate_non_finite, forward(functools.partial(launch, -1))),
         ("runs differ", gate_repeat, forward(lambda *a: K.embed(*a) * (1 + next(calls) / 64))),
         ("odd sizes", gate_shapes, forward(lambda table, ids: launch(-(len(ids) % 2), table, ids))),
         ("strides ignored", gate_shapes, forward(lambda table, ids: K.embed(dense(table), ids))),
-        (
-            "bfloat16 sums",
-            gate_sums,
-            plant(backward=on_kernels(narrow_sums, op.backward)),
-            op.long,
-            [1024],
-        ),
+        ("bfloat16 sums", gate_sums, narrow, op.long, [1024]),
         ("32-bit offsets", gate_huge, [forward(narrow_offsets)]),
     ]
 
@@ -1179,6 +1163,8 @@ def contract():
     products = {"swiglu", "attention", "exp_logits", "grouped_matmul"}
     tiled = [op for op in OPS if set(op.kernels.split()) & products]
     *planted, offsets = planted_faults()
+    case = "N=1001 V=37 D=100 masks=100"
+    all_masks = op_named("embed")._replace(cases=case, long=(case, {"ids": 0}))
 
     def huge():
         yield from gate_huge(OPS)
@@ -1188,17 +1174,13 @@ def contract():
         ("4 sums, past 2^31", huge),
         *((f"1 non-finite, {op.name}", gate_non_finite, op) for op in OPS),
         *((f"2 repeat, {op.name}", gate_repeat, op) for op in OPS),
+        ("2 repeat, all masks", gate_repeat, all_masks),
         *((f"3 shapes, {op.name}", gate_shapes, op) for op in OPS),
         *((f"3 small tiles, {op.name}", gate_shapes, op, 120) for op in tiled),
         *((f"4 sums, {op.name}", gate_sums, op, op.long, [1, 32, 1024]) for op in OPS),
         *((f"model on kernels, band {band}", check_model_kernels, band) for band in range(3)),
         ("model on kernels, window", check_model_kernels, 0, {"window": 9, "global_tokens": 2}),
-        (
-            "model on kernels, blocks",
-            check_model_kernels,
-            0,
-            {"block_size": 7, "diff_blocks_num": 1},
-        ),
+        ("model on kernels, blocks", check_model_kernels, 0, dict(block_size=7, diff_blocks_num=1)),
         ("model on kernels, experts", check_model_kernels, 0, {"experts": 3, "conv_width": 4}),
         ("experts, a row alone", check_rows_alone),
         ("optimizers on the GPU", check_optimizers_on_gpu),
@@ -1258,10 +1240,8 @@ def gate_limits(chip, ops):
             inputs = op.make(case)
             args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
             args = {n: Device.round(device, n, x) if is_float(x) else x for n, x in args.items()}
-            with (
-                without_a_gpu(chip, device.narrow, _launch=compile_only),
-                np.errstate(all="ignore"),
-            ):
+            compiling = without_a_gpu(chip, device.narrow, _launch=compile_only)
+            with compiling, np.errstate(all="ignore"):
                 both_ways(op, args)
     assert set(shared) == {f"_{name}_kernel" for op in ops for name in op.kernels.split()}
     name = max(shared, key=shared.get)

@@ -74,8 +74,8 @@ def window(length=16_384, reach=512):
 
     theirs, (q, k, v, dout) = zip(*(normal(8, length, 8, 64) for _ in range(4)), strict=True)
     *qkv, upstream = (x.transpose(1, 2) for x in theirs)
-    config = mdlm.Config(258, **mdlm.PRESETS["base"], window=reach)
-    mask = kernels.make_mask(mdlm.key_ranges(config, length), length, q)
+    config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["base"], window=reach)
+    mask = kernels.make_mask(mdlm._key_ranges(config, length), length, q)
     blocks = create_block_mask(lambda b, h, i, j: (i - j).abs() <= reach, 1, 1, length, length)
     compiled = torch.compile(flex_attention)
 
@@ -185,13 +185,5 @@ def conv():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    for name in sys.argv[1:] or [
-        "attention",
-        "window",
-        "head",
-        "muon",
-        "select",
-        "grouped",
-        "conv",
-    ]:
+    for name in sys.argv[1:] or "attention window head muon select grouped conv".split():
         globals()[name]()

@@ -44,7 +44,9 @@ def reference_loss(w, config, clean, masked):
 
 @pytest.mark.parametrize("band", range(3))
 def test_loss_and_gradients_match_autograd(band):
-    config = mdlm.Config(41, 19, 24, 6, 2, 8, 20, diff_blocks_num=3, layers_per_block=3)
+    config = checks.sized(
+        vocab_size=41, seq_len=19, dim=24, heads=6, head_dim=8, mlp_dim=20, layers_per_block=3
+    )
     weights = checks.model_case(config, band)[0]
     rows = np.random.default_rng(band).integers(config.mask_id, size=(5, 19))
     rows[-1, 12:] = config.mask_id

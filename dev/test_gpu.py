@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import (
+    ROOT,
     assert_same_tensors,
     finish,
     ok,
@@ -18,7 +20,10 @@ from conftest import (
     wait_for,
 )
 
-from test_gradcheck import has_gpu
+import kernels
+import mdlm
+import optim
+from test_gradcheck import has_gpu, sized
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 TINY = "--device cuda --preset tiny --data text.txt"
@@ -112,3 +117,44 @@ def test_the_cache_and_speculation():
     cached = np.array(ok(*sample)["ids"])
     for other in ("--no_cache", "--speculate 3", "--device cpu"):
         assert (np.array(ok(*sample, other)["ids"]) == cached).all(1).mean() >= 0.7, other
+
+
+def test_the_library_on_cupy_arrays():
+    """With no launch.py: no graphs, the default stream, and CuPy's own matmul for Muon."""
+    config, cp = sized(vocab_size=50, seq_len=32, dim=64, head_dim=16, mlp_dim=64), kernels.cp
+    host, rows = mdlm.init_weights(config, 0, randomise=True), random_ids((8, 32), 9)
+    weights = {name: cp.asarray(w) for name, w in host.items()}
+    canvas = [1, *[49] * 9]
+    gpu, cpu = ([mdlm.sample(w, config, canvas, s) for s in range(10)] for w in (weights, host))
+    same = np.equal(gpu, cpu).all(1)
+    assert np.mean(same) >= 0.7  # bfloat16 can tip a close draw
+    assert 49 not in list(mdlm.generate(weights, config, np.array([canvas])))[-1]
+    gpu, cpu = (mdlm.score_rows(w, config, rows.__getitem__, 8) for w in (weights, host))
+    assert gpu == pytest.approx(cpu, rel=4e-3)
+    w, mix, losses = mdlm.select_band(weights, 0), mdlm.make_mix(config, weights), []
+    batch = mdlm.Batch(*map(cp.asarray, next(mdlm.micro_batches(config, rows, 0, 0, 0, 8))))
+    hidden = mdlm.optimizer_groups(config, w)[0]
+    state = optim.muon_state(hidden)
+    for _ in range(9):
+        grads = {name: cp.zeros_like(x) for name, x in w.items()}
+        losses.append(mdlm.loss_and_grads(mdlm.for_products(w), grads, config, batch, mix).item())
+        optim.muon_step(hidden, mdlm.optimizer_groups(config, grads)[0], state, 0.02)
+    assert losses[-1] < losses[0] - 0.05
+
+
+BESIDE_TORCH = """
+import cupy as cp, torch, triton, kernels
+x, side = torch.randn(99, 300, device="cuda"), torch.cuda.Stream()
+theirs = torch.compile(lambda x: x.logsumexp(1) - x[:, 0], dynamic=False)
+for rows in (99, 98):  # each side compiles and runs after the other has
+    ours = kernels.cross_entropy(cp.from_dlpack(x[:rows]), cp.zeros(rows, "i"))[0]
+    torch.testing.assert_close(torch.from_dlpack(ours), theirs(x[:rows]))
+    with torch.cuda.stream(side):
+        assert triton.runtime.driver.active.get_current_stream(0) == side.cuda_stream
+"""
+
+
+def test_our_kernels_beside_torchs():
+    pytest.importorskip("torch")
+    done = run([BESIDE_TORCH], program=[sys.executable, "-c"], cwd=ROOT)
+    assert done.returncode == 0, done.stderr

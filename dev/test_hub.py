@@ -5,6 +5,7 @@ import hashlib
 import json
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -227,6 +228,16 @@ def test_a_signal_during_a_stalled_download_saves(hub):
     wait_for(lambda: any("val.bin" in request for request in hub.requests))
     job.terminate()
     assert finish(job, timeout=10).returncode == 143 and Path("a/step_3.safetensors").exists()
+    gate.set()
+
+
+def test_a_signal_ends_the_wait_for_a_stalled_upload(hub):
+    gate = threading.Event()
+    hub.fault = lambda request: "/commit/" in request and not gate.wait(60)
+    job = start(UPLOAD, **hub.client)
+    assert any(line.startswith("For more") for line in job.stderr)
+    wait_for(lambda: job.terminate() or time.sleep(0.2) or job.poll() is not None, seconds=10)
+    assert finish(job).returncode == 130 and Path("a/step_3.safetensors").exists()
     gate.set()
 
 

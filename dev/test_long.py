@@ -18,7 +18,7 @@ TEXT = f"{MICRO} --data text.txt"
 
 
 def seen(config, length, doubled=False):
-    ranges = mdlm.key_ranges(config, length, doubled)
+    ranges = mdlm._key_ranges(config, length, doubled)
     mask = kernels.make_mask(ranges, len(ranges), ranges)
     return kernels._hide_numpy(mask, np.zeros(mask.shape)) == 0
 
@@ -36,12 +36,13 @@ def test_the_block_mask_is_its_definition(window):
     from_noisy = np.where(clean_j, j // 4 < i // 4, j // 4 == i // 4)
     wanted = np.where(clean_i, clean_j & (j // 4 <= i // 4), from_noisy)
     wanted &= abs(i - j) <= (window or 20)
-    assert (seen(checks.sized(seq_len=20, block_size=4, window=window), 20, True) == wanted).all()
+    config = checks.sized(seq_len=20, diff_blocks_num=1, block_size=4, window=window)
+    assert (seen(config, 20, True) == wanted).all()
 
 
 def test_a_window_lists_only_the_tiles_that_it_meets():
     config = checks.sized(window=512)
-    mask = kernels.make_mask(mdlm.key_ranges(config, 16_384), 16_384, np.zeros(1))
+    mask = kernels.make_mask(mdlm._key_ranges(config, 16_384), 16_384, np.zeros(1))
     assert np.diff(mask.by_query[:257]).max() == np.diff(mask.by_key[:257]).max() == 17
 
 
@@ -55,7 +56,7 @@ def test_a_clean_token_reaches_later_blocks_only():
     tokens = random_ids((1, 24), 6)
 
     def states(tokens):
-        return mdlm.forward(weights, config, tokens, np.ones(1), checks.mix_for(config, weights))
+        return mdlm.forward(weights, config, tokens, np.ones(1), mdlm.make_mix(config, weights))
 
     for place in range(12):
         changed = tokens.copy()
@@ -77,17 +78,10 @@ def test_tiny_blocks_reach_the_reference_on_shakespeare():
 
 
 def generate(config, weights, canvas, cached, **how):
-    how, tally, canvas = mdlm.Sampling(**how), Counter(), np.array(canvas, np.int32)
-
-    def call(function, *args):
-        return function(*args)
-
-    if cached:
-        focus = mdlm.Cache(config, weights, call, canvas, how.speculate)
-    else:
-        focus = mdlm.uncached(config, weights, call)
-    passes = len(list(mdlm.sample(focus, weights["embedding"][:-1], 6, canvas, how, tally)))
-    return canvas.tolist(), passes, focus
+    """The ids, and the tally."""
+    how, tally = mdlm.Sampling(no_cache=not cached, **how), Counter()
+    *_, ids = mdlm.generate(weights, config, np.array(canvas), how, tally=tally)
+    return ids.tolist(), tally
 
 
 @pytest.mark.parametrize("window", [0, 2, 7])
@@ -95,33 +89,32 @@ def generate(config, weights, canvas, cached, **how):
 @pytest.mark.parametrize("how", [{}, {"steps": 12}, {"order": "confidence", "threshold": 0.3}])
 def test_cached_uncached_and_speculative_samples_are_the_same(window, temperature, how):
     """Three times the training length, with a prompt that ends inside a block, and an infill."""
-    model, canvas = (
-        block_model(window=window, block_size=4),
-        [[1, 2, 3, 4, 5, *[6] * 20, 0, *[6] * 10]] * 3,
-    )
+    model = block_model(window=window, block_size=4)
+    canvas = [[1, 2, 3, 4, 5, *[6] * 20, 0, *[6] * 10]] * 3
     results = [
         generate(*model, canvas, cached, temperature=temperature, speculate=drafts, **how)
         for cached, drafts in itertools.product([False, True], [0, 2])
     ]
-    assert all(ids == results[0][0] for ids, _, _ in results)
-    assert results[3][1] < results[2][1] or how, "drafts saved no pass"
+    assert all(ids == results[0][0] for ids, _ in results)
+    plain, drafted = (tally["forward_passes"] for _, tally in results[2:])
+    assert drafted < plain or how, "drafts saved no pass"
 
 
 def test_the_sampler_sees_what_training_does():
     config, weights = block_model(window=4)
     clean, noisy = random_ids((1, 12), 6), np.full((1, 12), 6)
-    mix, tokens = checks.mix_for(config, weights), np.hstack([noisy, clean])
+    mix, tokens = mdlm.make_mix(config, weights), np.hstack([noisy, clean])
     wanted = mdlm.forward(weights, config, tokens, np.ones(1), mix)[:, 9:12]
-    cache = mdlm.Cache(config, weights, lambda f, *args: f(*args), noisy, 0)
+    cache = mdlm._Cache(config, weights, lambda f, *args: f(*args), noisy, 0)
     got = cache(clean, 9)[1](noisy[:, :3], np.arange(3)[None])
     checks.within(1e-12, "states", got, wanted)
 
 
 def test_samples_share_a_prompt_and_a_window_stops_growing():
     prompted = [[1] * 90 + [6] * 6] * 8
-    assert generate(*block_model(seq_len=96), prompted, True)[2].most_used == 30 + 8 * 2
+    assert generate(*block_model(seq_len=96), prompted, True)[1]["cache_pages"] == 30 + 8 * 2
     windowed = block_model(seq_len=96, window=6)
-    used = [generate(*windowed, [[6] * n] * 2, True)[2].most_used for n in (12, 24, 96)]
+    used = [generate(*windowed, [[6] * n] * 2, True)[1]["cache_pages"] for n in (12, 24, 96)]
     assert used == [2 * 3] * 3
 
 

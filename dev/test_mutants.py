@@ -11,7 +11,7 @@ import mdlm
 import test_gradcheck as checks
 
 MODEL = dataclasses.replace(checks.SMALLEST, dim=4, heads=2, kv_heads=1, head_dim=2, mlp_dim=2)
-IN_PLACE = {"backward": lambda args: args[2], "embed_backward": lambda args: args[3]}
+IN_PLACE = "backward", "embed_backward"  # these add to their third argument
 NAMES = sorted(
     {
         (module.__name__, name)
@@ -80,7 +80,7 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
     def mutant(function, index, *args, **options):
         result = function(*args, **options)
         written = name.endswith("attention_backward") and args[7:] and args[-1]  # `into`
-        written = IN_PLACE[name](args) if name in IN_PLACE else written
+        written = args[2] if name in IN_PLACE else written
         arrays = leaves(written if name in IN_PLACE or written else result)
         widths.append(len(arrays))
         if index >= len(arrays):  # some calls return fewer

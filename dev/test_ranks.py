@@ -7,8 +7,22 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
-from conftest import LAUNCH, MICRO, assert_same_tensors, finish, metrics, ok, start, wait_for
+from conftest import (
+    LAUNCH,
+    MICRO,
+    assert_same_tensors,
+    finish,
+    metrics,
+    ok,
+    random_ids,
+    shard,
+    start,
+    wait_for,
+)
+
+import mdlm
 
 THREE_STEPS = f"{MICRO} --data text.txt --batch_size 24"
 ENDLESS = f"{MICRO} --data text.txt --total_steps 100000 --log_interval 1 --checkpoint_dir a"
@@ -28,6 +42,26 @@ def test_every_tensor_agrees_when_layers_are_sent_early():
     flags = THREE_STEPS, "--batch_size 4096 --micro_batch_size 2048 --total_steps 4"
     flags = *flags, "--eval_interval 9 --dim 8 --mlp_dim 8 --heads 1 --total_steps 3"
     assert_same_tensors(ok(*flags, "--nproc 2"), ok(*flags), 1e-4)
+
+
+def test_three_ranks_draw_different_masks_and_together_one_ranks():
+    config, rows = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"]), np.zeros((12, 64), int)
+
+    def masks(rows, *where):
+        (batch,) = mdlm.micro_batches(config, rows, 0, 0, 0, 12, *where)
+        return [row.tobytes() for row in batch.tokens]
+
+    parts = [mask for rank in range(3) for mask in masks(rows[:4], 4 * rank, 12)]
+    assert parts == masks(rows) and len(set(parts)) == 12
+
+
+def test_a_rank_with_nothing_to_score_keeps_in_step():
+    """Each rank has one row, and two shards in three hold only the mask id."""
+    for number in range(9):
+        shard(f"s/{number}.bin", [50] * 16 if number % 3 else random_ids(16, seed=number))
+    shard("s/val.bin", random_ids(99))
+    flags = MICRO, "--data s --vocab_size 51 --batch_size 3 --total_steps 9"
+    assert_same_tensors(ok(*flags, "--nproc 3"), ok(*flags), 1e-4)
 
 
 def free_port():

@@ -75,6 +75,19 @@ def test_kernels():
     assert subprocess.run([sys.executable, __file__], env=env).returncode == 0
 
 
+@pytest.mark.parametrize("op", [op for op in checks.OPS if op.kernels], ids=lambda op: op.name)
+def test_a_kernel_that_fails_is_never_replaced_by_its_twin(op):
+    pytest.importorskip("triton")
+
+    def broken(*args, **options):
+        raise RuntimeError("no kernel")
+
+    inputs = op.make(op.each_case()[-1]).values()
+    inputs = [x.astype("f") if checks.is_float(x) else x for x in inputs]
+    with checks.without_a_gpu(90, "f", _launch=broken), pytest.raises(RuntimeError, match="kernel"):
+        op.forward(*inputs)
+
+
 if __name__ == "__main__":
     for op in checks.OPS:
         kernels_agree(op)

@@ -5,6 +5,7 @@ import math
 import os
 import pty
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,15 @@ from conftest import PROSE, finish, ok, random_ids, refused, run, shard, shared_
 import data
 import kernels
 import mdlm
+import test_gradcheck as checks
 
 # ---- The sampler, with denoisers that are known exactly ------------------------------------------
 
 
 def last(denoise, vocab, canvas, seq_len=64, **how):
-    config = mdlm.Config(vocab + 1, **mdlm.PRESETS["tiny"] | {"seq_len": seq_len})
-    focus = mdlm.centred(config, denoise)
-    *_, ids = mdlm.sample(focus, np.eye(vocab), vocab, np.array(canvas), mdlm.Sampling(**how))
+    config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["tiny"] | {"seq_len": seq_len})
+    focus, how = mdlm._centred(config, denoise), mdlm.Sampling(**how)
+    *_, ids = mdlm._fill(focus, np.eye(vocab), vocab, np.array(canvas), how, Counter())
     return ids
 
 
@@ -113,14 +115,53 @@ def test_any_holes_any_steps_any_length(order, steps, seq_len):
 
 
 def test_each_row_goes_to_its_own_band():
-    config = mdlm.Config(3, **mdlm.PRESETS["tiny"] | {"dim": 2, "diff_blocks_num": 3})
+    config = mdlm.Config(vocab_size=3, **mdlm.PRESETS["tiny"] | {"dim": 2, "diff_blocks_num": 3})
 
     def states_of(band, tokens, t, places):
         return np.stack([band + 0 * places, t[:, None] + 0 * places], -1)
 
     tokens = 2 * (np.arange(6) < np.array([[6], [1], [4], [5]]))
-    states = mdlm.denoiser(config, states_of)(tokens, np.zeros((4, 3), int))
+    states = mdlm._denoiser(config, states_of)(tokens, np.zeros((4, 3), int))
     np.testing.assert_allclose(states[:, 2], [[0, 1], [2, 1 / 6], [1, 4 / 6], [0, 5 / 6]], 1e-6)
+
+
+def test_the_plain_sampler_is_the_full_ones_twin():
+    """Dealt the full sampler's noise, the plain one must give its tokens, through all bands."""
+    config = checks.sized(vocab_size=30, seq_len=24)
+    weights, canvas = mdlm.init_weights(config, 0, randomise=True), [3, *[29] * 20, 5]
+    weights["embedding"] *= 50
+    keys = mdlm._scramble(np.full((1, 1), 7, np.uint64), *np.indices((1, 22), np.uint64))[0]
+
+    class Noise(np.random.Generator):
+        def permutation(self, holes):
+            self.order = holes[keys[holes].argsort()].tolist()
+            return list(self.order)
+
+        def gumbel(self, size):
+            bits = mdlm._scramble(keys[[self.order.pop(0)]], np.arange(size, dtype=np.uint64))
+            return -np.log(-np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52))
+
+    *_, ids = mdlm.generate(weights, config, np.array([canvas]), mdlm.Sampling(seed=7))
+    assert mdlm.sample(weights, config, canvas, Noise(np.random.PCG64(0))).tolist() == list(ids[0])
+    assert len(set(ids[0])) > 4
+    first, again, other = (mdlm.sample(weights, config, canvas, s).tolist() for s in (0, 0, 1))
+    assert first == again != other and 29 not in first and (first[0], first[-1]) == (3, 5)
+
+
+def test_the_library_refuses_what_it_would_get_wrong():
+    config, windowed = checks.SMALLEST, checks.sized(window=1)
+    weights = mdlm.init_weights(config, 0)
+    for naming, attempt in {
+        "make_mix": lambda: mdlm.sample(weights, windowed, [6, 6], 0),
+        "same places": lambda: next(mdlm.generate(weights, config, np.array([[6, 0], [0, 6]]))),
+        "ring": lambda: mdlm.make_mix(checks.sized(conv_width=2), weights, mdlm.Ring(0, 2, None)),
+        "divide": lambda: mdlm.make_mix(config, weights, mdlm.Ring(0, 4, None)),
+        "order": lambda: mdlm.Sampling(order="surest"),
+        "heads": lambda: checks.sized(heads=0),
+        "window": lambda: checks.sized(window=-1),
+    }.items():
+        with pytest.raises(ValueError, match=naming):
+            attempt()
 
 
 # ---- --mode sample -------------------------------------------------------------------------------

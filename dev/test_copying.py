@@ -1,0 +1,126 @@
+"""The files work when they are copied into another project, and when they are installed."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from conftest import MICRO, ROOT, assert_same_tensors, ok, run
+
+SIX = "kernels.py mdlm.py optim.py data.py launch.py test_gradcheck.py".split()
+WITHOUT = "import sys; sys.modules.update(triton=None, cupy=None, torch=None, tokenizers=None)\n"
+
+
+def python(code):
+    """In the current folder, which alone is on the path."""
+    done = run([code], program=[sys.executable, "-E", "-W", "error", "-c"])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def copy(module, name):
+    shutil.copy(ROOT / f"{module}.py", f"{name}.py")
+    if module == "mdlm":
+        shutil.copy(ROOT / "kernels.py", ".")
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+@pytest.mark.parametrize(
+    "module, output",
+    [
+        ("kernels", r"\(2, 100, 4, 64\) \(2, 100, 4, 64\)\n"),
+        ("mdlm", r"\d\.\d+\n\[ 72 105( +\d+){6}\]\n"),
+        ("optim", r"\[\[ ?1\. .*1\. [-0. ]*\]\]\n"),
+        ("data", r".{30,}"),
+    ],
+)
+def test_the_header_example_runs_in_an_empty_folder(module, output, renamed):
+    name = f"my_{module}" if renamed else module
+    copy(module, name)
+    header = ast.get_docstring(ast.parse(Path(f"{name}.py").read_text("utf-8")))
+    example = textwrap.dedent(re.search(r"^    import .*\n(    .*\n)+", header, re.M)[0])
+    example = re.sub(rf"\b{module}\b", name, example)
+    assert re.fullmatch(output, python(WITHOUT * renamed + example), re.S)
+
+
+def test_the_reference_examples_run():
+    for module in ("mdlm", "optim", "data"):
+        copy(module, module)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)
+    assert len(examples) == 2
+    for example in examples:
+        first, *_, last = map(float, python(example).split())
+        assert last < 0.8 * first
+
+
+STATE = """
+import logging, os, random, signal, sys, threading, warnings, importlib.util
+import numpy as np
+for name in "ml_dtypes", "safetensors.numpy", "triton", "cupy":  # what these do is their affair
+    if importlib.util.find_spec(name.split(".")[0]):
+        __import__(name)
+
+def state():
+    triton = sys.modules.get("triton")
+    return repr([
+        os.environ, os.getcwd(), os.listdir(), sys.path, sys.meta_path, sys.excepthook,
+        warnings.filters, logging.root.level, logging.root.handlers, threading.enumerate(),
+        [signal.getsignal(number) for number in signal.Signals], random.getstate(),
+        np.geterr(), np.get_printoptions(), np.random.get_state(),
+        triton and triton.runtime.driver._active, {"torch", "huggingface_hub"} & set(sys.modules),
+    ])
+
+sys.dont_write_bytecode, before = True, state()
+"""
+
+
+@pytest.mark.parametrize("module", ["kernels", "mdlm", "optim", "data"])
+def test_an_import_changes_no_global_state(module):
+    copy(module, module)
+    check = f"{STATE}import {module}\nprint(state() == before)\n"
+    assert python(check + "np.seterr('raise'); print(state() == before)") == "True\nFalse\n"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_command_trains_on_several_ranks(source):
+    """From a copy with no docs/ and no dev/, and with no network."""
+    pytest.importorskip("pip")
+    (project := Path("project").resolve()).mkdir()
+    for name in [*SIX, "pyproject.toml", "README.md", "LICENSE"]:
+        shutil.copy(ROOT / name, project)
+
+    def pip(verb, *args):
+        offline = "--quiet --no-deps --no-index --no-build-isolation".split()
+        subprocess.run([sys.executable, "-m", "pip", verb, *offline, *args], check=True)
+
+    if source == "wheel":
+        pip("wheel", project)
+        (package,) = Path().glob("*.whl")
+    else:
+        git = "git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false"
+        for step in ("init -q", "add .", "commit -qm all"):
+            subprocess.run(f"{git} {step}".split(), cwd=project, check=True)
+        package = f"git+{project.as_uri()}"
+    pip("install", "--target", "site", package)
+    shutil.rmtree(project)
+    assert {path.name.split("-")[0] for path in Path("site").iterdir()} == {"bin", "flat_mdlm"}
+    for name in ("kernels", "data", "optim"):  # other people's, under the same names
+        Path(f"site/{name}.py").write_text("raise ImportError('not ours')")
+    installed = {"program": ["site/bin/mdlm"], "env": {"PYTHONPATH": str(Path("site").resolve())}}
+    result = ok(MICRO, "--data text.txt --nproc 2", **installed)
+    assert result["world_size"] == 2 and "\n    mdlm --nproc 8" in run("-h", **installed).stdout
+    assert_same_tensors(result, ok(MICRO, "--data text.txt"), 1e-4)
+
+
+def test_the_pictures_are_drawn(trained):
+    image = pytest.importorskip("matplotlib.image")
+    trace = run("--mode sample --length 16 --trace --checkpoint", trained).stderr
+    Path("trace.txt").write_text(trace, "utf-8")
+    for kind, *inputs in [("loss", trained), ("speed", "a=9", "b=3"), ("trace", "trace.txt")]:
+        plot = [sys.executable, str(ROOT / "dev/plot.py")]
+        done = run(kind, inputs, f"--out {kind}.png", program=plot)
+        assert done.returncode == 0 and image.imread(f"{kind}.png").std() > 0.05, done.stderr
