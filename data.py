@@ -441,7 +441,8 @@ class Rows:
     last row is padded with the mask, the last id. Later epochs cut the rows at other places, so
     that a small corpus is not seen in the same pieces again and again.
 
-    Evaluation turns `windows` off, so that any stretch of its rows is a fair sample of all shards.
+    `shards` is one of the lists of a `Corpus`. Evaluation turns `windows` off, so that any stretch
+    of its rows is a fair sample of all shards.
     """
 
     def __init__(
@@ -512,14 +513,18 @@ class Curriculum:
     """The rows of every step of a run.
 
     Instruction shards give none of them until 25/85 of the run, and a share that rises to
-    `sft_share` at 65/85. From step `long_from`, a step has half as many rows of twice the length.
+    `sft_share` at 65/85. From `long_from_step`, a step has half as many rows of twice the length.
     """
 
     def __init__(
         self, corpus: Corpus, length: int, vocab_size: int, seed: int,
-        batch_size: int, total_steps: int, sft_share: float, long_from: int,
+        batch_size: int, total_steps: int, sft_share: float, long_from_step: int,
     ) -> None:  # fmt: skip
-        self._batch_size, self._long_from, self._total_steps = batch_size, long_from, total_steps
+        self._batch_size, self._long_from, self._total_steps = (
+            batch_size,
+            long_from_step,
+            total_steps,
+        )
         self._share = sft_share if corpus.instruct else 0.0
         self._rows = {
             stretch: [Rows(part, stretch * length, vocab_size, seed) for part in corpus[:2]]
@@ -567,9 +572,9 @@ def _write_whole(file: Path, content: bytes) -> None:
 
 
 def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: dict[str, Any]) -> None:
-    """`info` is anything that JSON can hold."""
-    dense = {name: np.ascontiguousarray(x) for name, x in arrays.items()}  # or it is saved wrong
-    metadata = json.dumps({"format": _FORMAT} | info, ensure_ascii=False)
+    """`info` is anything that JSON can hold. Its key "format" is set to the format's version."""
+    dense = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # or it is saved wrong
+    metadata = json.dumps(info | {"format": _FORMAT}, ensure_ascii=False)
     _write_whole(Path(file), safetensors.numpy.save(dense, {"flat-mdlm": metadata}))
 
 
@@ -599,7 +604,7 @@ def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, 
             info = json.loads((stored.metadata() or {}).get("flat-mdlm", "{}"))
             if info and (version := info.get("format")) != _FORMAT:
                 raise _unknown_version(file, version)
-            return {key: stored.get_tensor(key).astype(np.float32) for key in stored.keys()}, info
+            return {key: stored.get_tensor(key) for key in stored.keys()}, info
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
 
@@ -620,11 +625,12 @@ def open_run(name: str | None, resume_at: int | None = None) -> Path:
     return folder
 
 
-def log_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    """Appends a line to the run's metrics.jsonl. Its first key must be "step"."""
+def log_metrics(folder: str | Path, metrics: dict[str, Any]) -> None:
+    """Appends a line to the run's metrics.jsonl. It needs a "step", which goes first."""
+    step = {"step": int(metrics["step"])}
     try:
-        with (folder / "metrics.jsonl").open("a") as log:
-            print(json.dumps(metrics), file=log)
+        with Path(folder, "metrics.jsonl").open("a") as log:
+            print(json.dumps(step | metrics | step, default=float), file=log)
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Checkpoints stand") from None
 

@@ -76,11 +76,11 @@ def for_products(x: Array) -> Array:
 
 def to_host(x: Array) -> np.ndarray:
     """x as a NumPy array. This waits for the GPU."""
-    return x if isinstance(x, np.ndarray) else x.get()
+    return x.get() if _on_gpu(x) else x
 
 
 def _on_gpu(x: Array) -> bool:
-    return not isinstance(x, np.ndarray)
+    return not isinstance(x, (np.ndarray, np.generic))
 
 
 def _sizes(pattern: str, *arrays: Array) -> list[int]:
@@ -119,7 +119,8 @@ def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) 
 
 def matmul_backward(dy: Array, x: Array, w: Array) -> tuple[Array, Array]:
     """y[n, j] = sum_i x[n, i] w[i, j]. Each factor's gradient is dy times the other factor,
-    summed over the index that it lacks: j for dx, and n for dw."""
+    summed over the index that it lacks: j for dx, and n for dw. w is one matrix."""
+    _sizes("NF ND DF", _flat(dy), _flat(x), w)
     return matmul(dy, w.T), matmul(_flat(x).T, _flat(dy), wide=True)
 
 
@@ -149,7 +150,7 @@ def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
 # A first kernel. The twin gathers the rows and then passes over them again for the zeros. Here each
 # program copies ROWS rows, once. A pointer plus a tile of offsets is a tile of addresses, and a
 # stride is the distance from one row to the next. A `tl.constexpr` is fixed when the kernel is
-# compiled. Offsets are int64 in every kernel, since an array can pass 2^31 elements.
+# compiled. Offsets into a large array are int64, since it can pass 2^31 elements.
 @_jit
 def _embed_kernel(
     table: _Pointer, table_stride: int, y: _Pointer, y_stride: int, ids: _Pointer,
@@ -184,8 +185,9 @@ def _load(address: _Tile, mask: _Tile) -> _Tile:
 
 
 # Backward, many rows add to one. Sorted by id, the rows of each id form a run, and one program can
-# sum it. But half of all tokens are the mask, and that one run would keep the whole chip waiting.
-# So a first kernel sums every PIECE sorted rows, and a long run is summed from those pieces.
+# sum it. But half of a diffusion model's input is one id, the [MASK] token, and that one run would
+# keep the whole chip waiting. So a first kernel sums every PIECE sorted rows, and a long run is
+# summed from those pieces.
 @_jit
 def _sum_rows(
     x: _Pointer, order: _Pointer, start: int, stop: int,
@@ -216,7 +218,7 @@ def _embed_backward_kernel(
     dy: _Pointer, order: _Pointer, pieces: _Pointer, runs: _Pointer, dtable: _Pointer,
     PIECE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, col = tl.num_programs(0) - 1 - tl.program_id(0), tl.arange(0, COLS)  # the mask first
+    token, col = tl.num_programs(0) - 1 - tl.program_id(0), tl.arange(0, COLS)  # [MASK] goes first
     start, stop = tl.load(runs + token), tl.load(runs + token + 1)
     first, last = tl.cdiv(start, PIECE), stop // PIECE  # the pieces that lie wholly in this run
     total = _sum_rows(dy, order, start, tl.minimum(first * PIECE, stop), D, ROWS, COLS)
@@ -397,6 +399,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def silu(x: Array) -> Array:
+    """A smooth max(x, 0)."""
     return x * _sigmoid(x)
 
 
@@ -414,7 +417,7 @@ def _swiglu_numpy(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tup
 def _swiglu_backward_numpy(
     dy: Array, x: Array, w_gate_up: Array, w_down: Array, saved: tuple[Array, Array]
 ) -> tuple[Array, Array, Array]:
-    """Back through the down product, the product rule for silu(gate) * up, and the first one."""
+    """Back through w_down, then by the product rule through silu(gate) * up, then w_gate_up."""
     gate, up = saved
     dact, dw_down = matmul_backward(dy, silu(gate) * up, w_down)
     dgate_up = np.concatenate([silu_backward(dact * up, gate), dact * silu(gate)], axis=1)
@@ -444,15 +447,15 @@ def _tile(kernel: str, head_dim: int = 0) -> tuple[int, int, int, dict[str, int]
     return rows, cols, step, {"num_warps": warps, "num_stages": stages}
 
 
-# The activation is applied to the products' tiles before they leave the chip. And `up` is never
-# stored, because the backward can do without it: act = silu(gate) * up gives
-#     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
 def _fast_sigmoid(x: _Tile, LOG2_E: tl.constexpr = _LOG2_E) -> _Tile:
     root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))  # rsqrt is one instruction, and a division is many
     return root * root
 
 
+# The twin writes gate, up, silu(gate) and act = silu(gate) * up. The kernel works on the products'
+# tiles before they leave the chip, and writes gate and act. The backward can do without `up`:
+#     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
 def _swiglu_kernel(
     x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled, D: int
@@ -502,7 +505,7 @@ def _swiglu_backward_kernel(
     start, inside = first.to(tl.int64) * F, (row < N - first) & (col < F)
     gate = _load(gates + start + (row * F + col), inside)
     act = _load(acts + start + (row * F + col), inside)
-    sigmoid, inv_size = _fast_sigmoid(gate), tl.rsqrt(gate * gate)
+    sigmoid, inv_size = _fast_sigmoid(gate), tl.rsqrt(gate * gate)  # gate * inv_size^2 = 1 / gate
     out = dgate_up + 2 * start + (row * 2 * F + col)
     tl.store(out + F, dact * gate * sigmoid, inside)
     tl.store(out, dact * act * (gate * inv_size * inv_size + 1 - sigmoid), inside)
@@ -650,7 +653,9 @@ def qk_norm_rope_backward(
 
 # ---- Attention: out = softmax(q @ k.T / sqrt(E)) @ v ---------------------------------------------
 #
-# Every token sees every token. q is (B, L, H, E), k and v are (B, L, G, E), and query head h reads
+# Each token's query is scored against every token's key. softmax(s) = exp(s) / sum(exp(s)) makes
+# probabilities p of the scores, and the output is the mean of the values under p. A head is one of
+# H copies of all this. q is (B, L, H, E), k and v are (B, L, G, E), and query head h reads
 # key/value head h // (H / G). The forward also returns lse, the logarithm of each softmax's
 # denominator: (B, H, L). With it, any probability is exp(score - lse), and can be recomputed alone.
 #
@@ -685,8 +690,9 @@ def _attention_numpy(q: Array, k: Array, v: Array, owners: Array, mask: Any) -> 
 def _attention_backward_numpy(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array, mask: Any
 ) -> tuple[Array, ...]:
-    """Two products, with a softmax between them. Raising one score takes probability from the
-    whole row, so dscore = p * (dp - sum(p * dp)). That sum, delta, is also dout . out."""
+    """out = p @ v gives dv = p.T @ dout and dp = dout @ v.T. Raising score i takes probability
+    from the whole row: p[j] moves by p[j] * ((i == j) - p[i]). So dscores = p * (dp - sum(p * dp)),
+    and that sum, delta, is also dout . out. Last, dq = dscores @ k and dk = dscores.T @ q."""
     (B, keys, G, E), H = k.shape, q.shape[2]
     dout, q, k, v, out = _by_head(H, dout, q, k[owners], v[owners], out)
     p = _exp_minus(_hide_numpy(mask, q @ k.mT / math.sqrt(E)), lse)  # (B, H, L, keys)
@@ -704,6 +710,8 @@ def _attention_backward_numpy(
 # it can subtract the largest score so far, and shrink both sums whenever that peak rises. That is
 # a fifth of the work, and normalised heads rarely need it. So it walks without the peak first,
 # and again with it only if a sum came out too large or too small to trust.
+#
+# SHARING is H / G, SCALE is 1 / sqrt(E), and RAGGED says that the last tile of keys is not full.
 @_jit
 def _get(x: _Tiled, seq: int, head: int, token: int) -> _Tile:
     return x.load([seq, head, token, 0]).reshape(x.block_shape[2], x.block_shape[3])
@@ -780,7 +788,7 @@ def attention(
     q: Array, k: Array, v: Array, owners: Array | None = None, mask: _Mask | None = None
 ) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
-    B, L, H, E, _, keys, _ = _sizes("BLHE SKGE SKGE", q, k, v)
+    B, L, H, E, _, keys, _ = _sizes("BLHE OKGE OKGE", q, k, v)
     owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
         return _attention_numpy(q, k, v, owners, mask)
@@ -852,12 +860,12 @@ def _attention_dkv_kernel(
 
 def attention_backward(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None = None, into: tuple[Array, ...] | None = None, mask: _Mask | None = None,
+    owners: Array | None = None, mask: _Mask | None = None, into: tuple[Array, ...] | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
     dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
-    pattern = "BLHE BLHE BLHE BLHE SKGE SKGE SKGE SKGE BHL"
-    B, L, H, E, S, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
+    pattern = "BLHE BLHE BLHE BLHE OKGE OKGE OKGE OKGE BHL"
+    B, L, H, E, all_owners, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
     owners, sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
         dq[...], dk[...], dv[...] = _attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
@@ -870,8 +878,9 @@ def attention_backward(
     _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *own, *walked, *args, **options)
     rows, _, step, options = _tile("masked" if mask else "attention_dkv", E)
     own, walked = _tiled_heads(rows, k, v, dk, dv), _tiled_heads(step, q, dout)
-    args = *_tiled(1, step, notes), _runs(owners, S), mask and mask.by_key, L, sharing, E**-0.5
-    _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, S], *own, *walked, *args, **options)
+    runs, grid = _runs(owners, all_owners), [_cdiv(keys, rows), G, all_owners]
+    args = *_tiled(1, step, notes), runs, mask and mask.by_key, L, sharing, E**-0.5
+    _launch(_attention_dkv_kernel, grid, *own, *walked, *args, **options)
     return dq, dk, dv
 
 
@@ -926,11 +935,20 @@ def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[
 
 
 def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V)."""
+    """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V). No target
+    means "ignore": one outside 0..V-1 has a loss of NaN. Give such a row target 0 and no weight."""
     return _cross_entropy(logits, targets, np.ones_like(logits, np.float32, shape=len(logits)))
 
 
 # ---- The head: loss[n] = cross_entropy(x[n] @ table.T, targets[n]), or any other loss ------------
+#
+# x is (N, D) and the table (V, D). All N x V logits are too many to keep, so the head takes a chunk
+# of rows at a time. The loss is the last op, so dloss, each row's weight, is known beforehand, and
+# the backward can follow at once. It is `matmul_backward`:
+#
+#     losses, error = loss(x @ table.T, targets)        error is d losses / d logits
+#     dx = dloss[:, None] * (error @ table)
+#     dtable += error.T @ (dloss[:, None] * x)
 
 _Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # a function like cross_entropy
 
@@ -943,7 +961,7 @@ def _padded(table: Array) -> Array:
 def _loss_and_error(
     loss: _Loss, x: Array, padded: Array, V: int, targets: Array
 ) -> tuple[Array, ...]:
-    """The plain way: the losses, and `error`, their gradient by the logits of the padded table."""
+    """The twin: the first of those three lines, with `error` as wide as the padded table."""
     logits = matmul(x, padded.T, wide=True)[:, :V]
     losses, dlogits = loss(logits, targets)
     _sizes("NV N NV", logits, losses, dlogits)
@@ -982,6 +1000,7 @@ def _softmax_error_kernel(
     totals: _Pointer, losses: _Pointer, inv_totals: _Pointer, N: int, V: int, tiles: int,
     D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Joins the tiles' totals, stores the loss, and subtracts the total at the target."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col, exps = tl.arange(0, COLS)[None, :], exps + row * tl.cdiv(V, 64) * 64
     target = tl.load(targets + row, row < N, other=0).to(tl.int64)
@@ -1047,13 +1066,11 @@ def _chunks(x: Array, targets: Array, size: int) -> list[slice]:
 def chunked_linear_loss_backward(
     dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
 ) -> tuple[Array, Array, Array]:
-    """Returns the losses, and the gradients of x and table. The loss is the last op, so dloss,
-    each row's weight, is known beforehand: one pass does the forward and the backward, with at most
-    `chunk` rows of logits in memory at a time. With `error` the losses' gradient by the logits,
-    the rest is `matmul_backward`: dx = error @ table, and dtable = error.T @ x."""
-    _, _, V = _sizes("N ND VD", dloss, x, table)
-    padded, losses, dx = _padded(table), np.empty_like(dloss), np.empty_like(x, order="C")
-    dtable = np.zeros_like(padded, np.promote_types(x.dtype, np.float32), order="C")
+    """Returns the losses, and the gradients of x and table, with at most `chunk` rows of logits in
+    memory at a time."""
+    (_, _, V), sums = _sizes("N ND VD", dloss, x, table), np.promote_types(x.dtype, np.float32)
+    padded, losses, dx = _padded(table), np.empty_like(dloss, sums), np.empty_like(x, order="C")
+    dtable = np.zeros_like(padded, sums, order="C")
     for part in _chunks(x, targets, chunk):
         if loss is cross_entropy and _on_gpu(x):
             losses[part], error, factor = _softmax_error(x[part], table, targets[part])
@@ -1075,10 +1092,12 @@ def chunked_linear_loss_backward(
 
 
 def selective_log_softmax(logits: Array, targets: Array) -> Array:
+    """From (N, V) and (N,) to (N,)."""
     return -_cross_entropy(logits, targets, None)[0]
 
 
 def selective_log_softmax_backward(dlogp: Array, logits: Array, targets: Array) -> Array:
+    """The logits' gradient, for a loss that is built on logp, such as a policy gradient's."""
     return _cross_entropy(logits, targets, -dlogp)[1]
 
 
@@ -1200,7 +1219,8 @@ def radix_select(x: Array, k: Any, wide: bool | None = None) -> Array:
     A `wide` block has 1,024 threads and a narrow one 128. They give the same result.
     """
     (N, size), k = _sizes("NV", x), np.broadcast_to(k, len(x)).astype(np.int32)
-    if k.min() < 0 or k.max() > size or (_on_gpu(x) and x.itemsize > 4):
+    wrong_type = x.dtype.kind in "iub" or (_on_gpu(x) and x.itemsize > 4)
+    if k.min() < 0 or k.max() > size or wrong_type:
         raise ValueError(f"cannot pick {k.min()} to {k.max()} of {size} {x.dtype} numbers")
     if not _on_gpu(x):
         picks = np.full((N, k.max()), -1, np.int32)
@@ -1480,6 +1500,7 @@ def _launch_conv(x: Array, taps: Array, bias: Array | None, with_silu: bool, dy:
 
 
 def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False) -> Array:
+    """taps[0] weighs a token itself. There may be up to four."""
     _conv_sizes(x, taps, bias)
     if not _on_gpu(x):
         return _causal_conv_numpy(x, taps, bias, with_silu)

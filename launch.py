@@ -14,7 +14,8 @@ files of that loop. That is the trainer. Then come the other modes, and last the
 A *rank* is one of the processes of a job. Each takes a slice of every batch, and they add up their
 gradients. Until their section, three calls are all there is to know: `ranks.sum(x)` adds an array
 up over the ranks, `ranks.wait()` waits for such sums, and `ranks.together(f)` calls f in such a way
-that a failure or a signal stops all ranks at the same step.
+that a failure or a signal stops all ranks at the same step. Without --context_parallel,
+`ranks.group` is this rank's number, `ranks.groups` is how many there are, and `ranks.ring` is None.
 """
 
 from __future__ import annotations
@@ -230,15 +231,17 @@ class _Model:
         """The NELBO over the first `count` rows, its standard error, and the tokens scored."""
         run, ranks = self.run, self.ranks
         size = min(run.micro_batch_size, -(-run.batch_size // ranks.size))
-        how = count, run.seed, size, run.cce_chunk_size, slice(ranks.rank, None, ranks.size)
 
         def take(numbers: np.ndarray) -> np.ndarray:
             bar.update(len(numbers))
             return rows.take(numbers)
 
         def score() -> np.ndarray:
-            call = functools.partial(self.call, replay=False)  # no two batches have one shape
-            return mdlm.score_rows(self.weights, self.config, take, *how, call)
+            return mdlm.score_rows(
+                self.weights, self.config, take, count, seed=run.seed, micro_batch_size=size,
+                chunk=run.cce_chunk_size, part=slice(ranks.rank, None, ranks.size),
+                call=functools.partial(self.call, replay=False),  # no two batches have one shape
+            )  # fmt: skip
 
         with ranks.bar(total=count // ranks.size, unit="row", leave=False, delay=1) as bar:
             scores = ranks.sum(ranks.together(score))
@@ -288,11 +291,14 @@ class _Trainer(_Model):
     def step(self, step: int, rows: np.ndarray) -> None:
         """One step, on this rank's rows: mask them, add up their gradients a micro-batch at a time,
         add up the ranks' gradients, and update. Nothing in it waits for the GPU."""
-        run, ranks, (mine, L), band = self.run, self.ranks, rows.shape, step % len(self.bands)
+        run, ranks, (mine, L) = self.run, self.ranks, rows.shape
+        band = step % len(self.bands)  # the bands take turns
         config = dataclasses.replace(self.config, seq_len=L)  # rows can double late in a run
         size = max(1, run.micro_batch_size * self.config.seq_len // L)
-        where = mine * ranks.group, mine * ranks.groups, ranks.ring
-        batches = mdlm.micro_batches(config, rows, band, run.seed, step, size, *where)
+        batches = mdlm.micro_batches(
+            config, rows, band, run.seed, step, micro_batch_size=size,
+            first=mine * ranks.group, batch_size=mine * ranks.groups, ring=ranks.ring,
+        )  # fmt: skip
         # A layer's gradients can travel while earlier layers are still at work. Our graphs hold no
         # communication, so that only pays where the kernels are long enough not to need a graph.
         overlap = ranks.size > 1 and not ranks.ring and rows[:size].size >= 32_768
@@ -567,6 +573,7 @@ class _Saved(NamedTuple):
 def _load(name: Any, run: _Run, given: dict[str, Any]) -> _Saved:
     """Ours or cupydiff's. The flags may give another length, and a tokenizer if it has none."""
     arrays, info = data.load_checkpoint(name)
+    arrays = {key: x.astype(np.float32, copy=False) for key, x in arrays.items()}
     try:
         if info:
             config = mdlm.Config(**info["config"])
@@ -778,7 +785,7 @@ _PRODUCTS: dict[str, Callable[..., float]] = {  # multiply-adds, from an op's ar
     "experts": lambda x, scores, chosen, up, *_: 2 * scores.size * up[0].size,
     "experts_backward": lambda dy, scores, up, *_: 4 * scores.size * up[0].size,
     "attention": lambda q, k, *_, mask=None: 2 * q.size * _keys_seen(k, mask),
-    "attention_backward": lambda dout, q, k, *_, mask=None: 4 * q.size * _keys_seen(k, mask),
+    "attention_backward": lambda dout, q, k, *_, mask=None, **__: 4 * q.size * _keys_seen(k, mask),
     "chunked_linear_loss_backward": lambda dloss, x, table, *_: 3 * x.size * len(table),
     "muon_step": lambda ws, *_: sum(
         5 * w.size * (side := min(w.shape[-2:])) * (2 + side / max(w.shape[-2:]))

@@ -119,8 +119,8 @@ def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
-    """float32, on the CPU. `ada` starts at zero, so every gate is shut and every layer's gradient
-    is zero. Tests and benchmarks therefore `randomise`, which opens the gates."""
+    """float32, on the CPU. `ada` starts at zero, so every gate is shut, and no other matrix of a
+    layer gets a gradient. Tests and benchmarks therefore `randomise`, which opens the gates."""
     rng, weights = np.random.default_rng(seed), {}
     for name, shape in weight_shapes(config).items():
         noise = rng.standard_normal(shape, np.float32)
@@ -135,15 +135,18 @@ def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
 
 
 def select_band(weights: Weights, band: int) -> Weights:
-    """The weights that one band uses, under names without a band: what `forward` takes."""
+    """The weights that one band uses, not copied, under names without a band. `forward`, `backward`
+    and the losses take these."""
     prefix = f"band{band}."
+    if prefix + "qkv" not in weights:
+        raise ValueError(f"these weights have no band {band}")
     return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
 
 
 def for_products(weights: Weights) -> Weights:
-    """A band's weights with the large matrices in bfloat16, if they are on a GPU."""
-    large = "embedding", "qkv", "out", "gate_up", "up", "down", "router"
-    return {name: kernels.for_products(w) if name in large else w for name, w in weights.items()}
+    """The weights with the large matrices in bfloat16, if they are on a GPU."""
+    large = "embedding", "qkv", "out", "up", "down", "router"
+    return {n: kernels.for_products(w) if n.endswith(large) else w for n, w in weights.items()}
 
 
 # ---- The noise level t, the share of tokens that are masked, as a vector c -----------------------
@@ -167,16 +170,18 @@ def _time_embedding_backward(dc: Array, w: Weights, saved: Any) -> Weights:
 # ---- Picking tokens ------------------------------------------------------------------------------
 #
 # Only masked tokens are scored, so the last layer picks them out and skips the rest: half its work.
-# The other layers want all tokens, and there `_pick` and `_for_groups` return their input. Read the
-# layer that way first. A place is an index into the flattened (B, L), and -1 picks zeros.
+# Rows have different numbers of masks, and arrays are rectangles. So each row's masks are cut into
+# groups of W, and the S groups of a batch pass through that layer as short sequences.
+#
+# The other layers want all tokens. There `_pick` and `_for_groups` return their input, and S and W
+# are B and L. You may skip this section, and read the layer that way first.
 
 
 class Wanted(NamedTuple):
-    """Some tokens of a batch, as S groups of W. A group comes from one sequence, its owner, and
-    passes through a layer as a short sequence of its own. The default is all tokens."""
+    """Some tokens of a batch. The default is all of them."""
 
-    places: Array | None = None  # (S, W)
-    owners: Array | None = None  # (S,) ascending; None if each sequence has one group
+    places: Array | None = None  # (S, W) row * L + position, each at most once; -1 picks zeros
+    owners: Array | None = None  # (S,) each group's row, ascending; None for one group a row
 
 
 def _by_token(x: Array) -> Array:
@@ -208,6 +213,7 @@ def _for_groups(x: Array, owners: Array | None) -> Array:
 
 
 def _for_groups_backward(dy: list[Array], owners: Array | None, B: int) -> Array:
+    """A row collects the gradients of its groups."""
     if owners is None:
         return dy
     owns = kernels.array_module(owners).arange(B, dtype=np.int32)[:, None] == owners  # (B, S)
@@ -267,7 +273,7 @@ def _attention_mix(config: Config, rope: Array, ops: Any = kernels) -> Mix:
         dq, dk, dv = kernels.split_heads(dqkv, H)  # views: the next lines fill dqkv through them
         dout, dw["out"] = matmul_backward(dy, out.reshape(len(q), -1, H * E), w["out"])
         into = dq if wanted.places is None else np.empty_like(q), dk, dv
-        ops.attention_backward(dout.reshape(out.shape), q, k, v, out, lse, wanted.owners, into)
+        ops.attention_backward(dout.reshape(q.shape), q, k, v, out, lse, wanted.owners, into=into)
         _pick_backward(into[0], wanted.places, h, out=dq)
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(dqkv, qkv, w["qk_gain"], rope[:L], H)
         dh, dw["qkv"] = matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
@@ -289,8 +295,8 @@ def _layer(
 ) -> tuple[_Stream, Any]:
     mod = matmul(c, w["ada"]) + w["ada_bias"]  # (6, B, D)
     (shift1, scale1), (gate1, shift2, scale2, gate2) = mod[:2], _for_groups(mod[2:], wanted.owners)
-    x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)
-    y1, mixed = mix.forward(w, h, wanted)
+    x1, h = kernels.adaln_norm(*stream, w["mix_gain"], scale1, shift1)  # (B, L, D)
+    y1, mixed = mix.forward(w, h, wanted)  # (S, W, D) from here on
     x2, h = kernels.adaln_norm(_pick(x1, wanted.places), y1, gate1, w["mlp_gain"], scale2, shift2)
     y2, inner = _experts(w, config, h, wanted) if config.experts else _mlp(w, h)
     norm1, norm2 = (x1, *stream[1:], w["mix_gain"], scale1), (x2, y1, gate1, w["mlp_gain"], scale2)
@@ -308,7 +314,7 @@ def _layer_backward(
     dx = _pick_backward(dx, wanted.places, dh)
     dx, dy, dgate, dw["mix_gain"], dscale1, dshift1 = kernels.adaln_norm_backward(dx, dh, *norm1)
     dlate = _for_groups_backward([dgate1, dshift2, dscale2, dgate2], wanted.owners, len(c))
-    dmod = np.stack([dshift1, dscale1, *dlate])
+    dmod = np.stack([dshift1, dscale1, *dlate])  # six products read c, so dc is a sum of six
     dw["ada"], dw["ada_bias"] = matmul(c.T, dmod), dmod.sum(1, keepdims=True)
     return (dx, dy, dgate), matmul(dmod, w["ada"].mT).sum(0), dw | dw_mix
 
@@ -378,7 +384,8 @@ def backward(
 #
 # The model gives a text the mean of its probabilities in all orders, and the log of a mean is at
 # least the mean of the logs. So this is an upper bound on -log p(text) / L, and equal to it if all
-# orders agree. It is the papers' bound with its weight 1/t, with t integrated out.
+# orders agree. Papers instead mask each token with probability t, and weight the loss by 1/t.
+# Averaging that over t gives this formula.
 
 
 def _band_of(config: Config, masked: Any, length: int) -> Any:
@@ -389,8 +396,8 @@ def _band_of(config: Config, masked: Any, length: int) -> Any:
 def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
     """k for each row of a step. Each is uniform over the band, and together they cover it evenly.
 
-    Rows come in pairs, one as far from the band's top as the other from its bottom. So any even
-    slice of the batch masks the same number of tokens, and all ranks have equal work.
+    Rows come in pairs, one as far from the band's top as the other from its bottom. So every pair
+    masks the same number of tokens, and GPUs that share a batch have equal work.
     """
     counts = np.arange(1, config.seq_len + 1)
     counts = counts[_band_of(config, counts, config.seq_len) == band]
@@ -422,7 +429,7 @@ def corrupt(
     The rows may be one slice of a step's `batch_size` rows. The slices' losses then add up to the
     step's. A short row is padded with the mask id, and such targets get no weight.
     """
-    L, rngs = rows.shape[1], map(np.random.default_rng, seeds)
+    L, counts, rngs = rows.shape[1], np.asarray(counts), map(np.random.default_rng, seeds)
     masks = [rng.permutation(L)[:k] for rng, k in zip(rngs, counts, strict=True)]
     shares = 1 / (batch_size * counts.repeat(counts))  # a mean over rows of a mean over masks
     return _batch(config, rows, masks, shares, counts / L, dtype)
@@ -433,11 +440,11 @@ def _batch(
 ) -> Batch:
     """Hides the tokens, and does the bookkeeping that lets a GPU skip the rest. `masks` has each
     row's masked positions, and `shares` the weight of each in turn."""
-    (B, L), tokens = rows.shape, rows.flatten()
+    (B, L), tokens = rows.shape, rows.astype(np.int32).ravel()
     masks = [row * L + positions for row, positions in enumerate(masks)]
     hidden = np.concatenate(masks)
     targets, tokens[hidden] = tokens[hidden], config.mask_id
-    real, (places, owners) = targets != config.mask_id, _grouped(masks, L)
+    real, (places, owners) = targets != config.mask_id, _grouped(masks, L)  # as in `Wanted`
     narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
 
     def padded(x: Array, value: int, dtype: Any = np.int32) -> Array:
@@ -445,7 +452,7 @@ def _batch(
         return np.append(x, np.full(128 - len(x) % 128, value)).astype(dtype)
 
     return Batch(
-        tokens=tokens.reshape(B, L).astype(np.int32),
+        tokens=tokens.reshape(B, L),
         t=t.astype(dtype),
         order=narrow.argsort(kind="stable").astype(np.int32),
         places=places,
@@ -454,19 +461,6 @@ def _batch(
         targets=padded(targets * real, 0),
         shares=padded(shares * real, 0, dtype),
     )
-
-
-def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
-    """Each row's places cut into groups of W, and the groups' owners. A pair of rows gets as many
-    groups as any pair could need, so that the shapes are the same in every step."""
-    counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
-    groups = np.maximum(1, -(-counts // W))
-    most = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W
-    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
-    grouped = np.full((groups.sum(), W), -1, np.int32)
-    for places, first in zip(masks, groups.cumsum() - groups, strict=True):
-        grouped[first:].reshape(-1)[: len(places)] = places
-    return grouped, np.arange(len(masks), dtype=np.int32).repeat(groups)
 
 
 def loss_and_grads(
@@ -501,6 +495,8 @@ def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -
         w = for_products(select_band(weights, _band_of(config, k, L)))
         states = forward(w, config, xp.asarray(tokens[None]), xp.full(1, k / L, np.float32), mix)
         logits = kernels.to_host(matmul(states[:, place], w["embedding"][:-1].T, wide=True))[0]
+        if np.isnan(logits).any():
+            raise FloatingPointError("the model's logits are not finite")
         tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # a draw from the softmax
     return tokens
 
@@ -512,26 +508,27 @@ def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -
 # ---- For a trainer: a check of the sizes, the optimizers' shares, and a step's batches -----------
 
 
-def _check(c: Config) -> None:
-    def require(holds: Any, message: str) -> None:
-        if not holds:
-            raise ValueError(message)
+def _require(holds: Any, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
 
+
+def _check(c: Config) -> None:
     for name, size in vars(c).items():
         least = 3 if name == "vocab_size" else int(getattr(Config, name, None) != 0)
-        require(size >= least, f"`{name}` is {size}: make it {least} or more")
+        _require(size >= least, f"`{name}` is {size}: make it {least} or more")
     L, bands, block, k = c.seq_len, c.diff_blocks_num, c.block_size, c.experts_per_token
-    require(L >= bands, f"`seq_len` {L} leaves one of {bands} noise bands empty: raise it")
-    require(c.heads % c.kv_heads == 0, f"`kv_heads` must divide the {c.heads} heads")
-    require(c.dim % 2 == c.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
-    require(c.window or not c.global_tokens, "`global_tokens` needs a `window`")
-    require(c.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
-    require(not 0 < c.experts < k, f"`experts_per_token` is {k}, more than `experts`: lower it")
+    _require(L >= bands, f"`seq_len` {L} leaves one of {bands} noise bands empty: raise it")
+    _require(c.heads % c.kv_heads == 0, f"`kv_heads` must divide the {c.heads} heads")
+    _require(c.dim % 2 == c.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
+    _require(c.window or not c.global_tokens, "`global_tokens` needs a `window`")
+    _require(c.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
+    _require(not 0 < c.experts < k, f"`experts_per_token` is {k}, more than `experts`: lower it")
     if block:
-        require(L % block == 0, f"`block_size` {block} must divide `seq_len` {L}")
-        require(bands == 1, "`block_size` has a constant t, and so `diff_blocks_num` 1")
-        require(not c.global_tokens, "`global_tokens` would let `block_size` see ahead")
-        require(not c.conv_width, "`conv_width` would cross the edges of `block_size`")
+        _require(L % block == 0, f"`block_size` {block} must divide `seq_len` {L}")
+        _require(bands == 1, "`block_size` has a constant t, and so `diff_blocks_num` 1")
+        _require(not c.global_tokens, "`global_tokens` would let `block_size` see ahead")
+        _require(not c.conv_width, "`conv_width` would cross the edges of `block_size`")
 
 
 def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights, Weights]:
@@ -549,6 +546,19 @@ def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights
     return hidden, rest, vectors
 
 
+def _grouped(masks: list[Array], L: int) -> tuple[Array, Array]:
+    """Each row's places cut into groups of W, and the groups' owners. A pair of rows gets as many
+    groups as any pair could need, so that the shapes are the same in every step."""
+    counts, W = np.array([len(places) for places in masks]), min(128, -(-L // 2))
+    groups = np.maximum(1, -(-counts // W))
+    most = (counts[:-1:2] + counts[1::2] + 2 * W - 2) // W
+    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
+    grouped = np.full((groups.sum(), W), -1, np.int32)
+    for places, first in zip(masks, groups.cumsum() - groups, strict=True):
+        grouped[first:].reshape(-1)[: len(places)] = places
+    return grouped, np.arange(len(masks), dtype=np.int32).repeat(groups)
+
+
 class Ring(NamedTuple):
     """This rank holds the `rank`-th of `size` equal parts of each row. `shift(x)` sends x to the
     next rank of the ring, and returns what the one before has sent."""
@@ -564,12 +574,14 @@ def _own_part(ring: Ring | None, length: int) -> slice:
 
 
 def micro_batches(
-    config: Config, rows: np.ndarray, band: int, seed: int, step: int, size: int,
-    first: int = 0, batch_size: int | None = None, ring: Ring | None = None,
+    config: Config, rows: np.ndarray, band: int, seed: int, step: int, *,
+    micro_batch_size: int | None = None, first: int = 0, batch_size: int | None = None,
+    ring: Ring | None = None,
 ) -> Iterator[Batch]:  # fmt: skip
-    """`mask_counts` and `corrupt` for any config, `size` rows at a time. The rows may be those from
+    """`mask_counts` and `corrupt` for any config, a few rows at a time. The rows may be those from
     `first` on of a step's `batch_size`: a row's noise depends on its number, and on no split."""
-    total = batch_size or len(rows)
+    _require(rows.shape[1] == config.seq_len, "rows must be `seq_len` long: pad with the mask id")
+    size, total = micro_batch_size or len(rows), batch_size or len(rows)
     counts = mask_counts(config, band, total, seed, step)
     if config.block_size:
         counts = _block_counts(config, total, [seed, 1, step])
@@ -593,10 +605,10 @@ def _direct_call(weights: Weights) -> _Call:
     return lambda f, *args: f(*(put(x) if isinstance(x, np.ndarray) else x for x in args))
 
 
-def masked_losses(
+def loss_terms(
     weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
 ) -> Array:
-    """The terms of the loss, one for each mask, with no backward."""
+    """The terms of the loss, laid out like `batch.shares`, with no backward."""
     wanted = Wanted(batch.places, batch.owners)
     x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
     table = weights["embedding"][:-1]
@@ -604,25 +616,26 @@ def masked_losses(
 
 
 def score_rows(
-    weights: Weights, config: Config, take: Callable[[np.ndarray], np.ndarray], count: int,
-    seed: int = 0, size: int = 8, chunk: int = 16_384, share: slice = slice(None),
+    weights: Weights, config: Config, take: Callable[[np.ndarray], np.ndarray], count: int, *,
+    seed: int = 0, micro_batch_size: int = 8, chunk: int = 16_384, part: slice = slice(None),
     call: _Call | None = None,
 ) -> np.ndarray:  # fmt: skip
-    """For rows 0..count, which `take(numbers)` gives `size` at a time: an estimate of -log p(row),
-    and the number of real tokens, as (2, count). k climbs evenly from 1 to L through the rows.
-    Rows outside this rank's `share` get zeros, so the ranks' results add up."""
+    """For rows 0..count, which `take(numbers)` gives: an estimate of -log p(row), and the number of
+    real tokens, as (2, count). k climbs evenly from 1 to L through the rows, so `weights` has all
+    bands. Rows outside this rank's `part` get zeros, and the ranks' results add up."""
     L, mix, call = config.seq_len, make_mix(config, weights), call or _direct_call(weights)
     counts = 1 + (np.arange(count) * L + np.random.default_rng([seed, 4]).integers(L)) // count
-    scores = np.zeros((2, count))
+    scores, size = np.zeros((2, count)), micro_batch_size
 
     def losses(band: int, *arrays: Array) -> Array:
         w = for_products(select_band(weights, band))
-        return masked_losses(w, config, Batch(*arrays), mix, chunk)
+        return loss_terms(w, config, Batch(*arrays), mix, chunk)
 
     for band in range(config.diff_blocks_num):
-        mine = np.flatnonzero(_band_of(config, counts, L) == band)[share]
+        mine = np.flatnonzero(_band_of(config, counts, L) == band)[part]
         for numbers in (mine[start : start + size] for start in range(0, len(mine), size)):
             rows, ks, seeds = take(numbers), counts[numbers], [(seed, 5, n) for n in numbers]
+            _require(rows.shape[1] == L, "rows must be `seq_len` long: pad with the mask id")
             if config.block_size:  # each block has a k of its own
                 ks = np.concatenate([_block_counts(config, 1, [*key, 1]) for key in seeds])
             batch = _corrupt_blocks(config, rows, ks, seeds, batch_size=1)
@@ -758,8 +771,8 @@ def _ring_attention(masks: list[Any], shift: Any, q: Array, k: Array, v: Array, 
     return whole
 
 
-def _ring_attention_backward(masks: list[Any], shift: Any, *args: Any) -> tuple[Array, ...]:
-    dout, q, k, v, out, lse, _, into = args
+def _ring_attention_backward(masks: list[Any], shift: Any, *args: Any, into: Any) -> Any:
+    dout, q, k, v, out, lse, _ = args
     dq, dshard = np.zeros_like(q, lse.dtype), 0  # both are summed in float32
     for mask, (keys, values) in zip(masks, _shards(k, v, shift), strict=False):
         dq_here, *dkv = kernels.attention_backward(dout, q, keys, values, out, lse, mask=mask)
@@ -772,8 +785,8 @@ def _ring_attention_backward(masks: list[Any], shift: Any, *args: Any) -> tuple[
 
 def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
     L, share, own = config.seq_len, config.seq_len // ring.size, _own_part(ring, config.seq_len)
-    if L % ring.size or config.block_size or config.conv_width:
-        raise ValueError("a ring must divide the length, and takes no blocks or convolution")
+    _require(L % ring.size == 0, "a ring's size must divide `seq_len`")
+    _require(not (config.block_size or config.conv_width), "a ring takes no blocks or convolution")
     rope, ranges = _rope(config, weights, np.arange(L)[own]), _key_ranges(config, L)[own]
     firsts = [(ring.rank - hop) % ring.size * share for hop in range(ring.size)]
     masks = [kernels.make_mask(ranges - x, share, rope) if config.window else None for x in firsts]
@@ -878,10 +891,13 @@ class Sampling:
     candidates: int | None = None  # draw only ids below this, if the vocabulary has padding
 
     def __post_init__(self) -> None:
-        if self.order not in ("random", "confidence"):
-            raise ValueError(f"`order` is random or confidence, not {self.order}")
-        if self.threshold and self.order == "random":
-            raise ValueError("`threshold` needs `order` confidence")
+        _require(self.order in ("random", "confidence"), "`order` must be random or confidence")
+        _require(0 < self.top_p <= 1, "`top_p` must be above 0, and 1 at most")
+        if self.threshold:
+            _require(self.order == "confidence", "`threshold` needs `order` confidence")
+        for name, least in dict(temperature=0, speculate=0, steps=1, top_k=1, candidates=1).items():
+            value = getattr(self, name)
+            _require(value is None or value >= least, f"`{name}` must be {least} or more")
 
 
 def _scramble(*numbers: Any) -> Array:
@@ -1171,14 +1187,17 @@ def generate(
     call: _Call | None = None, tally: Counter[str] | None = None,
 ) -> Iterator[np.ndarray]:  # fmt: skip
     """Yields the canvas (B, length) after each pass, until no mask is left. It may be of any
-    length, and all its rows have the same holes. `tally` counts the work."""
-    how, run, holes = how or Sampling(), call or _direct_call(weights), canvas == config.mask_id
-    if canvas.ndim != 2 or (holes != holes[0]).any():
-        raise ValueError("the canvas must be rows with their masks in the same places")
+    length, and its rows have the same holes. `weights` has all bands. `tally` counts the work."""
+    how, run, canvas = how or Sampling(), call or _direct_call(weights), np.array(canvas, np.int32)
+    holes = canvas == config.mask_id
+    _require(canvas.ndim == 2 and (holes == holes[0]).all(), "rows need masks in the same places")
+    if not holes.any():
+        yield canvas
+        return
     bands = [for_products(select_band(weights, band)) for band in range(config.diff_blocks_num)]
     length, work = canvas.shape[1], Counter[str]() if tally is None else tally
     spare = -length % (config.block_size or 1)  # a last block is filled whole, and cut
-    canvas = np.pad(canvas.astype(np.int32), ((0, 0), (0, spare)), constant_values=config.mask_id)
+    canvas = np.pad(canvas, ((0, 0), (0, spare)), constant_values=config.mask_id)
 
     def counted(function: Callable[..., Array], *args: Any) -> Array:
         tokens = next(x for x in args if isinstance(x, np.ndarray))
@@ -1208,6 +1227,7 @@ def generate(
 def from_cupydiff(tensors: Weights, seq_len: int = 2048) -> tuple[Config, Weights]:
     """The same model under other names, with no config: the shapes give it. Its two edit heads
     are left out. A missing tensor raises KeyError."""
+    tensors = {name: x.astype(np.float32) for name, x in tensors.items()}
     places = [re.match(r"blocks\.(\d+)\.layer_(\d+)\.", name) for name in tensors]
     (V, D), first = tensors["token_emb"].shape, "blocks.0.layer_0."
     E, F = len(tensors[first + "attn.q_norm"]), len(tensors[first + "mlp.w_down"])

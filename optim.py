@@ -5,9 +5,9 @@ Weights, gradients and state are dictionaries of arrays, and every step works in
     import numpy as np, optim
     weights = {"w": np.ones((4, 8))}
     state = optim.muon_state(weights)
-    for step in range(100):
+    for step in range(500):
         grads = {"w": weights["w"] - np.eye(4, 8)}
-        optim.muon_step(weights, grads, state, 0.1 * optim.schedule(step, 100, warmup=5))
+        optim.muon_step(weights, grads, state, 0.02 * optim.schedule(step, 500, warmup=5))
     print(weights["w"].round(1))
 
 A rate may be a number or an array with no axes. As an array it can change between two replays of
@@ -23,26 +23,24 @@ import numpy as np
 
 _Array: TypeAlias = Any  # a NumPy or a CuPy array
 _Arrays: TypeAlias = dict[str, _Array]
-_Matmul: TypeAlias = Callable[
-    [_Array, _Array], _Array
-]  # for stacks of matrices; a GPU wants its own
+_Matmul: TypeAlias = Callable[[_Array, _Array], _Array]  # for stacks: on a GPU, pass a fast one
 
 
 def schedule(step: int, total: int, warmup: int) -> float:
     """The share of the full rate: a straight rise, then half a cosine down to a tenth."""
     if step < warmup:
         return (step + 1) / warmup
-    progress = (step - warmup) / max(1, total - 1 - warmup)
+    progress = min(1, (step - warmup) / max(1, total - 1 - warmup))
     return 0.55 + 0.45 * math.cos(math.pi * progress)
 
 
 def clipping(
-    grads: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul
+    flat: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul
 ) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
     The steps below apply that as they read the gradients, which saves a pass over them."""
-    norm = np.sqrt(matmul(grads[None, :], grads[:, None])[0])
-    return norm, limit / np.maximum(norm, limit)
+    norm = np.sqrt(matmul(flat[None, :], flat[:, None])[0])
+    return norm, 1 / np.maximum(norm / limit, 1)
 
 
 @functools.cache
@@ -79,6 +77,7 @@ def _adamw(w: _Array, grad: _Array, mean: _Array, square: _Array, *numbers: Any)
 def adamw_step(
     weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any, decay: float = 0.0, scale: Any = 1.0
 ) -> None:
+    """Weights shrink by lr * decay. `scale` multiplies the gradients: see `clipping`."""
     for name, w in weights.items():
         mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
         steps += 1
@@ -96,8 +95,8 @@ def newton_schulz(x: _Array, matmul: _Matmul = np.matmul) -> _Array:
     as + bs^3 + cs^5. Dividing by the Frobenius norm puts every s below 1. Five rounds of this
     steep polynomial then bring all but the smallest to between 0.68 and 1.21, which is enough.
 
-    With y = c^(1/4) X the polynomial is ((yy^T + shift)^2 + rest) y: three products, and no other
-    pass over a matrix. A GPU works in float16: as fast as bfloat16, with three more bits.
+    With y = c^(1/4) X, completing the square gives ((yy^T + shift)^2 + rest) y: three products, and
+    no other pass over a matrix. A GPU works in float16: as fast as bfloat16, with three more bits.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
     shift, rest = b / (2 * c**0.5), a - b * b / (4 * c)
@@ -119,6 +118,7 @@ def _add_to_diagonal(squares: _Array, value: float) -> _Array:
 
 
 def muon_state(weights: _Arrays) -> _Arrays:
+    """Its names differ from AdamW's, so one dictionary can hold both."""
     return {f"{name}.momentum": np.zeros_like(w, order="C") for name, w in weights.items()}
 
 
@@ -136,7 +136,9 @@ def muon_step(
     weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any,
     decay: float = 0.0, scale: Any = 1.0, matmul: _Matmul = np.matmul,
 ) -> None:  # fmt: skip
-    """The last two axes of a weight are a matrix (in, out), and any others stack such matrices."""
+    """The last two axes of a weight are a matrix (in, out), and any others stack such matrices.
+    U V^T keeps a vector's length, which a widening matrix spreads thin. `stretch` makes up for it.
+    """
     by_shape: dict[tuple[int, int], list[str]] = {}
     for name, w in weights.items():
         by_shape.setdefault(w.shape[-2:], []).append(name)

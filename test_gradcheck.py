@@ -8,9 +8,9 @@ maths      The objective is the bound that it claims to be, and the optimizers a
 contract   Every kernel against its twin: on a GPU, or else in Triton's interpreter.
 limits     Every kernel compiles for six chips and fits them. This needs Triton, but no GPU.
 
-The lesson is the first section, up to `check_op`. A check that cannot fail proves nothing, so each
-part also plants faults that it must catch. A new op needs one row in `OPS`, and the run fails until
-it has one.
+The lesson is the first section, up to `check_silu`. A check that cannot fail proves nothing, so
+each part also plants faults that it must catch. A new op needs one row in `OPS`, and the run fails
+until it has one.
 """
 
 import ast
@@ -72,6 +72,13 @@ def within(bound, name, got, want):
     return name, np.size(want), error
 
 
+def check_silu():
+    """The whole method, on the smallest op. All that follows is this, for more inputs."""
+    x, dy = np.random.default_rng(0).normal(size=(2, 9))
+    slopes = differences(lambda: (K.silu(x) * dy).sum(), x)
+    yield within(1e-6, "x", K.silu_backward(dy, x), slopes)
+
+
 def caught(check, *args):
     """A planted fault: the check has to fail."""
     try:
@@ -116,7 +123,7 @@ def variables(inputs):
 
 
 def upstream(op, inputs):
-    """A random gradient for each float output. Those come first."""
+    """A random gradient for each float output. An op lists those before any others."""
     rng, outputs = np.random.default_rng(1), op.forward(*inputs.values())
     return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
 
@@ -539,7 +546,7 @@ def check_model(band, config=SMALLEST):
     (loss, grads), mix = model_grads(config, weights, batch), mdlm.make_mix(config, weights)
 
     def forward_only():
-        return mdlm.masked_losses(weights, config, batch, mix).sum()
+        return mdlm.loss_terms(weights, config, batch, mix).sum()
 
     yield within(1e-12, "loss", loss, forward_only())
     for name, w in weights.items():
@@ -622,6 +629,7 @@ def gradients():
         forward=lambda x, *_: (0 * x,), backward=lambda _, *inputs: [0 * x for x in inputs]
     )
     return [
+        ("silu", check_silu),
         *((op.name, check_op, op) for op in OPS if op.backward),
         ("experts, one empty", check_op, op_named("experts"), "N=5 X=3 K=2 D=3 F=4 used=2"),
         ("experts, all on one", check_op, op_named("experts"), "N=5 X=3 K=1 D=3 F=4 used=1"),
@@ -695,7 +703,7 @@ def check_bound_is_tight(text):
     for k, order in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
         batch = mdlm.corrupt(config, np.array([text]), np.array([k]), [Dealt(0, order)], 1, float)
         with mock.patch("mdlm.forward", oracle):
-            losses.append(mdlm.masked_losses({"embedding": np.eye(4)}, config, batch, None).sum())
+            losses.append(mdlm.loss_terms({"embedding": np.eye(4)}, config, batch, None).sum())
     yield within(1e-12, f"NELBO of {text}", L * np.mean(losses), -np.log(joint[text[:real]]))
 
 
@@ -778,8 +786,9 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
 def check_clip_and_schedule():
     yield within(1e-15, "too long", optim.clipping(np.array([3.0, 4.0])), [[5], [0.2]])
     yield within(1e-15, "short enough", optim.clipping(np.array([0.3, 0.4])), [[0.5], [1]])
-    rates = [optim.schedule(step, 105, warmup=4) for step in (0, 3, 4, 54, 104)]
-    yield within(1e-15, "schedule", rates, [0.25, 1, 1, 0.55, 0.1])
+    yield within(1e-15, "no limit", optim.clipping(np.array([3.0, 4.0]), np.inf), [[5], [1]])
+    rates = [optim.schedule(step, 105, warmup=4) for step in (0, 3, 4, 54, 104, 200)]
+    yield within(1e-15, "schedule", rates, [0.25, 1, 1, 0.55, 0.1, 0.1])
 
 
 def check_who_takes_what():

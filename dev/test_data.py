@@ -126,7 +126,7 @@ def test_an_epoch_sees_each_token_once(shards):
 def test_the_curriculum(ranks):
     shard("s/web.bin", range(40_000)), shard("s/sft.bin", range(40_000, 44_000))
     shard("s/val.bin", [5])
-    plan = data.Curriculum(data.open_corpus("s"), 2, 50_000, 0, 240, 85, 0.08, long_from=75)
+    plan = data.Curriculum(data.open_corpus("s"), 2, 50_000, 0, 240, 85, 0.08, long_from_step=75)
     steps = [np.concatenate([plan.take(s, r, ranks) for r in range(ranks)]) for s in range(85)]
     assert all((rows == plan.take(step)).all() for step, rows in enumerate(steps))
     assert [rows.shape for rows in steps] == [(240, 2)] * 75 + [(120, 4)] * 10

@@ -132,7 +132,7 @@ def test_the_library_on_cupy_arrays():
     gpu, cpu = (mdlm.score_rows(w, config, rows.__getitem__, 8) for w in (weights, host))
     assert gpu == pytest.approx(cpu, rel=4e-3)
     w, mix, losses = mdlm.select_band(weights, 0), mdlm.make_mix(config, weights), []
-    batch = mdlm.Batch(*map(cp.asarray, next(mdlm.micro_batches(config, rows, 0, 0, 0, 8))))
+    batch = mdlm.Batch(*map(cp.asarray, next(mdlm.micro_batches(config, rows, 0, 0, 0))))
     hidden = mdlm.optimizer_groups(config, w)[0]
     state = optim.muon_state(hidden)
     for _ in range(9):

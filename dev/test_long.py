@@ -80,7 +80,9 @@ def test_tiny_blocks_reach_the_reference_on_shakespeare():
 def generate(config, weights, canvas, cached, **how):
     """The ids, and the tally."""
     how, tally = mdlm.Sampling(no_cache=not cached, **how), Counter()
-    *_, ids = mdlm.generate(weights, config, np.array(canvas), how, tally=tally)
+    shared = mdlm.weight_shapes(config)
+    weights = {name if name in shared else f"band0.{name}": w for name, w in weights.items()}
+    *_, ids = mdlm.generate(weights, config, canvas, how, tally=tally)
     return ids.tolist(), tally
 
 

@@ -79,13 +79,12 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
 
     def mutant(function, index, *args, **options):
         result = function(*args, **options)
-        written = name.endswith("attention_backward") and args[7:] and args[-1]  # `into`
-        written = args[2] if name in IN_PLACE else written
-        arrays = leaves(written if name in IN_PLACE or written else result)
+        written = args[2] if name in IN_PLACE else options.get("into")
+        arrays = leaves(result if written is None else written)
         widths.append(len(arrays))
         if index >= len(arrays):  # some calls return fewer
             return result
-        if name in IN_PLACE or written:
+        if written is not None:
             arrays[index] *= 1.001
             return result
         return rebuilt(result, arrays[index])

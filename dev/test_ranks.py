@@ -47,11 +47,11 @@ def test_every_tensor_agrees_when_layers_are_sent_early():
 def test_three_ranks_draw_different_masks_and_together_one_ranks():
     config, rows = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"]), np.zeros((12, 64), int)
 
-    def masks(rows, *where):
-        (batch,) = mdlm.micro_batches(config, rows, 0, 0, 0, 12, *where)
+    def masks(rows, first=0):
+        (batch,) = mdlm.micro_batches(config, rows, 0, 0, 0, first=first, batch_size=12)
         return [row.tobytes() for row in batch.tokens]
 
-    parts = [mask for rank in range(3) for mask in masks(rows[:4], 4 * rank, 12)]
+    parts = [mask for rank in range(3) for mask in masks(rows[:4], 4 * rank)]
     assert parts == masks(rows) and len(set(parts)) == 12
 
 

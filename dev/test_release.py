@@ -38,9 +38,9 @@ def public(prefix, body):
                 arg.annotation = None
             yield f"{prefix}{node.name}({ast.unparse(node.args)})"
             if node.name == "__init__":
-                stored = [x for x in ast.walk(node) if isinstance(x, ast.Attribute)]
-                stored = {x.attr for x in stored if isinstance(x.ctx, ast.Store)}
-                yield from sorted(prefix + x for x in stored if x[0] != "_")
+                stored = (x for x in ast.walk(node) if type(getattr(x, "ctx", 0)) is ast.Store)
+                names = re.findall(r"^self\.([a-z]\w*)$", "\n".join(map(ast.unparse, stored)), re.M)
+                yield from sorted({prefix + name for name in names})
         elif isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
             yield prefix + node.name
             yield from public(f"{prefix}{node.name}.", node.body)

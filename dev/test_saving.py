@@ -120,11 +120,19 @@ def test_a_bad_id_deep_in_a_shard_saves_first():
     assert tensors(json.loads(done.stdout))["embedding.steps"] > 0
 
 
-def test_a_view_is_saved_with_its_own_values():
-    x = np.arange(12, dtype=np.float32).reshape(3, 4)
-    data.save_checkpoint(Path("x.safetensors"), {"x": x.T}, {"note": "naïve"})
+def test_views_integers_and_scalars_come_back_as_they_were():
+    saved = {"view": np.arange(12, dtype="f").reshape(3, 4).T, "count": np.array(2**24 + 1)}
+    data.save_checkpoint("x.safetensors", saved, {"note": "naïve", "format": "mine"})
     arrays, info = data.load_checkpoint("x.safetensors")
-    assert (arrays["x"] == x.T).all() and info == {"format": 1, "note": "naïve"}
+    for name, x in saved.items():
+        np.testing.assert_array_equal(arrays[name], x, strict=True)
+    assert info == {"format": 1, "note": "naïve"}
+
+
+def test_a_resume_keeps_metrics_in_any_order_of_keys():
+    data.open_run("a")
+    data.log_metrics("a", {"loss": np.float32(2), "step": np.int64(1)})
+    assert metrics(data.open_run("a", resume_at=1)) == [{"step": 1, "loss": 2}]
 
 
 def test_broken_checkpoints_are_named(trained):
@@ -132,7 +140,7 @@ def test_broken_checkpoints_are_named(trained):
     arrays, info = data.load_checkpoint(whole)
     Path("cut.safetensors").write_bytes(whole.read_bytes()[:-9])
     Path("lfs.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    data.save_checkpoint(Path("new.safetensors"), arrays, info | {"format": 2})
+    safetensors.numpy.save_file(arrays, "new.safetensors", {"flat-mdlm": '{"format": 2}'})
     data.save_checkpoint(Path("part.safetensors"), arrays | {"band1.out": np.zeros(1)}, info)
     safetensors.numpy.save_file({"x": np.zeros(1)}, "other.safetensors")
     causes = {

@@ -157,11 +157,33 @@ def test_the_library_refuses_what_it_would_get_wrong():
         "ring": lambda: mdlm.make_mix(checks.sized(conv_width=2), weights, mdlm.Ring(0, 2, None)),
         "divide": lambda: mdlm.make_mix(config, weights, mdlm.Ring(0, 4, None)),
         "order": lambda: mdlm.Sampling(order="surest"),
+        "temperature": lambda: mdlm.Sampling(temperature=-1),
+        "top_p": lambda: mdlm.Sampling(top_p=90),
+        "long": lambda: next(mdlm.micro_batches(config, np.zeros((2, 9), int), 0, 0, 0)),
+        "pad": lambda: mdlm.score_rows(weights, config, lambda n: np.zeros((len(n), 3), int), 9),
+        "band 3": lambda: mdlm.select_band(weights, 3),
+        "shapes": lambda: kernels.matmul_backward(*np.ones((3, 4, 4, 4))),
+        "int64": lambda: kernels.radix_select(np.array([[-1, -5, -3]]), 2),
         "heads": lambda: checks.sized(heads=0),
         "window": lambda: checks.sized(window=-1),
     }.items():
         with pytest.raises(ValueError, match=naming):
             attempt()
+    with pytest.raises(FloatingPointError):
+        mdlm.sample(weights | {"time1": weights["time1"] * np.nan}, config, [6], 0)
+
+
+def test_the_library_takes_lists_bytes_and_integer_weights():
+    config = checks.sized(vocab_size=258, diff_blocks_num=1)
+    weights, rows = mdlm.init_weights(config, 0), data.Tokenizer().encode("Hello!")[None]
+    assert [ids.tolist() for ids in mdlm.generate(weights, config, [[1, 2]])] == [[[1, 2]]]
+    batch = mdlm.corrupt(config, rows, [6], [0], 1)
+    assert (batch.tokens == 257).all() and sorted(batch.targets[:6]) == sorted(b"Hello!")
+    loss, _ = checks.model_grads(config, mdlm.select_band(weights, 0), batch)
+    assert kernels.to_host(loss) == pytest.approx(math.log(257), abs=0.2)
+    x, both = np.zeros((2, 3)), np.array([1, 1])
+    losses = kernels.chunked_linear_loss_backward(both, x, x, both, 2)[0]
+    assert losses == pytest.approx([math.log(2)] * 2)
 
 
 # ---- --mode sample -------------------------------------------------------------------------------
