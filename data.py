@@ -32,7 +32,6 @@ from itertools import accumulate, chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which checkpoints may hold)
 import numpy as np
 import safetensors.numpy
 
@@ -604,6 +603,8 @@ def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, 
             info = json.loads((stored.metadata() or {}).get("flat-mdlm", "{}"))
             if info and (version := info.get("format")) != _FORMAT:
                 raise _unknown_version(file, version)
+            if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
+                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
             return {key: stored.get_tensor(key) for key in stored.keys()}, info
     except (safetensors.SafetensorError, json.JSONDecodeError) as error:
         raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None

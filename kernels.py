@@ -38,11 +38,11 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 if find_spec("cupy"):
     import cupy as cp
+    import ml_dtypes  # for bfloat16
 if find_spec("triton"):
     import triton
     import triton.language as tl

@@ -60,7 +60,7 @@ def test_the_reference_examples_run():
 STATE = """
 import logging, os, random, signal, sys, threading, warnings, importlib.util
 import numpy as np
-for name in "ml_dtypes", "safetensors.numpy", "triton", "cupy":  # what these do is their affair
+for name in "safetensors.numpy", "triton", "cupy":  # what these do is their affair
     if importlib.util.find_spec(name.split(".")[0]):
         __import__(name)
 
@@ -70,7 +70,7 @@ def state():
         os.environ, os.getcwd(), os.listdir(), sys.path, sys.meta_path, sys.excepthook,
         warnings.filters, logging.root.level, logging.root.handlers, threading.enumerate(),
         [signal.getsignal(number) for number in signal.Signals], random.getstate(),
-        np.geterr(), np.get_printoptions(), np.random.get_state(),
+        np.geterr(), np.get_printoptions(), np.random.get_state(), np.sctypeDict,
         triton and triton.runtime.driver._active, {"torch", "huggingface_hub"} & set(sys.modules),
     ])
 

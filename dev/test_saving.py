@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -127,6 +128,15 @@ def test_views_integers_and_scalars_come_back_as_they_were():
     for name, x in saved.items():
         np.testing.assert_array_equal(arrays[name], x, strict=True)
     assert info == {"format": 1, "note": "naïve"}
+
+
+def test_a_checkpoint_in_bfloat16_loads(trained):
+    arrays, info = data.load_checkpoint(trained)
+    narrow = {name: x.astype(ml_dtypes.bfloat16) for name, x in arrays.items()}
+    data.save_checkpoint("narrow.safetensors", narrow, info)
+    data.save_checkpoint("wide.safetensors", {n: x.astype("f") for n, x in narrow.items()}, info)
+    flags = "--mode sample --device cpu --length 16 --checkpoint"
+    assert ok(flags, "narrow.safetensors")["ids"] == ok(flags, "wide.safetensors")["ids"]
 
 
 def test_a_resume_keeps_metrics_in_any_order_of_keys():

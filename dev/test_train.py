@@ -24,7 +24,9 @@ TEXT = f"{MICRO} --data text.txt"
 
 
 def test_tiny_reaches_the_reference_on_shakespeare():
-    result = ok("--device cpu --preset tiny --data", shared_file("tinyshakespeare.txt"))
+    result = ok(
+        "--device cpu --preset tiny --eval_interval 400 --data", shared_file("tinyshakespeare.txt")
+    )
     assert 2.2 < result["val_nelbo"] <= 2.40
 
 
