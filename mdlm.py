@@ -18,7 +18,8 @@ masks alone, and fill them in one by one. This file needs kernels.py beside it.
 The first reading is the weights, the network, the objective and the sampler. Each function is
 followed by its backward, which is the same lines read upward, with dx, the gradient of the loss
 with respect to x, in the place of x. `saved` is whatever a forward keeps for its backward. Shapes
-are named as in kernels.py. Everything runs on NumPy arrays or, on a GPU, on CuPy arrays.
+are named as in kernels.py. Everything runs on NumPy arrays or, on a GPU, on CuPy arrays:
+given one of those, a function such as `np.zeros_like` hands it on to CuPy.
 """
 
 import functools

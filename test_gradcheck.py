@@ -889,7 +889,18 @@ def start_interpreter():
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def call_helper(helper, *args, **options):
+        if helper.fn.__module__ not in ready:
+            ready.add(helper.fn.__module__)
+            interpreter._patch_lang(helper.fn)
+        return helper.rewrite()(*args, **options)
+
     interpreter._patch_lang_tensor = patch_index_too
+    # It would also spend half its time on setting itself up again for each call of a helper, and
+    # on tests for overflow whose results it then drops.
+    interpreter.InterpretedFunction.__call__, ready = call_helper, set()
+    builder = interpreter.interpreter_builder
+    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 class Device:

@@ -39,8 +39,9 @@ def test_every_tensor_agrees_for_any_split(split):
 
 
 def test_every_tensor_agrees_when_layers_are_sent_early():
-    flags = THREE_STEPS, "--batch_size 4096 --micro_batch_size 2048 --total_steps 4"
-    flags = *flags, "--eval_interval 9 --dim 8 --mlp_dim 8 --heads 1 --total_steps 3"
+    shard("ids.bin", random_ids(300_000, vocab=8))
+    flags = MICRO, "--data ids.bin --vocab_size 9 --batch_size 4096 --micro_batch_size 2048"
+    flags = *flags, "--dim 4 --mlp_dim 4 --heads 1 --head_dim 4"
     assert_same_tensors(ok(*flags, "--nproc 2"), ok(*flags), 1e-4)
 
 
