@@ -39,10 +39,15 @@ def test_every_tensor_agrees_for_any_split(split):
 
 
 def test_every_tensor_agrees_when_layers_are_sent_early():
-    shard("ids.bin", random_ids(300_000, vocab=8))
-    flags = MICRO, "--data ids.bin --vocab_size 9 --batch_size 4096 --micro_batch_size 2048"
-    flags = *flags, "--dim 4 --mlp_dim 4 --heads 1 --head_dim 4"
-    assert_same_tensors(ok(*flags, "--nproc 2"), ok(*flags), 1e-4)
+    def third_step(ranks):
+        """Killed there, since a validation of 64 such batches would take a minute."""
+        flags = "--batch_size 4096 --micro_batch_size 2048 --total_steps 19 --checkpoint_interval 3"
+        job = start(THREE_STEPS, flags, f"--nproc {ranks} --checkpoint_dir {ranks}")
+        wait_for((file := Path(f"{ranks}/step_3.safetensors")).exists)
+        job.kill()
+        return {"checkpoint": file}
+
+    assert_same_tensors(third_step(2), third_step(1), 1e-4)
 
 
 def test_three_ranks_draw_different_masks_and_together_one_ranks():
