@@ -1,7 +1,7 @@
 """Draws the pictures in docs/. Needs matplotlib.
 
     python dev/plot.py loss runs/a runs/b --out loss.png
-    python dev/plot.py speed flat-mdlm=1624000 PyTorch=1284000 --out speed.png
+    python dev/plot.py speed flat-mdlm=1622000 PyTorch=1289000 --out speed.png
     python dev/plot.py trace trace.txt --out trace.png
 
 `loss` takes run folders, `speed` tokens a second, and `trace` what `--trace` wrote into a file.
