@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,16 @@ def shared_file(name):
 
 
 PROSE = "".join(f"Line {n}: the quick brown fox, naïve 日本語 🦊\n" for n in range(300))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def commands_without_triton(tmp_path_factory):
+    """With no CuPy, the commands run as in a base install. That also starts each of them sooner."""
+    if not find_spec("cupy"):
+        folder = tmp_path_factory.mktemp("base")
+        (folder / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
+        paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+        ENV["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 @pytest.fixture(autouse=True)
