@@ -82,7 +82,6 @@ def _parse(text: str, where: Any) -> Any:
 _ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "config.json"]
 _PIECE = 1 << 18  # characters of a file that are read at a time
-_MOST_METADATA = 64 << 20  # safetensors allows a header of 100 MB
 
 
 class Tokenizer:
@@ -166,7 +165,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     file = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
     _require(file.exists(), f"there is no {file}: --tokenizer takes a file, owner/name, or bytes")
     _refuse_stand_ins(file)
-    _require(file.stat().st_size <= _MOST_METADATA, f"{file} is over 64 MiB: use a smaller one")
+    _require(file.stat().st_size <= 64 << 20, f"{file} is over a checkpoint's 64 MiB: take another")
     try:
         spec, about = file.read_text("utf-8-sig"), dict[str, Any]()
         for other in map(file.with_name, _TOKENIZER_FILES[1:]):
@@ -805,9 +804,8 @@ class Rows:
         if len(ids) < size:  # a shifted shard wraps around
             ids = np.concatenate([ids, shard.read(shard.start, shard.start + size - len(ids))])
         self._check(shard, int(ids.min()) if ids.dtype.kind == "i" else 0, int(ids.max()))
-        row = np.full(self._length, self._vocab_size - 1, np.int32)
-        row[:size] = ids
-        return row
+        row, spare = ids.astype(np.int32), self._length - size
+        return np.pad(row, (0, spare), constant_values=self._vocab_size - 1) if spare else row
 
 
 class Pairs:

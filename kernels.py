@@ -1123,13 +1123,10 @@ def chunked_linear_loss(
     """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
     fit in the memory that training used."""
     _, _, V = _sizes("ND VD", x, table)
-    padded = _padded(table)
-
-    def losses(part: slice) -> Array:
-        args = matmul(x[part], padded.T, wide=True)[:, :V], targets[part]
-        return -selective_log_softmax(*args) if loss is cross_entropy else loss(*args)[0]
-
-    return np.concatenate([losses(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
+    padded, parts = _padded(table), _chunks(x, targets, _cdiv(chunk, 2))
+    score: Any = functools.partial(_cross_entropy, dloss=None) if loss is cross_entropy else loss
+    losses = [score(matmul(x[at], padded.T, wide=True)[:, :V], targets[at])[0] for at in parts]
+    return np.concatenate(losses)
 
 
 # ---- Radix select: the places of the k largest numbers of each row, without sorting --------------
@@ -1384,10 +1381,8 @@ def _masked_attention_backward_numpy(
 @_jit
 def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
     """The steps of this program's walk: its list, or with no mask every tile."""
-    if mask is None:
-        begin, end = 0, every
-    else:
-        begin, end = tl.load(mask + tl.program_id(0)), tl.load(mask + tl.program_id(0) + 1)
+    begin = 0 if mask is None else tl.load(mask + tl.program_id(0))
+    end = every if mask is None else tl.load(mask + tl.program_id(0) + 1)
     return begin, end
 
 
@@ -1539,9 +1534,8 @@ def decode_attention(
 
 def _delayed(x: Array, lag: int) -> Array:
     """y[l] = x[l - lag], with zeros past either end."""
-    source = np.arange(x.shape[1]) - lag
-    inside = (source >= 0) & (source < x.shape[1])
-    return np.where(inside[:, None], x[:, source * inside], 0)
+    source = np.arange(x.shape[1])[:, None] - lag
+    return np.where((source >= 0) & (source < x.shape[1]), np.roll(x, lag, axis=1), 0)
 
 
 def _causal_conv_numpy(x: Array, taps: Array, bias: Array | None, with_silu: bool) -> Array:
@@ -1612,7 +1606,7 @@ def causal_conv_backward(
         return _causal_conv_backward_numpy(dy, x, taps)
     dy = _launch_conv(x, taps, bias, dy, None, True, 1) if with_silu else dy
     parts = _empty((B * _cdiv(L, 32), W + 1, D), np.float32)
-    dx, sums = _launch_conv(dy, taps, None, x, parts, False, -1, warps=2), _sum_parts(parts)
+    dx, sums = _launch_conv(dy, taps, None, x, parts, False, -1, warps=1), _sum_parts(parts)
     return dx, sums[:W], sums[W]
 
 
@@ -1847,8 +1841,7 @@ def experts(
     copies = embed(x, tokens)  # (N * K, D)
     act = grouped_matmul(copies, w_up, ends, relu2=True, decode=decode)  # (N * K, F)
     outs = grouped_matmul(act, w_down, ends, wide=wide, decode=decode)  # (N * K, D)
-    load = ends.copy()
-    load[1:] -= ends[:-1]
+    load = np.concatenate([ends[:1], ends[1:] - ends[:-1]])
     return _combine(outs, slots, scores), load, (slots, ends, copies, act, outs)
 
 
@@ -1864,8 +1857,8 @@ def experts_backward(
         dscores = (dy[:, None] * _embed_numpy(outs, slots)).sum(2)
     else:
         douts, dscores = _empty(outs.shape, ml_dtypes.bfloat16), _empty((N, K), np.float32)
-        args = outs, slots, scores, dy, douts, dscores, N, K, D, *_row_tile(D, 2048)
-        _launch(_combine_kernel, [_cdiv(N, args[-2])], *args)
+        arrays, (rows, cols) = (outs, slots, scores, dy, douts, dscores), _row_tile(D, 2048)
+        _launch(_combine_kernel, [_cdiv(N, rows)], *arrays, N, K, D, rows, cols)
     dup, dw_down = grouped_matmul_backward(douts, act, w_down, ends, after_relu2=True)
     dcopies, dw_up = grouped_matmul_backward(dup, copies, w_up, ends)
     return _combine(dcopies, slots, np.ones_like(scores)), dscores, dw_up, dw_down

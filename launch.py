@@ -49,6 +49,7 @@ import subprocess
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -459,7 +460,7 @@ class _Job:
         self.shown = _canvas(run.prompt or "", run, config, corpus.tokenizer, self.info["pairs"])
         (self._cut_pairs if corpus.longest_pair else self._cut_rows)(config)
 
-        weights = saved.weights if saved else mdlm.init_weights(config, run.seed)
+        weights = saved.weights if saved else _new_weights(run, config)
         self.trainer = trainer = _Trainer(run, config, ranks, weights)
         if saved and resumed:
             _check_tensors(self.file, saved.state, {n: x.shape for n, x in trainer.state.items()})
@@ -625,6 +626,13 @@ def _configure(run: _Run, model: dict[str, Any]) -> mdlm.Config:
     for name in ("block_size", "conv_width"):
         _require(ring == 1 or not vars(config)[name], f"--context_parallel cannot split --{name}")
     return config
+
+
+def _new_weights(run: _Run, config: mdlm.Config) -> mdlm.Weights:
+    drawn = ThreadPoolExecutor().submit(mdlm.init_weights, config, run.seed, run.mode == "bench")
+    if run.device == "cuda":  # drawing takes seconds, in which a product can load Triton and cuBLAS
+        kernels.matmul(x := kernels.for_products(cp.ones((16, 1024), np.float32)), x.T)
+    return drawn.result()
 
 
 class _Saved(NamedTuple):
@@ -818,19 +826,18 @@ def _write(model: _Model, tokenizer: Any, canvases: list[Any]) -> dict[str, Any]
 
 
 def _sample(run: _Run, ranks: _Ranks) -> dict[str, Any]:
-    saved = _load(run.checkpoint, run)
+    _, weights, _, info, tokenizer = saved = _load(run.checkpoint, run)
     run, config = _settle(run, ranks, saved)
     prompts = data.read_prompts(run.prompts, run.prompt_field) if run.prompts else [run.prompt]
-    how = run, config, saved.tokenizer, saved.info.get("pairs")
-    canvases = [_canvas(prompt or "", *how) for prompt in prompts]
-    return _write(_Model(run, config, ranks, saved.weights), saved.tokenizer, canvases)
+    canvases = [_canvas(x or "", run, config, tokenizer, info.get("pairs")) for x in prompts]
+    return _write(_Model(run, config, ranks, weights), tokenizer, canvases)
 
 
 def _prepare(run: _Run, ranks: _Ranks) -> dict[str, Any]:
     tokenizer = data.load_tokenizer(run.tokenizer or "bytes")
+    how = _checked(data.Reading, vars(run))
     with ranks.bar(unit=" tokens", unit_scale=True, delay=1) as bar:
-        options: Any = {"progress": bar.update, "how": _checked(data.Reading, vars(run))}
-        tokens, source = data.prepare(run.data, tokenizer, run.out, **options)
+        tokens, source = data.prepare(run.data, tokenizer, run.out, progress=bar.update, how=how)
     return {"source": source, "out": run.out, "tokens": tokens, "vocab_size": tokenizer.vocab_size}
 
 
@@ -851,7 +858,7 @@ def _bench(run: _Run, ranks: _Ranks) -> dict[str, Any]:
     """Whole steps, from masking to the update, on random tokens. The weights are randomised, since
     zero gates give zero gradients, and a GPU multiplies zeros faster."""
     run, config = _settle(run, ranks)
-    trainer = _Trainer(run, config, ranks, mdlm.init_weights(config, run.seed, randomise=True))
+    trainer = _Trainer(run, config, ranks, _new_weights(run, config))
     ranks.say(f"{trainer.describe()}\nbatch   {run.batch_size} rows of random tokens")
     rng, steps = np.random.default_rng([run.seed, ranks.group]), itertools.count()
     shape, bands = (run.batch_size // ranks.groups, config.seq_len), config.diff_blocks_num
@@ -898,8 +905,7 @@ def _cost(op: str, a: Any) -> tuple[float, float | None]:
     passes = 2 if op.endswith("backward") else 1
     match op.removesuffix("_backward"):
         case "matmul":
-            stack = len(a.w) if a.x.ndim < a.w.ndim else 1
-            return passes * a.x.size * a.w.shape[-1] * stack, None
+            return passes * a.x.size * a.w.shape[-1], None
         case "swiglu":
             return passes * 1.5 * a.x.size * a.w_gate_up.shape[1], None
         case "experts":

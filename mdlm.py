@@ -117,14 +117,14 @@ def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
     """Gains start at one, and `ada` and its bias at zero. Tests `randomise` those a little."""
     rng, weights = np.random.default_rng(seed), {}
     for name, shape in weight_shapes(config).items():
-        noise = rng.standard_normal(shape, np.float32)
+        w = weights[name] = rng.standard_normal(shape, np.float32)
         if name == "embedding":
-            weights[name] = 0.02 * noise
+            w *= 0.02
         elif name.endswith(("gain", "bias", "taps")):
-            weights[name] = name.endswith("gain") + noise * (0.2 * randomise)
+            w[...] = name.endswith("gain") + w * (0.2 * randomise)
         else:
             size = 0.2 * randomise if name.endswith("ada") else 1.0
-            weights[name] = noise * (size / math.sqrt(shape[-2]))  # keeps a vector's size
+            w *= size / math.sqrt(shape[-2])  # which keeps a vector's size
     return weights
 
 
@@ -489,6 +489,7 @@ def forward(
     as `saved` gets what `backward` needs."""
     if isinstance(tokens, np.ndarray):  # a look at a GPU's ids would wait for it
         _check_ids(config, tokens)
+    keep = (lambda _: None) if saved is None else saved.append
     c, timed = _time_embedding(weights, t)
     mods = kernels.matmul(c, weights["ada"].reshape(-1, config.dim, config.dim))  # of all layers
     mods = mods.reshape(-1, 6, *c.shape) + weights["ada_bias"]
@@ -498,13 +499,16 @@ def forward(
     for index, mod in enumerate(mods):
         w, last = _layer_weights(config, weights, index), index == config.layers_per_block - 1
         stream, layer = _layer(w, config, stream, mod, mix, wanted if wanted and last else Wanted())
-        if saved is not None:
-            saved.append(layer)
+        keep(layer)
     zero = np.zeros_like(stream.gate)  # the last norm has no scale or shift
     _, states, norm = _add_and_norm(stream, weights["final_gain"], zero, zero, config)
-    if saved is not None:
-        saved.append((c, timed, norm))
+    keep((c, timed, norm))
     return states
+
+
+def _check_grads(weights: Weights, grads: Weights) -> None:
+    wrong = [name for name, w in weights.items() if name in grads and grads[name].shape != w.shape]
+    _require(not wrong, f"the gradients of {wrong} do not have their weights' shapes")
 
 
 def backward(
@@ -513,8 +517,7 @@ def backward(
 ) -> None:  # fmt: skip
     """Adds to `grads`, and empties `saved`. `order` is as in `kernels.embed_backward`.
     `layer_done` is told of each layer whose gradients are complete, so they can be sent off."""
-    wrong = [name for name, w in weights.items() if name in grads and grads[name].shape != w.shape]
-    _require(not wrong, f"the gradients of {wrong} do not have their weights' shapes")
+    _check_grads(weights, grads)
     c, timed, norm = saved.pop()
     dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(np.zeros_like(dstates), dstates, *norm)
     dstream, dc = _Stream(dx, dy, dgate), 0
@@ -602,7 +605,7 @@ def _batch(config: Config, rows: Array, masked: Array, shares: Array, t: Array, 
     up, so that it can replay what it recorded: further, if the numbers of masks `vary`."""
     _check_ids(config, rows)
     tokens, targets = np.where(masked, config.mask_id, rows.astype(np.int32)), rows[masked]
-    real, shares = targets != config.mask_id, shares[..., masked]
+    real, shares = targets != config.mask_id, shares.reshape(-1, rows.size).compress(masked.flat, 1)
     if config.block_size:  # which is also shown the clean row
         tokens, masked = np.hstack([tokens, rows]), np.hstack([masked, np.zeros_like(masked)])
     places, owners = _grouped(masked, vary)
@@ -617,7 +620,7 @@ def _batch(config: Config, rows: Array, masked: Array, shares: Array, t: Array, 
         owners=owners,
         scored=np.pad(np.flatnonzero(places >= 0), padding, constant_values=-1).astype(np.int32),
         targets=np.pad(targets * real, padding).astype(np.int32),
-        shares=np.pad(shares * real, [(0, 0), padding][-shares.ndim :]),
+        shares=np.pad(shares * real, [(0, 0), padding]).squeeze(),
     )
 
 
@@ -647,16 +650,18 @@ def loss_and_grads(
     chunk: int = 16_384, layer_done: Callable[[int], Any] | None = None,
 ) -> Array:  # fmt: skip
     """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
+    _check_grads(weights, grads)
     saved: list[Any] = []
     wanted = Wanted(batch.places, batch.owners)
     states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
     x = _pick(states, batch.scored)  # (M, D)
     shares, table = batch.shares.reshape(-1, len(x)), weights["embedding"][:-1]
-    head = kernels.chunked_linear_loss_backward(shares[-1], x, table, batch.targets, chunk)
-    losses, dx, dtable = head
-    dstates = _pick_backward(dx, batch.scored, states)
-    backward(dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done)
+    head = kernels.chunked_linear_loss_backward
+    losses, dx, dtable = head(shares[-1], x, table, batch.targets, chunk)
     grads["embedding"][:-1] += dtable
+    dstates = _pick_backward(dx, batch.scored, states)
+    del states, x, dx, dtable  # the backward can use their memory
+    backward(dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done)
     return (losses * shares[0]).sum()
 
 
@@ -718,9 +723,8 @@ def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights
     The experts' bias is in no group: `balance_experts` moves it."""
     rest, edges = dict(weights), np.cumsum([config.heads, config.kv_heads]) * config.head_dim
     rest["q"], rest["k"], rest["v"] = np.split(rest.pop("qkv"), edges.tolist(), axis=-1)
-    if config.experts:
-        del rest["router_bias"]
-    else:
+    rest.pop("router_bias", None)
+    if not config.experts:
         rest["gate"], rest["up"] = np.split(rest.pop("gate_up"), 2, axis=-1)
     hidden = {name: rest.pop(name) for name in "q k v out gate up down".split() if name in rest}
     vectors = {n: rest.pop(n) for n in list(rest) if n.endswith(("gain", "bias", "taps"))}
@@ -764,8 +768,10 @@ def micro_batches(
         counts = _block_counts(config, total, [seed, 1, step])[mine]
     else:
         counts = mask_counts(config, band, total, seed, step)[mine]
+    kind = np.uint32 if max(seed, step) < 2**32 else object  # NumPy is quicker to seed from uint32
+    seeds: Any = np.array([(seed, 3, step, first + row) for row in range(len(rows))], kind)
     for part in np.split(np.arange(len(rows)), range(size, len(rows), size)):
-        noise = counts[part], [(seed, 3, step, first + row) for row in part], divisors[part]
+        noise = counts[part], seeds[part], divisors[part]
         known = None if given is None else given[part]
         yield corrupt(config, rows[part], *noise, ring=ring, given=known, tilt=tilt)
 
@@ -944,7 +950,7 @@ def _ring_attention(q: Array, k: Array, v: Array, _: None, masks: list[Any], shi
     return whole
 
 
-def _ring_attention_backward(*args: Any, into: Any, masks: list[Any], shift: Any) -> Any:
+def _ring_attention_backward(*args: Any, into: Any, masks: list[Any], shift: Any) -> None:
     dout, q, k, v, out, lse, _ = args
     dq, dshard = np.zeros_like(q, lse.dtype), 0  # both are summed in float32
     for mask, (keys, values) in zip(masks, _shards(k, v, shift), strict=False):
@@ -953,7 +959,6 @@ def _ring_attention_backward(*args: Any, into: Any, masks: list[Any], shift: Any
         dshard = shift(dshard + np.concatenate(dkv, axis=2).astype(lse.dtype))
     for target, grad in zip(into, [dq, *np.split(dshard, 2, axis=2)], strict=True):
         target[...] = grad
-    return into
 
 
 def make_mix(config: Config, weights: Weights, ring: Ring | None = None) -> Mix:

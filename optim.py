@@ -106,22 +106,21 @@ def plain_newton_schulz(x: _Array) -> _Array:
 def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: Any = None) -> _Array:
     """The same, faster, for a stack (matrices, rows, columns). `gram(x)` is a faster x @ x.mT.
 
-    With y = c^(1/4) X, completing the square gives ((yy^T + shift)^2 + rest) y: three products, and
-    no other pass over a matrix. A GPU works in float16: as fast as bfloat16, with three more bits.
+    A round is (a + b XX^T + c (XX^T)^2) X. For y = size * X, completing the square makes it
+    ((yy^T + shift)^2 + rest) y: three products, and no other pass over a matrix. That is the next X
+    times size^5 / c. A GPU works in float16: as fast as bfloat16, with three more bits.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
-    shift, rest = b / (2 * c**0.5), a - b * b / (4 * c)
-    gram = gram or (lambda x: matmul(x, x.mT))
-    factor = c**0.25 / (np.sqrt((x * x).sum(2).sum(1)) + 1e-12)
+    size, gram = c ** ((1 - 5**-5) / 4), gram or (lambda x: matmul(x, x.mT))  # size ends at 1
+    norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
     y = np.empty_like(x, x.dtype if isinstance(x, np.ndarray) else np.float16, order="C")
-    np.multiply(x, factor[:, None, None], out=y)
+    np.multiply(x, (size / (norms + 1e-12))[:, None, None], out=y)
     tall = x.shape[1] > x.shape[2]  # then the same from the right, where the square is smaller
-    for turn in range(5):
+    for _ in range(5):
+        shift, rest = size**2 * b / (2 * c), size**4 * (a / c - (b / (2 * c)) ** 2)
         root = _add_to_diagonal(matmul(y.mT, y) if tall else gram(y), shift)
         polynomial = _add_to_diagonal(gram(root), rest)  # root is symmetric, so this is its square
-        if turn == 4:
-            polynomial /= c**0.25  # back from y to X
-        y = matmul(y, polynomial) if tall else matmul(polynomial, y)
+        y, size = matmul(y, polynomial) if tall else matmul(polynomial, y), size**5 / c
     return y
 
 
@@ -156,10 +155,8 @@ def muon_step(
     `orthogonalise(stack)` may take the place of `newton_schulz`, say to share it out over GPUs.
     """
     _check_shapes(weights, grads)
-    by_shape: dict[tuple[int, int], list[str]] = {}
-    for name, w in weights.items():
-        by_shape.setdefault(w.shape[-2:], []).append(name)
-    for (fan_in, fan_out), names in by_shape.items():  # equal shapes share their products
+    for fan_in, fan_out in dict.fromkeys(w.shape[-2:] for w in weights.values()):  # a stack of each
+        names = [name for name, w in weights.items() if w.shape[-2:] == (fan_in, fan_out)]
         edges = np.cumsum([math.prod(weights[name].shape[:-2]) for name in names]).tolist()
         stack = np.empty_like(weights[names[0]], shape=(edges.pop(), fan_in, fan_out), order="C")
         for name, part in zip(names, np.split(stack, edges), strict=True):

@@ -7,7 +7,9 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
+import forked
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -42,7 +44,10 @@ def finish(process, timeout=400):
 
 
 def run(*args, **options):
-    return finish(start(*args, **options))
+    """A fork, unless the test sets up the process itself or there is CUDA, which cannot fork."""
+    if options.keys() - {"cwd"} or find_spec("cupy"):
+        return finish(start(*args, **options))
+    return forked.run(words(args), os.environ | ENV, options.get("cwd", "."), timeout=400)
 
 
 def ok(*args, **options):
@@ -122,6 +127,8 @@ def commands_without_triton(tmp_path_factory):
         (folder / "sitecustomize.py").write_text("import sys; sys.modules['triton'] = None")
         paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
         ENV["PYTHONPATH"] = os.pathsep.join(paths)
+        with mock.patch.dict(os.environ, ENV):
+            forked.start_server()
 
 
 @pytest.fixture(autouse=True)

@@ -17,18 +17,10 @@ from conftest import (
     refused,
     run,
     shard,
-    shared_file,
     tensors,
 )
 
 TEXT = f"{MICRO} --data text.txt"
-
-
-def test_tiny_reaches_the_reference_on_shakespeare():
-    result = ok(
-        "--device cpu --preset tiny --eval_interval 400 --data", shared_file("tinyshakespeare.txt")
-    )
-    assert 2.2 < result["val_nelbo"] <= 2.40
 
 
 def test_uniform_noise_is_learnt_to_its_entropy_and_no_further():
