@@ -518,8 +518,8 @@ def rope_table(positions: Array, head_dim: int, theta: float = 50_000.0) -> Arra
 
 def _rope_numpy(x: Array, rope: Array) -> Array:
     """x is (B, L, heads, E), and `rope` is the table."""
-    a, b = np.split(x, 2, axis=-1)
-    cos, sin = np.split(rope[:, None], 2, axis=-1)
+    half = x.shape[-1] // 2
+    a, b, cos, sin = x[..., :half], x[..., half:], rope[:, None, :half], rope[:, None, half:]
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 

@@ -16,6 +16,7 @@ until it has one.
 import ast
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import multiprocessing
@@ -1101,9 +1102,12 @@ def start_interpreter():
         return helper.rewrite()(*args, **options)
 
     interpreter._patch_lang_tensor = patch_index_too
-    # It would also spend half its time on setting itself up again for each call of a helper, and
-    # on tests for overflow whose results it then drops.
+    # It would also spend most of its time on setting itself up again for each call of a helper, on
+    # tests for overflow whose results it then drops, on a table of types, and on its garbage.
     interpreter.InterpretedFunction.__call__, ready = call_helper, set()
+    real, scalar = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda t: real(t) if t.scalar.is_ptr() else scalar(t.scalar)
+    gc.set_threshold(100_000)
     builder = interpreter.interpreter_builder
     builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
@@ -1388,8 +1392,8 @@ def planted_faults():
 
     def launch(extra_rows, table, ids):
         (V, D), y = table.shape, K._empty((len(ids), table.shape[1]), table.dtype)
-        rows = len(ids) + extra_rows
-        K._launch(K._embed_kernel, [rows], table, D, y, D, ids, rows, V, D, 1, K._row_tile(D)[1])
+        rows, tile = len(ids) + extra_rows, K._row_tile(D)
+        K._launch(K._embed_kernel, [K._cdiv(rows, tile[0])], table, D, y, D, ids, rows, V, D, *tile)
         return y
 
     def one_hot(table, ids):
