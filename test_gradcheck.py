@@ -1482,7 +1482,7 @@ SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "cross_entropy": ["N=2 V=49151"],
     "causal_conv": ["B=2 L=64 D=512 W=4"],
     "route": ["N=64 X=8 K=2"],
-    "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=1 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
+    "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=16 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
     "gram": ["X=2 N=512 D=512"],
     "draw": ["N=2 V=257", "N=2 V=2048 k=1"],
     "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],

@@ -1,6 +1,7 @@
 """The Hub, against a small server of our own on loopback."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import shutil
@@ -94,6 +95,10 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_POST = answer
 
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # some tests stop a run that is waiting for us
+            super().handle()
+
 
 @pytest.fixture
 def hub(tmp_path):
@@ -106,8 +111,9 @@ def hub(tmp_path):
     server.repos = {"me/corpus": ids | {"val.bin": ids["x/0.bin"], "README.md": b"Noise."}}
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
     env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "PYTHONPATH": str(ROOT)}
-    code = "import sys, launch, data; data._PAUSES = 0.01, 0.01; sys.exit(launch.main())"
+    env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    code = f"import sys; sys.path.append({str(ROOT)!r}); import launch, data; "
+    code += "data._PAUSES = 0.01, 0.01; sys.exit(launch.main())"
     server.client = {"env": env, "program": [sys.executable, "-c", code]}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server

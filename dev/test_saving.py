@@ -1,5 +1,6 @@
 """Checkpoints: a run survives anything, and is never continued as something else."""
 
+import functools
 import json
 import os
 import resource
@@ -47,6 +48,8 @@ def test_twenty_kills_change_no_bit():
         partial = folder / f".{file.name}.new.partial"
         while not (partial.exists() or file.exists()):  # a save is too quick to sleep through
             assert job.poll() is None
+            if not folder.exists():
+                time.sleep(0.002)
         time.sleep(rng.random() * 0.01 * (attempt % 2))
         job.kill()
         assert finish(job).returncode == -signal.SIGKILL
@@ -192,6 +195,11 @@ def test_a_copy_of_a_repository_resumes_with_its_intervals():
     assert [line["step"] for line in metrics("b")] == [2, 4, 6, 7]
 
 
+@functools.cache
+def unbroken_run(*flags):
+    return Path(ok(*flags, "--checkpoint_dir b")["checkpoint"]).read_bytes()
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("stderr", ["closed", "full", "a dead reader"])
 def test_a_signal_saves_whatever_became_of_standard_error(ranks, stderr):
@@ -213,8 +221,7 @@ def test_a_signal_saves_whatever_became_of_standard_error(ranks, stderr):
         assert job.wait(20) == 128 + number
         step = metrics("a")[-1]["step"]
         assert Path(f"a/step_{step}.safetensors").exists()
-    resumed, whole = ok(*flags), ok(*flags, "--checkpoint_dir b")
-    assert Path(resumed["checkpoint"]).read_bytes() == Path(whole["checkpoint"]).read_bytes()
+    assert Path(ok(*flags)["checkpoint"]).read_bytes() == unbroken_run(*flags)
 
 
 def test_a_folder_in_use_is_refused_until_its_run_dies():
