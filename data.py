@@ -496,15 +496,15 @@ def _read_layout(file: Path, token_dtype: str | None) -> _Layout:
     return layout
 
 
-@functools.lru_cache(32)  # a map holds its file open, and a process may be allowed few
-def _mapped(file: Path, layout: _Layout, size: int, inode: int) -> np.ndarray:
-    return np.asarray(np.memmap(file, layout.dtype, "r", layout.offset, size))
-
-
 def _read_ids(file: Path, layout: _Layout, start: int, stop: int) -> np.ndarray:
-    if (size := ((now := os.stat(file)).st_size - layout.offset) // layout.dtype.itemsize) < stop:
+    """Only what is longer than any row is mapped: a map crashes the process if its file shrinks."""
+    at, size = layout.offset + start * layout.dtype.itemsize, (stop - start) * layout.dtype.itemsize
+    with io.FileIO(file) as stream:
+        stream.seek(at)
+        raw: Any = stream.read(size) if size <= 1 << 24 else np.memmap(stream, mode="r")[at:][:size]
+    if len(raw) < size:
         raise InputError(f"{file} has shrunk since it was opened: put it back as it was")
-    return _mapped(file, layout, size, now.st_ino)[start:stop]
+    return np.frombuffer(raw, layout.dtype)
 
 
 class _Shard(NamedTuple):
@@ -787,7 +787,7 @@ class Rows:
 
     def take(self, numbers: Iterable[int]) -> np.ndarray:
         """These rows of the sequence, as (rows, length) int32."""
-        return np.stack([self._row(int(number)) for number in numbers])
+        return np.array([self._row(int(number)) for number in numbers], np.int32)
 
     def _row(self, number: int) -> np.ndarray:
         epoch, index = divmod(number, self._size)
@@ -804,8 +804,8 @@ class Rows:
         if len(ids) < size:  # a shifted shard wraps around
             ids = np.concatenate([ids, shard.read(shard.start, shard.start + size - len(ids))])
         self._check(shard, int(ids.min()) if ids.dtype.kind == "i" else 0, int(ids.max()))
-        row, spare = ids.astype(np.int32), self._length - size
-        return np.pad(row, (0, spare), constant_values=self._vocab_size - 1) if spare else row
+        spare = self._length - size
+        return np.append(ids, np.full(spare, self._vocab_size - 1)) if spare else ids
 
 
 class Pairs:
@@ -883,7 +883,7 @@ class Curriculum:
             turn = np.random.default_rng([plain._seed, 6, step]).integers(size)
             rows = rows[turn:] + rows[:turn]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
-        return np.stack([source._row(number) for source, number in mine])
+        return np.array([source._row(number) for source, number in mine], np.int32)
 
 
 # ---- Checkpoints: one safetensors file, with one JSON entry of metadata --------------------------

@@ -207,6 +207,22 @@ def test_huge_shards_open_at_once(files, gigabytes):
     assert seconds < 5 and own < 300
 
 
+def test_rows_are_copies_and_only_a_long_stretch_is_mapped():
+    """A map of a file that has shrunk would end the process with SIGBUS."""
+    ids = random_ids(3_000_000)
+    shard("s/train.bin", ids, "<i8"), shard("s/val.bin", ids[:99], "<i8")
+    (train,) = data.open_corpus("s", token_dtype="int64").train
+    assert (train.read(5, len(ids) - 7) == ids[5:-7]).all()
+    row = train.read(2_000_000, 2_002_048)
+    assert type(row.base) is bytes and type(train.tokens().base) is np.memmap
+    with open("s/train.bin", "r+b") as file:
+        file.truncate(800)
+    assert (row == ids[2_000_000:2_002_048]).all()
+    for stop in (101, len(ids)):
+        with pytest.raises(data.InputError, match="train.bin has shrunk"):
+            train.read(0, stop)
+
+
 def test_the_loader_feeds_eight_gpus():
     for number in range(4):
         shard(f"s/{number}.bin", random_ids(10_000_000))

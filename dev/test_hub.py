@@ -274,7 +274,7 @@ def test_a_429_waits_as_long_as_it_asks(hub, header):
 
 def test_a_failure_of_hf_xet_is_tried_again_and_then_saves(hub):
     code = """
-import sys, launch, data, huggingface_hub as hf
+import launch, data, huggingface_hub as hf
 data._PAUSES, real = (0.01, 0.01), hf.HfApi.hf_hub_download
 def download(api, repo, name, **options):
     if name == "val.bin":
@@ -283,6 +283,7 @@ def download(api, repo, name, **options):
     return real(api, repo, name, **options)
 hf.HfApi.hf_hub_download = download
 launch.main()"""
+    code = f"import sys; sys.path.append({str(ROOT)!r})" + code
     done = run(STREAM, env=hub.client["env"], program=[sys.executable, "-uc", code])
     assert done.returncode == 2 and done.stdout.count("tried") == 3, done.stderr
     assert Path("a/step_3.safetensors").exists() and "Traceback" not in done.stderr

@@ -64,6 +64,15 @@ def test_three_ranks_draw_different_masks_and_together_one_ranks():
     assert parts == masks(rows) and len(set(parts)) == 12
 
 
+@pytest.mark.parametrize("seed", [0, 2**32 - 1, 2**32, 2**70])
+def test_a_rows_noise_comes_from_the_whole_seed_the_step_and_its_number(seed):
+    config, rows = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"]), np.zeros((2, 64), int)
+    (batch,) = mdlm.micro_batches(config, rows, 0, seed, 7, first=2, batch_size=4)
+    counts = mdlm.mask_counts(config, 0, 4, seed, 7)[2:]
+    want = mdlm.corrupt(config, rows, counts, [(seed, 3, 7, 2), (seed, 3, 7, 3)], 4)
+    assert (batch.tokens == want.tokens).all()
+
+
 def test_a_rank_with_nothing_to_score_keeps_in_step():
     """Each rank has one row, and two shards in three hold only the mask id."""
     for number in range(9):
