@@ -1,6 +1,7 @@
 """The files work when they are copied into another project, and when they are installed."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
@@ -138,7 +139,7 @@ def test_the_pictures_are_drawn(trained):
     image = pytest.importorskip("matplotlib.image")
     trace = run("--mode sample --length 16 --trace --checkpoint", trained).stderr
     Path("trace.txt").write_text(trace, "utf-8")
-    Path("grids.json").write_text(str({"stages": [[0] * 36, [1] * 36]}).replace("'", '"'))
+    Path("grids.json").write_text(json.dumps({"stages": [[0] * 36, [1] * 36]}))
     files = ("loss", trained), ("trace", "trace.txt"), ("sudoku", "grids.json")
     for kind, *inputs in [*files, ("speed", "a=9", "b=3")]:
         plot = [sys.executable, str(ROOT / "dev/plot.py")]

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 import sys
 import threading
@@ -14,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 from conftest import (
+    ENV,
     MICRO,
     PROSE,
     ROOT,
@@ -112,8 +114,8 @@ def hub(tmp_path):
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
     env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    code = f"import sys; sys.path.append({str(ROOT)!r}); import launch, data; "
-    code += "data._PAUSES = 0.01, 0.01; sys.exit(launch.main())"
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), ENV.get("PYTHONPATH")]))
+    code = "import sys, launch, data; data._PAUSES = 0.01, 0.01; sys.exit(launch.main())"
     server.client = {"env": env, "program": [sys.executable, "-c", code]}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
@@ -283,7 +285,6 @@ def download(api, repo, name, **options):
     return real(api, repo, name, **options)
 hf.HfApi.hf_hub_download = download
 launch.main()"""
-    code = f"import sys; sys.path.append({str(ROOT)!r})" + code
     done = run(STREAM, env=hub.client["env"], program=[sys.executable, "-uc", code])
     assert done.returncode == 2 and done.stdout.count("tried") == 3, done.stderr
     assert Path("a/step_3.safetensors").exists() and "Traceback" not in done.stderr
