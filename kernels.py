@@ -1074,30 +1074,30 @@ def chunked_linear_loss_backward(
 
 # ==== The first reading ends here. Below are the ops for evaluation, sampling and the extensions. =
 
-# ---- The Gram matrix: x @ x.T, for Muon ----------------------------------------------------------
+# ---- The Gram matrix x @ x.T, or any x @ z.T that is known to be symmetric, for Muon -------------
 #
-# It is symmetric, so only the tiles on and below its diagonal are computed, and each is stored
-# twice: half of a plain product's work. The matrices of a stack are read as one tall matrix.
+# Only the tiles on and below the diagonal are computed, and each is stored twice: half of a plain
+# product's work. The matrices of a stack are read as one tall matrix.
 
 
 @_jit
-def _gram_kernel(x: _Tiled, y: _Tiled, N: int, D: int) -> None:
+def _gram_kernel(x: _Tiled, z: _Tiled, y: _Tiled, N: int, D: int) -> None:
     row, col = tl.program_id(1) * x.block_shape[0], tl.program_id(0) * x.block_shape[0]
     if col <= row:
         n = tl.program_id(2)
-        tile = _product(x, x, n * N + row, n * N + col, D).to(y.dtype)
+        tile = _product(x, z, n * N + row, n * N + col, D).to(y.dtype)
         y.store([n, row, col], tile.reshape(y.block_shape))
         if col < row:
             y.store([n, col, row], tile.T.reshape(y.block_shape))
 
 
-def gram(x: Array) -> Array:
-    """From (X, N, D) to (X, N, N)."""
-    X, N, D = _sizes("XND", x)
+def gram(x: Array, z: Array) -> Array:
+    """From two stacks (X, N, D) to (X, N, N). That the result is symmetric is not checked."""
+    X, N, D = _sizes("XND XND", x, z)
     if not _on_gpu(x):
-        return x @ x.mT
+        return x @ z.mT
     y, (side, _, step, options) = _empty((X, N, N), x.dtype), _tile("gram")
-    arrays = *_tiled(side, step, _flat(x)), *_tiled(side, side, y)
+    arrays = *_tiled(side, step, _flat(x), _flat(z)), *_tiled(side, side, y)
     _launch(_gram_kernel, [_cdiv(N, side), _cdiv(N, side), X], *arrays, N, D, **options)
     return y
 

@@ -120,7 +120,7 @@ class _Run:
     muon_lr: float = _flag(_STEPS, "Muon's rate; 0 for AdamW alone", **_FROM_0, group="Optimizer")
     adamw_lr: float = _flag(_STEPS, "AdamW's peak rate", 3e-3, **_FROM_0)
     weight_decay: float = _flag(_STEPS, "for matrices only", **_FROM_0)
-    tilt: float = _flag(_STEPS, "weigh rows by (2 * masked share)^X (default: .5)", within=(0, 9))
+    tilt: float = _flag(_STEPS, "weigh rows by (2 * masked share)^X", 0.5, within=(0, 9))
     warmup_steps: int = _flag("train", "default: a twentieth, to 2,000", **_FROM_0)
 
     data: str = _flag(_READS, "default: the built-in corpus", alias="--data_dir", group="Data")
@@ -591,7 +591,6 @@ def _settle(
         "warmup_steps": min(steps // 20, 2_000),
         "eval_interval": min(max(steps // 5, 100), 2_500),
         "long_context_from": 75 / 85 if base and not pairs else 1.0,
-        "tilt": 0.5,
         "order": "confidence" if run.threshold or run.mode == "eval" else "random",
         "temperature": float(run.mode != "eval" or "top_k" in flags or "top_p" in flags),
         "bench_steps": 21 if base else 100,
@@ -921,7 +920,7 @@ def _cost(op: str, a: Any) -> tuple[float, float | None]:
             return 0, (1 + passes) * (a.qkv.nbytes - kernels.split_heads(a.qkv, a.heads)[2].nbytes)
         case "muon_step":
             shapes = [(w.size, *sorted(w.shape[-2:])) for w in a.weights.values()]
-            work = sum(5 * size * short * (2 + short / long) for size, short, long in shapes)
+            work = sum(size * short * (3 + 7 * short / long) for size, short, long in shapes)
             return work, 5 * sum(w.nbytes for w in a.weights.values())
         case "adamw_step":
             return 0, 7 * sum(w.nbytes for w in a.weights.values())

@@ -104,31 +104,32 @@ def plain_newton_schulz(x: _Array) -> _Array:
 
 
 def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: Any = None) -> _Array:
-    """The same, faster, for a stack (matrices, rows, columns). `gram(x)` is a faster x @ x.mT.
+    """The same, faster, for a stack (matrices, rows, columns). `gram(x, z)` is a faster x @ z.mT,
+    where that is symmetric. A GPU works in float16: as fast as bfloat16, with three more bits.
 
-    A round is (a + b XX^T + c (XX^T)^2) X. For y = size * X, completing the square makes it
-    ((yy^T + shift)^2 + rest) y: three products, and no other pass over a matrix. That is the next X
-    times size^5 / c. A GPU works in float16: as fast as bfloat16, with three more bits.
+    A round is (a + b XX^T + c (XX^T)^2) X. For y = size * X, completing the square makes it P y,
+    with P = (yy^T + shift)^2 + rest: three products, and no other pass over a matrix. That is the
+    next X times size^5 / c. The next yy^T is P yy^T P, which needs no y. So a long y sits out some
+    rounds, and then takes the product of their Ps. Rounding errors pile up meanwhile, so it sits
+    out three rounds, and then two.
     """
     a, b, c = 3.4445, -4.7750, 2.0315
-    size, gram = c ** ((1 - 5**-5) / 4), gram or (lambda x: matmul(x, x.mT))  # size ends at 1
+    size, gram = c ** ((1 - 5**-5) / 4), gram or (lambda x, z: matmul(x, z.mT))  # size ends at 1
     norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
     y = np.empty_like(x, x.dtype if isinstance(x, np.ndarray) else np.float16, order="C")
     np.multiply(x, (size / (norms + 1e-12))[:, None, None], out=y)
     tall = x.shape[1] > x.shape[2]  # then the same from the right, where the square is smaller
-    for _ in range(5):
-        shift, rest = size**2 * b / (2 * c), size**4 * (a / c - (b / (2 * c)) ** 2)
-        root = _add_to_diagonal(matmul(y.mT, y) if tall else gram(y), shift)
-        polynomial = _add_to_diagonal(gram(root), rest)  # root is symmetric, so this is its square
-        y, size = matmul(y, polynomial) if tall else matmul(polynomial, y), size**5 / c
+    for rounds in [3, 2] if max(x.shape[1:]) >= 2 * min(x.shape[1:]) else [1] * 5:
+        square, product = matmul(y.mT, y) if tall else gram(y, y), None
+        for left in reversed(range(rounds)):
+            root = square.copy() if left else square
+            np.einsum("nii->ni", root)[...] += size**2 * b / (2 * c)  # shift, on the diagonals
+            P = gram(root, root)  # these are all polynomials of yy^T, so any product is symmetric
+            np.einsum("nii->ni", P)[...] += size**4 * (a / c - (b / (2 * c)) ** 2)  # rest
+            product, size = P if product is None else gram(P, product), size**5 / c
+            square = gram(gram(P, square), P) if left else None  # other orders round far worse
+        y = matmul(y, product) if tall else matmul(product, y)
     return y
-
-
-def _add_to_diagonal(squares: _Array, value: float) -> _Array:
-    squares = squares.astype(squares.dtype, order="C", copy=False)  # or reshape would copy
-    diagonals = squares.reshape(len(squares), -1)[:, :: squares.shape[1] + 1]
-    diagonals += value
-    return squares
 
 
 def muon_state(weights: _Arrays) -> _Arrays:

@@ -434,7 +434,7 @@ OPS = [
     Op(
         "gram",
         lambda draw, X, N, D: {"x": draw.normal(X, N, D)},
-        lambda x: (K.gram(x),),
+        lambda x: (K.gram(x, x + x),),
         None,
         kernels="gram",
         cases="X=1 N=2 D=3 | X=1 N=8 D=8 | X=2 N=256 D=64 | X=3 N=72 D=264 | X=2 N=136 D=72",
@@ -941,9 +941,15 @@ def quintic_by_svd(x):
     return u * s @ vt
 
 
+def like_a_gradient(rows, cols):
+    """Two matrices with singular values of 1, 1/2, 1/3... Rounding hurts the small ones most."""
+    u, s, vt = np.linalg.svd(np.random.default_rng(0).normal(size=(2, rows, cols)), False)
+    return u / np.arange(1, s.shape[1] + 1) @ vt
+
+
 def check_newton_schulz():
     rng = np.random.default_rng(0)
-    for shape in [(8, 24), (24, 8), (1, 5)]:
+    for shape in [(8, 24), (24, 8), (8, 12), (12, 8), (1, 5)]:
         x = rng.normal(size=(3, *shape))
         got = optim.newton_schulz(x)
         yield within(1e-9, f"{shape} against an SVD", got, [quintic_by_svd(m) for m in x])
@@ -954,6 +960,9 @@ def check_newton_schulz():
     for x in (np.zeros((8, 8)), rng.normal(size=(4, 9)) * 1e-20, np.ones((9, 4))):
         assert abs(optim.newton_schulz(x[None].astype(np.float32))).max() < 1.21
     yield "finite for zero, 1e-20, rank one", 3, 0.0
+    x = like_a_gradient(136, 1032)
+    got = optim.newton_schulz(x, lambda a, b: (a @ b).astype(np.float16).astype(float))
+    yield within(BFLOAT16_BOUND, "products rounded to float16", got, optim.newton_schulz(x))
 
 
 def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
@@ -1371,8 +1380,8 @@ def check_optimizers_on_gpu():
     yield within(FLOAT32_BOUND, "norm", norm, [np.linalg.norm(flat)])
     for x in (np.zeros((8, 8)), np.eye(8, 16) * 1e-20, np.ones((16, 8))):
         assert abs(optim.newton_schulz(put(x[None]), K.matmul).get()).max() < 1.21
-    for shape in [(2, 136, 1032), (2, 1032, 136)]:
-        x = np.random.default_rng(0).normal(size=shape)
+    even = [np.random.default_rng(0).normal(size=(2, *x)) for x in [(136, 1032), (1032, 136)]]
+    for x in even + [like_a_gradient(*shape) for shape in [(136, 1032), (1032, 136), (264, 136)]]:
         got = optim.newton_schulz(put(x), K.matmul, K.gram).get()
         yield within(BFLOAT16_BOUND, f"Newton-Schulz, {x.shape}", got, optim.newton_schulz(x))
 

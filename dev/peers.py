@@ -124,8 +124,11 @@ def muon():
             params[-1].grad = grad.T.contiguous()
     state, theirs = optim.muon_state(weights), torch.optim.Muon(params, 0.01, weight_decay=0)
 
+    def orthogonalise(stack):
+        return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
+
     def ours():
-        optim.muon_step(weights, grads, state, 0.01, matmul=kernels.matmul)
+        optim.muon_step(weights, grads, state, 0.01, orthogonalise=orthogonalise)
 
     ours(), theirs.step()
     assert_close(weights["4"][0], params[24].T, 0.05)
