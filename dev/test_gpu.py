@@ -90,8 +90,11 @@ def test_evaluation_and_sampling_match_the_cpu():
     assert ok(*evaluate, "--batch_size 37")["val_nelbo"] == pytest.approx(first, abs=1e-4)
     assert ok(*evaluate, "--device cpu")["val_nelbo"] == pytest.approx(first, abs=2e-3)
     hows = "|--top_k 5 --top_p 0.9|--threshold 0.9|--temperature 0 --steps 5|--speculate 2"
+    # Rows of one prompt share their first pass, so one close confidence would tip them all.
+    line = "Line 295: the quick brown fox jumps"
+    Path("prompts.txt").write_text("".join(f"{line[n : n + 4]}\n" for n in range(32)))
     for how in f"{hows}|--order margin --span 4|--order entropy --guidance 1".split("|"):
-        sample = "--mode sample --prompt Line --length 20 --num_samples 16", *checkpoint, how
+        sample = "--mode sample --prompts prompts.txt --length 20 --num_samples 2", *checkpoint, how
         gpu, cpu = (np.array(ok(*sample, "--device", where)["ids"]) for where in ("cuda", "cpu"))
         assert (gpu == cpu).all(1).mean() >= 0.7, how  # bfloat16 can tip a close draw
 
