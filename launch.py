@@ -989,8 +989,15 @@ def _profile(trainer: _Trainer, take_steps: Callable[[int], Any], steps: int) ->
 _FAILED, _BAD_INPUT, _NOT_UPLOADED, _LOST, _STALLED = 1, 2, 3, 4, 5  # lost: another rank ended
 
 
+def _with_flags(message: str) -> str:
+    """The library names an argument as `top_k`. On the command line, that is --top_k."""
+    flags = _flags()
+    return re.sub(r"`(\w+)`", lambda name: f"--{name[1]}" if name[1] in flags else name[0], message)
+
+
 def _leave(status: int, message: str) -> NoReturn:
     """End at once, with one line. Under `_spawn`, the line goes to the parent, which picks one."""
+    message = _with_flags(message)
     line = _printable(" ".join(f"mdlm: {message}".splitlines())) + "\n"
     descriptor = 0 if "MDLM_JOB" in os.environ else 2  # a rank's standard input is a socket to it
     with contextlib.suppress(OSError):  # nobody is listening
