@@ -39,9 +39,13 @@ Array: TypeAlias = Any
 Weights: TypeAlias = dict[str, Array]
 
 
-def _require(holds: Any, message: str) -> None:
+class SettingError(ValueError):
+    """An argument that is refused. The message names it."""
+
+
+def _require(holds: object, message: str) -> None:
     if not holds:
-        raise ValueError(message)
+        raise SettingError(message)
 
 
 # ---- The model's size, and its weights -----------------------------------------------------------
@@ -573,6 +577,7 @@ class Batch(NamedTuple):
 def corrupt(
     config: Config, rows: Array, counts: Array, seeds: Sequence[Any], batch_size: Any,
     dtype: Any = np.float32, ring: "Ring | None" = None, given: Array = None, tilt: float = 0.0,
+    row_weights: Array | None = None,
 ) -> Batch:  # fmt: skip
     """Masks counts[i] tokens of rows[i], at places drawn from seeds[i], and never a `given` one.
     All training and all evaluation get their masks here, on the CPU.
@@ -595,6 +600,9 @@ def corrupt(
     masked[in_order] = free & (free.cumsum(2) <= k)
     shares = n / (n.sum(1, keepdims=True) * k).clip(1) / np.reshape(batch_size, (-1, 1, 1))
     shares = np.stack([shares, shares * (2 * k / n.clip(1)) ** tilt]) if tilt else shares
+    if row_weights is not None:
+        loss_shares, gradient_shares = shares if tilt else (shares, shares)
+        shares = np.stack([loss_shares, gradient_shares * np.reshape(row_weights, (B, 1, 1))])
     shares = shares[..., 0].astype(dtype).repeat(blocks.shape[1], axis=-1)
     t, part = np.ones(B) if config.block_size else k.ravel() / L, _own_part(ring, L)
     return _batch(config, rows[:, part], masked[:, part], shares[..., part], t, given is not None)
@@ -648,6 +656,7 @@ def _grouped(masked: Array, vary: bool) -> tuple[Array, Array]:
 def loss_and_grads(
     weights: Weights, grads: Weights, config: Config, batch: Batch, mix: Mix,
     chunk: int = 16_384, layer_done: Callable[[int], Any] | None = None,
+    loss: Callable[..., Any] = kernels.cross_entropy,
 ) -> Array:  # fmt: skip
     """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
     _check_grads(weights, grads)
@@ -657,7 +666,7 @@ def loss_and_grads(
     x = _pick(states, batch.scored)  # (M, D)
     shares, table = batch.shares.reshape(-1, len(x)), weights["embedding"][:-1]
     head = kernels.chunked_linear_loss_backward
-    losses, dx, dtable = head(shares[-1], x, table, batch.targets, chunk)
+    losses, dx, dtable = head(shares[-1], x, table, batch.targets, chunk, loss)
     grads["embedding"][:-1] += dtable
     dstates = _pick_backward(dx, batch.scored, states)
     del states, x, dx, dtable  # the backward can use their memory
@@ -699,19 +708,19 @@ _LEAST = {"vocab_size": 3, "norm_eps": 1e-30, "qk_norm": False, "scale_embedding
 def _check(c: Config) -> None:
     for name, size in vars(c).items():
         least = _LEAST.get(name, int(getattr(Config, name, None) != 0))
-        _require(least <= size < math.inf, f"--{name} is {size}: make it {least} or more")
-    _require(c.seq_len >= c.diff_blocks_num, "--seq_len leaves one of the bands empty: raise it")
-    _require(c.heads % c.kv_heads == 0, f"--kv_heads must divide the {c.heads} heads")
-    _require(c.dim % 2 == c.head_dim % 2 == 0, "--dim and --head_dim must be even")
+        _require(least <= size < math.inf, f"`{name}` is {size}: make it {least} or more")
+    _require(c.seq_len >= c.diff_blocks_num, "`seq_len` leaves one of the bands empty: raise it")
+    _require(c.heads % c.kv_heads == 0, f"`kv_heads` must divide the {c.heads} heads")
+    _require(c.dim % 2 == c.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
     block, k = c.block_size, c.experts_per_token
-    _require(c.window or not c.global_tokens, "--global_tokens needs a --window")
-    _require(c.conv_width in (0, 2, 3, 4), "--conv_width must be 2, 3 or 4")
-    _require(not 0 < c.experts < k, f"--experts_per_token is {k}, more than --experts: lower it")
+    _require(c.window or not c.global_tokens, "`global_tokens` needs a `window`")
+    _require(c.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
+    _require(not 0 < c.experts < k, f"`experts_per_token` is {k}, more than `experts`: lower it")
     if block:
-        _require(c.seq_len % block == 0, f"--block_size {block} must divide --seq_len {c.seq_len}")
-        _require(c.diff_blocks_num == 1, "--block_size has one t, and so --diff_blocks_num 1")
-        _require(not c.global_tokens, "--global_tokens would let --block_size see ahead")
-        _require(not c.conv_width, "--conv_width would cross the edges of --block_size")
+        _require(c.seq_len % block == 0, f"`block_size` {block} must divide `seq_len` {c.seq_len}")
+        _require(c.diff_blocks_num == 1, "`block_size` has one t, and so `diff_blocks_num` 1")
+        _require(not c.global_tokens, "`global_tokens` would let `block_size` see ahead")
+        _require(not c.conv_width, "`conv_width` would cross the edges of `block_size`")
 
 
 Config.__post_init__ = _check  # type: ignore[method-assign, assignment]
@@ -749,6 +758,7 @@ def micro_batches(
     config: Config, rows: np.ndarray, band: int, seed: int, step: int, *,
     micro_batch_size: int | None = None, first: int = 0, batch_size: int | None = None,
     ring: Ring | None = None, given: np.ndarray | None = None, tilt: float = 0.0,
+    row_weights: np.ndarray | None = None,
 ) -> Iterator[Batch]:  # fmt: skip
     """`mask_counts` and `corrupt` for any config, a few rows at a time. The rows may be those from
     `first` on of a step's `batch_size`: a row's noise depends on its number, and on no split."""
@@ -773,7 +783,10 @@ def micro_batches(
     for part in np.split(np.arange(len(rows)), range(size, len(rows), size)):
         noise = counts[part], seeds[part], divisors[part]
         known = None if given is None else given[part]
-        yield corrupt(config, rows[part], *noise, ring=ring, given=known, tilt=tilt)
+        own = None if row_weights is None else np.asarray(row_weights)[part]
+        yield corrupt(
+            config, rows[part], *noise, ring=ring, given=known, tilt=tilt, row_weights=own
+        )
 
 
 def _unknown(config: Config, given: np.ndarray) -> np.ndarray:
@@ -785,13 +798,21 @@ def _unknown(config: Config, given: np.ndarray) -> np.ndarray:
 
 
 def loss_terms(
-    weights: Weights, config: Config, batch: Batch, mix: Mix, chunk: int = 16_384
+    weights: Weights,
+    config: Config,
+    batch: Batch,
+    mix: Mix,
+    chunk: int = 16_384,
+    loss: Callable[..., Any] = kernels.cross_entropy,
 ) -> Array:
     """The terms of the loss, laid out like `batch.shares`, with no backward."""
     wanted = Wanted(batch.places, batch.owners)
     x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
     table = weights["embedding"][:-1]
-    return kernels.chunked_linear_loss(x, table, batch.targets, chunk) * batch.shares
+    return (
+        kernels.chunked_linear_loss(x, table, batch.targets, chunk, loss)
+        * batch.shares.reshape(-1, len(x))[0]
+    )
 
 
 def score_rows(
@@ -1093,13 +1114,13 @@ class Sampling:
     end: int | None = None  # stop at this token. The holes that are left then become it too
 
     def __post_init__(self) -> None:
-        _require(self.order in ORDERS, f"--order must be one of {', '.join(ORDERS)}")
-        _require(0 < self.top_p <= 1, "--top_p must be above 0, and 1 at most")
-        _require(self.order == "confidence" or not self.threshold, "--threshold is by confidence")
-        _require(not (self.guidance and self.speculate), "--guidance takes no --speculate")
+        _require(self.order in ORDERS, f"`order` must be one of {', '.join(ORDERS)}")
+        _require(0 < self.top_p <= 1, "`top_p` must be above 0, and 1 at most")
+        _require(self.order == "confidence" or not self.threshold, "`threshold` is by confidence")
+        _require(not (self.guidance and self.speculate), "`guidance` takes no `speculate`")
         for name in "temperature speculate guidance steps top_k candidates span".split():
             value, least = getattr(self, name), int(getattr(Sampling, name) is None)
-            _require(value is None or value >= least, f"--{name} must be {least} or more")
+            _require(value is None or value >= least, f"`{name}` must be {least} or more")
 
 
 class _View(NamedTuple):
@@ -1301,7 +1322,7 @@ def _passes(
     canvas = np.pad(canvas.astype(int), ((0, 0), (0, spare)), constant_values=config.mask_id)
     given, todo = canvas != config.mask_id, canvas == config.mask_id
     guided = given.any(1).all() and not config.block_size
-    _require(guided or not how.guidance, "--guidance needs a prompt, and no --block_size")
+    _require(guided or not how.guidance, "`guidance` needs a prompt, and no `block_size`")
     keys = [np.array(x, np.uint64, ndmin=2) for x in (how.seed, numbers, range(length + spare))]
     sampler = _Sampler(weights, config, canvas, how, kernels.scramble(keys[0], keys[1].T, keys[2]))
     on_gpu, cached = sampler.xp is not np, config.block_size and not how.no_cache
@@ -1361,6 +1382,34 @@ def generate(
     args = how or Sampling(), range(len(canvas)), call, Counter[str]() if tally is None else tally
     passes = (fetch() for fetch in _passes(weights, config, canvas, *args))
     yield from passes if np.equal(canvas, config.mask_id).any() else [np.array(canvas, np.int32)]
+
+
+class Sampler:
+    """`complete`, for many calls."""
+
+    def __init__(self, weights: Weights, config: Config) -> None:
+        self.weights = weights
+        self.config = config
+
+    def complete(
+        self, canvases: Sequence[Any], how: Sampling | None = None, **options: Any
+    ) -> list[np.ndarray]:
+        return complete(self.weights, self.config, canvases, how, **options)
+
+
+def logits(weights: Weights, config: Config, tokens: np.ndarray) -> np.ndarray:
+    """From ids (B, L) to logits (B, L, V - 1). Each row is at its own t and band."""
+    xp = kernels.array_module(weights["embedding"])
+    L = tokens.shape[1]
+    mix = _mix(config, weights, L)
+    result = []
+    for row in tokens:
+        k = int((row == config.mask_id).sum())
+        w = for_products(select_band(weights, _band_of(config, max(k, 1), L)))
+        t = xp.full(1, 1 if config.block_size else k / L, np.float32)
+        x = forward(w, config, xp.asarray(row[None], np.int32), t, mix)[0]
+        result.append(kernels.to_host(kernels.matmul(x, w["embedding"][:-1].T, wide=True)))
+    return np.array(result, np.float32)
 
 
 def complete(
