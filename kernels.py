@@ -29,10 +29,13 @@ Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width  
 
 from __future__ import annotations
 
+import bisect
 import ctypes
 import functools
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -117,14 +120,28 @@ def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) 
         return matmul(_flat(x), w, wide).reshape(*x.shape[:-1], -1)
     if _on_gpu(x):
         return _cublas_matmul(x, w, wide, add_to)
-    return x @ w if add_to is None else np.add(add_to, x @ w, out=add_to)
+    return _added(x @ w, add_to)
 
 
-def matmul_backward(dy: Array, x: Array, w: Array) -> tuple[Array, Array]:
+def _added(y: Array, add_to: Array | None) -> Array:
+    if add_to is None:
+        return y
+    add_to += y
+    return add_to
+
+
+def matmul_backward(
+    dy: Array, x: Array, w: Array, add_to: Array | None = None
+) -> tuple[Array, Array]:
     """y[n, j] = sum_i x[n, i] w[i, j]. Each factor's gradient is dy times the other factor,
-    summed over the index that it lacks: j for dx, and n for dw. w is one matrix."""
-    _sizes("NF ND DF", _flat(dy), _flat(x), w)
-    return matmul(dy, w.T), matmul(_flat(x).T, _flat(dy), wide=True)
+    summed over the index that it lacks: j for dx, and n for dw. w is one matrix.
+
+    With `add_to`, dw is summed into that array inside the product, and that array is returned.
+    """
+    _sizes("NF ND DF DF", _flat(dy), _flat(x), w, add_to)
+    dx = matmul(dy, w.T)
+    dw = matmul(_flat(x).T, _flat(dy), wide=True, add_to=add_to)
+    return dx, dw
 
 
 # ---- Embedding: y[n] = table[ids[n]] -------------------------------------------------------------
@@ -487,18 +504,28 @@ def _swiglu_backward_kernel(
 
 
 def swiglu_backward(
-    dy: Array, x: Array, w_gate_up: Array, w_down: Array, saved: tuple[Array, Array]
+    dy: Array,
+    x: Array,
+    w_gate_up: Array,
+    w_down: Array,
+    saved: tuple[Array, Array],
+    add_to: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Returns the gradients of x, w_gate_up and w_down."""
+    """Returns the gradients of x, w_gate_up and w_down. `add_to` is a pair of arrays that the last
+    two are summed into, as in `matmul_backward`."""
     N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
+    gate_up_sum, down_sum = add_to or (None, None)
+    _sizes("DW DW FD FD", w_gate_up, gate_up_sum, w_down, down_sum)
     if not _on_gpu(x):
-        return swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
+        dx, dw_gate_up, dw_down = swiglu_backward_numpy(dy, x, w_gate_up, w_down, saved)
+        return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
     rows, cols, step, options = _tile("swiglu_backward")
     arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), gate, act, dgate_up
     _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, N, D, F, **options)
-    return *matmul_backward(dgate_up, x, w_gate_up), matmul(act.T, dy, wide=True)
+    dx, dw_gate_up = matmul_backward(dgate_up, x, w_gate_up, gate_up_sum)
+    return dx, dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
 
 
 # ---- QK-norm and RoPE: q, k = rotate(q / rms(q) * gain), rotate(k / rms(k) * gain) ---------------
@@ -737,12 +764,15 @@ def _walk_keys(
 @_jit
 def _attention_kernel(
     qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, owners: _Pointer,
-    mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
-    RAGGED: tl.constexpr, SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
+    lengths: _Pointer, mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr,
+    SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
     q, group = _get(qs, seq, head, query), head // SHARING
     owner = seq if owners is None else tl.load(owners + seq)
+    if lengths is not None:
+        keys = tl.minimum(tl.load(lengths + owner), keys)
     out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, False)
     if tl.max(tl.abs(lse)) > SAFE * LOG2_E:
         out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, True)
@@ -766,18 +796,30 @@ def _sharing(q: Array, k: Array, owners: Array | None, mask: _Mask | None) -> in
 
 
 def attention(
-    q: Array, k: Array, v: Array, owners: Array | None = None, mask: _Mask | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    owners: Array | None = None,
+    mask: _Mask | None = None,
+    lengths: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries."""
-    B, L, H, E, _, keys, _ = _sizes("BLHE OKGE OKGE", q, k, v)
+    """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries.
+
+    `lengths`, int32, says how many keys of each sequence of k are real. The rest are padding, which
+    must be finite, and which no query sees. It has no backward. A query that sees no key gets 0.
+    """
+    B, L, H, E, _, keys, _ = _sizes("BLHE OKGE OKGE O", q, k, v, lengths)
     sharing = _sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        k, v = (k, v) if owners is None else (k[owners], v[owners])
-        return _masked_attention_numpy(q, k, v, mask)
+        if owners is not None:
+            k, v = k[owners], v[owners]
+            lengths = None if lengths is None else lengths[owners]
+        return _masked_attention_numpy(q, k, v, mask, lengths)
     out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
     rows, _, step, options = _tile("masked" if mask else "attention", E > 64)
-    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners
-    sizes = mask and mask.by_query, L, keys, sharing, E**-0.5, keys % step > 0
+    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners, lengths
+    ragged = keys % step > 0 or lengths is not None
+    sizes = mask and mask.by_query, L, keys, sharing, E**-0.5, ragged
     _launch(_attention_kernel, [_cdiv(L, rows), H, B], *arrays, *sizes, **options)
     return out, lse
 
@@ -1363,8 +1405,13 @@ def _scores_numpy(q: Array, k: Array, mask: _Mask | None) -> Array:
     return np.where(seen, scores, -np.inf)
 
 
-def _masked_attention_numpy(q: Array, k: Array, v: Array, mask: Any) -> tuple[Array, Array]:
+def _masked_attention_numpy(
+    q: Array, k: Array, v: Array, mask: _Mask | None, lengths: Array | None = None
+) -> tuple[Array, Array]:
     scores = _scores_numpy(q, k, mask)
+    if lengths is not None:
+        real = np.arange(k.shape[1]) < lengths[:, None]  # (B, keys)
+        scores = np.where(real[:, None, None], scores, -np.inf)
     lse = _logsumexp(scores)
     return (_exp_minus(scores, lse) @ _by_head(q.shape[2], v)[0]).swapaxes(1, 2), lse
 
@@ -1978,31 +2025,74 @@ def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Arra
     return y
 
 
+class _Pool:
+    """GPU memory that stays at its addresses for as long as the pool lives, and is then freed.
+
+    CuPy's pool cuts blocks into arrays, and reuses them. But one that is dropped never lets go of
+    its free pieces. So it is only told the blocks' addresses. The blocks themselves belong to this
+    object, and to the arrays that lie in them.
+    """
+
+    def __init__(self) -> None:
+        blocks: list[cp.cuda.Memory] = []  # in order of address, which is int(block)
+
+        def new_block(size: int) -> cp.cuda.MemoryPointer:
+            block = cp.cuda.Memory(size)
+            bisect.insort(blocks, block, key=int)
+            return _borrowed(block.ptr, size, block.device_id, owner=None)
+
+        self.blocks = blocks
+        self._pieces = cp.cuda.MemoryPool(new_block)
+
+    def malloc(self, size: int) -> cp.cuda.MemoryPointer:
+        piece = self._pieces.malloc(size)
+        if size == 0:
+            return piece
+        block = self.blocks[bisect.bisect(self.blocks, piece.ptr, key=int) - 1]
+        return _borrowed(piece.ptr, size, block.device_id, owner=(piece, block))
+
+
+def _borrowed(address: int, size: int, device: int, owner: object) -> cp.cuda.MemoryPointer:
+    """A pointer that frees nothing, and keeps `owner` alive."""
+    return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(address, size, owner, device), 0)
+
+
+class _Recording(NamedTuple):
+    graph: cp.cuda.Graph
+    inputs: tuple[object, ...]  # the graph reads its arguments from these arrays,
+    result: object  # and writes into the arrays in this
+
+
 class Graphs:
     """Records the launches of a function once, as a CUDA graph, and replays them in one go.
 
     Python needs longer to launch a small kernel than the GPU needs to run it. A recording holds
-    addresses, so the functions work in a pool of memory that is never handed back. They share it:
-    a result is good until the next call.
+    addresses, so the functions work in a pool of memory that is kept until `clear`, or until this
+    object is dropped. They share it: a result is good until the next call.
     """
 
     def __init__(self) -> None:
-        blocks: list[Any] = []
-
-        def reserve(size: int) -> Any:
-            blocks.append(cp.cuda.MemoryPointer(cp.cuda.Memory(size), 0))
-            return blocks[-1]
-
-        self._blocks, self._pool = blocks, cp.cuda.MemoryPool(reserve)
-        self._recordings: dict[Any, tuple[Any, list[Any], Any]] = {}
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._pool = _Pool()
         self._spare_stream = cp.cuda.Stream(non_blocking=True)  # the default one cannot record
         _cublas(cp.cuda.runtime.getDevice())  # a handle cannot be made during a recording
 
     @property
     def nbytes(self) -> int:
-        return sum(block.mem.size for block in self._blocks)
+        """The size of the pool."""
+        return sum(block.size for block in self._pool.blocks)
 
-    def scratch(self) -> Any:
+    @property
+    def recordings(self) -> int:
+        """How many there are."""
+        return len(self._recordings)
+
+    def clear(self) -> None:
+        """Forgets every recording, and frees the pool. A result that is still held stays good."""
+        self._recordings.clear()
+        self._pool = _Pool()
+
+    def scratch(self) -> AbstractContextManager[None]:
         """A context that lends the pool to code that runs between replays."""
         return cp.cuda.using_allocator(self._pool.malloc)
 
@@ -2012,17 +2102,34 @@ class Graphs:
         key = function, *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in args)
         args = tuple(cp.asarray(x) if isinstance(x, np.ndarray) else x for x in args)
         if key not in self._recordings:
-            current = cp.cuda.get_current_stream()
-            with current if current.ptr else self._spare_stream as stream, self.scratch():
-                stream.begin_capture()
-                try:
-                    result = function(*args)
-                finally:
-                    graph = stream.end_capture()
-            self._recordings[key] = graph, list(args), result
-        graph, inputs, result = self._recordings[key]
-        for recorded, new in zip(inputs, args, strict=True):
-            if isinstance(new, cp.ndarray) and new is not recorded:
+            self._recordings[key] = self._record(function, args)
+        recording = self._recordings[key]
+        for recorded, new in zip(recording.inputs, args, strict=True):
+            if isinstance(recorded, cp.ndarray) and new is not recorded:
                 recorded[...] = new
-        graph.launch()
-        return result
+        recording.graph.launch()
+        return recording.result
+
+    def _record(self, function: Callable[..., object], args: tuple[object, ...]) -> _Recording:
+        stream = cp.cuda.get_current_stream()
+        if stream.ptr == 0:
+            stream = self._spare_stream
+        with stream, self.scratch(), _garbage_collector_paused():
+            stream.begin_capture()
+            try:
+                result = function(*args)
+            finally:
+                graph = stream.end_capture()
+        return _Recording(graph, args, result)
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """It might free a dropped pool. That waits for the GPU, which a recording must not do."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()

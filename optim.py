@@ -28,10 +28,20 @@ _Matmul: TypeAlias = Callable[[_Array, _Array], _Array]  # for stacks: on a GPU,
 _fused = functools.cache(lambda formula: import_module("cupy").fuse(formula))
 
 
-def schedule(step: int, total: int, warmup: int) -> float:
-    """The share of the full rate: a straight rise, then half a cosine down to a tenth."""
+def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float:
+    """The share of the full rate: a straight rise, then half a cosine down to a tenth.
+
+    With a `cooldown` it stays level after the rise, and falls straight to zero over that last share
+    of the run. Zero comes just after the last step, so that every step learns.
+    """
+    if not 0 <= cooldown <= 1:
+        raise ValueError(f"`cooldown` must be from 0 to 1, not {cooldown}")
+    rise = (step + 1) / warmup if step < warmup else 1.0
+    if cooldown > 0:
+        fall = max(0, total - step) / (cooldown * max(1, total))
+        return min(rise, fall)
     if step < warmup:
-        return (step + 1) / warmup
+        return rise
     progress = min(1, (step - warmup) / max(1, total - 1 - warmup))
     return 0.55 + 0.45 * math.cos(math.pi * progress)
 

@@ -219,6 +219,19 @@ def masked_both_ways(dout, q, k, v, pattern):
     return (out,) if dout is None else K.attention_backward(dout, q, k, v, out, lse, mask=mask)
 
 
+def padded_inputs(draw, B, L, H, G, E, keys=0, groups=0, offset=0, window=0):
+    """Sequences that end early, are whole, are empty, and end at a tile's edge."""
+    inputs, keys = attention_inputs(draw, B, L, H, G, E, keys, offset, groups), keys or L
+    lengths = np.resize([keys // 3 + 1, keys, 0, min(keys, 64)], B).astype(np.int32)
+    return inputs | {"window": window, "lengths": lengths}
+
+
+def padded_forward(q, k, v, owners, window, lengths):
+    ranges = np.arange(q.shape[1])[:, None, None] + np.array([[-window, window + 1], [0, 0]])
+    mask = K.make_mask(ranges, k.shape[1], q) if window else None
+    return K.attention(q, k, v, owners, mask, lengths)[:1]
+
+
 def merge_inputs(draw, P, B, L, H, E):
     lses = 30 * draw.normal(P, B, H, L)
     lses[1:][draw.ids(3, size=lses[1:].shape) == 0] = -np.inf
@@ -465,6 +478,18 @@ OPS = [
         "| B=2 L=67 H=4 G=2 E=64 keys=131",
         long=("B=1 L=64 H=2 G=2 E=64 window=9", {"q": 0, "k": 0, "v": 0}),
         huge=("B=3 L=67 H=8 G=8 E=64 window=9", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
+    ),
+    Op(
+        "padded attention",
+        padded_inputs,
+        padded_forward,
+        None,
+        kernels="attention",
+        cases="B=2 L=5 H=2 G=1 E=3 | B=1 L=1 H=1 G=1 E=16 | B=4 L=128 H=1 G=1 E=64"
+        "| B=4 L=9 H=2 G=1 E=128 keys=150 groups=7 | B=2 L=150 H=1 G=1 E=64 offset=100"
+        "| B=4 L=150 H=1 G=1 E=32 window=9 | B=3 L=67 H=2 G=2 E=64",
+        long=("B=2 L=64 H=2 G=2 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}),
+        huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}, 3 * 67 * 8 * 64),
     ),
     Op(
         "merge_attention",
@@ -1226,7 +1251,9 @@ def gate_non_finite(op):
         got, want = device.run(op, spoilt), both_ways(op, spoilt)
         for key, y in want.items():
             pair = (np.isfinite(got[key]), np.isfinite(y)) if is_float(y) else (got[key], y)
-            if {"pattern", "spans"} & set(args):  # the twin multiplies hidden values by zero
+            if {"pattern", "spans", "lengths"} & set(
+                args
+            ):  # the twin multiplies hidden values by zero
                 pair = pair[0] | pair[1], pair[0]
             assert np.array_equal(*pair), f"a NaN in {name} spoils other parts of {key}"
         assert any((got[key] != clean[key]).any() for key in got), f"a NaN in {name} vanished"
@@ -1486,6 +1513,7 @@ SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"],
     "chunked_linear_loss": ["N=16 V=49151 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"],
     "masked attention": ["B=2 L=128 H=8 G=8 E=64 window=9", "B=2 L=100 H=4 G=2 E=128 window=9"],
+    "padded attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128 window=9"],
     "merge_attention": ["P=2 B=2 L=16 H=8 E=64"],
     "decode_attention": ["B=2 L=16 H=4 G=2 E=128 page=16 keys=512"],
     "cross_entropy": ["N=2 V=49151"],
