@@ -8,12 +8,13 @@
 The order of rows is a function of the seed and a row's number alone. So there is no loader state
 to save, and any rank can read any part of any batch. Only a Hub name causes network traffic.
 
-Reading order: tokenizers, text, shards, the corpus, rows, checkpoints, and last the Hub.
-Training itself rests on `Rows` alone. Much of the rest tells a user what is wrong with a file.
-Until its section, `_hub(name, call)` is a call to the Hub that is tried again if it fails.
+The first reading is all that training rests on: text becomes tokens, and tokens become rows.
+After it come other people's tokenizers, chats, files of text and of records, shards, the corpus,
+checkpoints, and last the Hub. Much of that tells a user what is wrong with a file.
 """
 
 import contextlib
+import copy
 import csv
 import functools
 import gzip
@@ -29,29 +30,361 @@ import threading
 import time
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import datetime
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import accumulate, chain, count, groupby, repeat, zip_longest
+from itertools import accumulate, chain, count, groupby, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import ArrayLike
+
+_Json: TypeAlias = dict[str, Any]  # an object out of a file, which may hold anything
 
 
 class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the remedy."""
 
 
-def _require(holds: Any, message: str) -> None:
+def _require(holds: object, message: str) -> None:
     if not holds:
         raise InputError(message)
 
 
+# ---- Tokens --------------------------------------------------------------------------------------
+#
+# A model reads and writes *ids*. The plainest are a text's UTF-8 bytes, 0 to 255. Two more ids
+# spell no text: the *end*, which stands between documents, and the *mask*, which is the last id.
+
+
+class Tokenizer:
+    """Text to ids and back. `spec` is "bytes", or the content of a tokenizer.json.
+
+    The other arguments are for a tokenizer.json, and a first reading can pass over them. `end` is
+    by default the first of `_ENDS` that is a token. With `special_tokens`, a text that spells a
+    special token gets that token. `chat_template` is the Jinja source of a model's chat format,
+    and `token_names` has the spellings that it knows by name, such as "bos_token".
+    """
+
+    def __init__(
+        self,
+        spec: str = "bytes",
+        end: int | None = None,
+        *,
+        chat_template: str | None = None,
+        special_tokens: bool = False,
+        token_names: dict[str, str] | None = None,
+    ) -> None:
+        self.spec = spec
+        self.chat_template = chat_template
+        self.special_tokens = special_tokens
+        self._token_names = token_names or {}
+        self._subwords = None if spec == "bytes" else _Subwords(spec, end)
+        self.end: int = self._subwords.end if self._subwords else 256
+        self.vocab_size: int = self._subwords.vocab_size if self._subwords else 258
+        if special_tokens:
+            _require_special_tokens(self)
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids, in a type that can hold the end and the mask too."""
+        if self._subwords:
+            return np.array(self._subwords.encode(text, self.special_tokens), np.uint32)
+        return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+
+    def decode(self, ids: ArrayLike) -> str:
+        """Ends of documents, and ids that the tokenizer lacks, leave no text."""
+        ids = np.asarray(ids)
+        ids = ids[(ids != self.end) & (0 <= ids) & (ids < self.vocab_size - 1)]
+        if self._subwords:
+            return self._subwords.decode(ids.tolist())
+        return ids.astype(np.uint8).tobytes().decode(errors="replace")
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        """The UTF-8 length of the text that these ids spell."""
+        if self._subwords:
+            return sum(len(text.encode()) for text in _decode_in_pieces(ids, self))
+        return int(np.count_nonzero(ids < 256))
+
+    def with_special_tokens(self) -> "Tokenizer":
+        """A copy, to which a special token's spelling is that token."""
+        _require_special_tokens(self)
+        other = copy.copy(self)
+        other.special_tokens = True
+        return other
+
+    def stored(self) -> _Json:
+        """The keys of a checkpoint's `info` from which `stored_tokenizer` makes this again."""
+        options = {
+            "chat_template": self.chat_template,
+            "special_tokens": self.special_tokens,
+            "token_names": self._token_names,
+        }
+        chosen = {name: value for name, value in options.items() if value}
+        return {"tokenizer": self.spec, "end": self.end, **chosen}
+
+
+class _Shard(NamedTuple):
+    """A stretch of ids, start..stop, of a file or of an array. A corpus is a few lists of these."""
+
+    name: str
+    read: Callable[[int, int], np.ndarray]  # read(i, j) gives the ids i..j of the whole
+    start: int
+    stop: int
+    stamp: int  # a checksum, which changes when the content does
+    smallest: int = 0  # of the ids that were looked at on opening it
+    largest: int = 0
+    whole_size: int = 0  # the ids of the whole,
+    whole_bytes: int = 0  # and the bytes of their text, where that is known
+    fetch: Callable[[], threading.Thread] | None = None  # starts its download, if it needs one
+    longest_pair: int = 0  # in its corpus, if that is of pairs
+    is_chat: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def tokens(self) -> np.ndarray:
+        return self.read(self.start, self.stop)
+
+
+# ---- Rows of text --------------------------------------------------------------------------------
+#
+# Documents are packed: they run on, with an end between two, and are cut into rows wherever a row
+# is full. Row n of a run is found by arithmetic on n, with no pass over the rows before it:
+#
+#     n  ->  an epoch, and a place in it  ->  the shuffled place  ->  a shard, and a start in it
+
+
+def _shuffled(index: int, size: int, keys: list[int]) -> int:
+    """Where a shuffle of range(size) sends `index`, without a table that grows with the corpus.
+
+    Multiplying by an odd number, adding, and folding the high bits into the low ones are each
+    one-to-one on numbers of a fixed width. Repeating them until the result is below `size`, which
+    is called cycle walking, is then one-to-one on range(size).
+    """
+    bits = max(size.bit_length(), 4)
+    while True:
+        for key in keys:
+            index = (index * (key | 1) + (key >> 32)) % (1 << bits)
+            index ^= index >> (bits // 2)
+        if index < size:
+            return index
+
+
+class _Epoch(NamedTuple):
+    shards: list[_Shard]  # in this epoch's order
+    edges: list[int]  # shard i has the rows edges[i]..edges[i + 1]
+    keys: list[int]  # for `_shuffled`
+    shift: int  # how many tokens into each shard its first row starts
+
+
+class Rows:
+    """An endless shuffled sequence of rows. Each epoch, `len(self)` rows, holds every token once.
+
+    An epoch takes the shards in a random order, a window of them at a time, and shuffles the rows
+    within the window. It is 256 shards wide, or up to 4 if they have to be downloaded. A shard's
+    last row is padded with the mask, the last id. Later epochs cut the rows at other places, so
+    that a small corpus is not seen in the same pieces again and again.
+
+    `shards` is one of the lists of a `Corpus`. Evaluation turns `windows` off, so that any stretch
+    of its rows is a fair sample of all shards.
+    """
+
+    def __init__(
+        self, shards: list[_Shard], length: int, vocab_size: int, seed: int, windows: bool = True
+    ) -> None:
+        self._shards = shards
+        self._length = length
+        self._vocab_size = vocab_size
+        self._seed = seed
+        self._size = sum(_ceil_div(shard.size, length) for shard in shards)
+        self._streams = windows and any(shard.fetch for shard in shards)
+        if self._streams:
+            self._window = min(4, _ceil_div(len(shards), 4))
+        else:
+            self._window = 256 if windows else len(shards)
+        # A batch may straddle two epochs, or two windows.
+        self._epoch = functools.lru_cache(2)(self._plan_epoch)
+        self._enter_window = functools.lru_cache(2)(self._download_window)
+        for shard in shards:
+            _check_ids(shard, shard.smallest, shard.largest, vocab_size)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def take(self, numbers: Iterable[int]) -> np.ndarray:
+        """These rows of the sequence, as (rows, length) int32."""
+        return np.array([self._row(int(number)) for number in numbers], np.int32)
+
+    def _plan_epoch(self, number: int) -> _Epoch:
+        rng = np.random.default_rng([self._seed, 2, number])
+        keys = rng.integers(2**63, size=4).tolist()
+        shift = int(rng.integers(self._length))
+        others = 1 + rng.permutation(len(self._shards) - 1)
+        shards = [self._shards[index] for index in [0, *others]]  # shard 0 needs no download
+        edges = [0, *accumulate(_ceil_div(shard.size, self._length) for shard in shards)]
+        return _Epoch(shards, edges, keys, shift if number > 0 else 0)
+
+    def _row(self, number: int) -> np.ndarray:
+        epoch_number, place = divmod(number, self._size)
+        shards, edges, keys, shift = self._epoch(epoch_number)
+
+        # The window that holds this place has the shards first..last, and the rows low..high.
+        first = (bisect_right(edges, place) - 1) // self._window * self._window
+        last = min(first + self._window, len(shards))
+        low, high = edges[first], edges[last]
+        if self._streams:
+            self._enter_window(epoch_number, first)
+
+        place = low + _shuffled(place - low, high - low, keys)
+        which = bisect_right(edges, place) - 1
+        return self._cut(shards[which], (place - edges[which]) * self._length, shift)
+
+    def _cut(self, shard: _Shard, offset: int, shift: int) -> np.ndarray:
+        """The row that is `offset` tokens into a shard, after the shard is rotated by `shift`."""
+        size = min(self._length, shard.size - offset)
+        start = shard.start + (offset + shift) % shard.size
+        ids = shard.read(start, min(start + size, shard.stop))
+        if len(ids) < size:  # the rest has wrapped around
+            ids = np.concatenate([ids, shard.read(shard.start, shard.start + size - len(ids))])
+        smallest = int(ids.min()) if ids.dtype.kind == "i" else 0
+        _check_ids(shard, smallest, int(ids.max()), self._vocab_size)
+        if size < self._length:
+            ids = np.append(ids, np.full(self._length - size, self._vocab_size - 1))
+        return ids
+
+    def _download_window(self, epoch_number: int, first: int) -> None:
+        """Waits for the window that begins at shard `first`, and starts on the next one."""
+        ahead = self._epoch(epoch_number).shards[first:]
+        downloads = [shard.fetch() for shard in ahead[: self._window] if shard.fetch]
+        for download in downloads:
+            download.join()
+        for shard in ahead[self._window : 2 * self._window]:
+            if shard.fetch:
+                shard.fetch()
+
+
+def _ceil_div(total: int, part: int) -> int:
+    return (total + part - 1) // part
+
+
+# ---- Rows of pairs -------------------------------------------------------------------------------
+#
+# A task is taught by *pairs* of a prompt and a response, each in a row of its own. No text has the
+# mask's id, so in a shard that id can serve as the *turn*, the place where the prompt stops:
+#
+#     in the shard    2 + 3 = turn 5 end 9 + 8 = turn 1 7 end ...
+#     as rows         2 + 3 = 5 end end end
+#                     9 + 8 = 1 7   end end
+#
+# The prompt is *given*: never masked, and never scored. The ends are scored like the response, and
+# that is how a model that fills a whole row learns how long an answer is.
+
+
+def _find_pairs(ids: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places of each pair's first token, of its turn, and of its end."""
+    turns = np.flatnonzero(ids == tokenizer.vocab_size - 1)
+    ends = np.flatnonzero(ids == tokenizer.end)
+    ends = ends[np.searchsorted(ends, turns)]  # the first after the turn: a chat's prompt has more
+    starts = np.append(0, ends + 1)[:-1]
+    return starts, turns, ends
+
+
+class Pairs:
+    """`Rows` for pairs. An epoch has each pair that fits in `length` once, and `left_out` counts
+    the others. By default all fit, and rows are as long as the longest needs.
+
+    `prompts` and `answers` are the pairs' sizes in tokens, an answer's with one end.
+    """
+
+    def __init__(
+        self,
+        shards: list[_Shard],
+        tokenizer: Tokenizer,
+        length: int = 1 << 62,
+        block_size: int = 0,
+        seed: int = 0,
+    ) -> None:
+        # An end stands between two pairs, so a shard's last pair has yet to get one.
+        closed = [np.insert(shard.tokens(), shard.size, tokenizer.end) for shard in shards]
+        self._ids = np.concatenate(closed)
+        starts, turns, ends = _find_pairs(self._ids, tokenizer)
+        sizes = ends - starts  # with the end, and without the turn
+        fits = sizes <= length
+        self._starts = starts[fits]
+        self.prompts = (turns - starts)[fits]
+        self.answers = (ends - turns)[fits]
+        self.left_out = int(np.count_nonzero(~fits))
+
+        if length == 1 << 62:
+            length = int(sizes.max(initial=1))
+            if block_size:
+                length = _ceil_div(length, block_size) * block_size
+        self._length = length
+        self._block_size = block_size or length
+        self._seed = seed
+        self._order = functools.lru_cache(2)(self._shuffle)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, 2, epoch]).permutation(len(self))
+
+    def which(self, numbers: Iterable[int]) -> list[int]:
+        """The pairs that stand at these places of the sequence."""
+        places = (divmod(int(number), len(self)) for number in numbers)
+        return [self._order(epoch)[place] for epoch, place in places]
+
+    def take(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and which of their tokens are given: the prompt, and blocks after the end."""
+        pairs = np.array(self.which(numbers), int)[:, None]  # (B, 1)
+        places = np.arange(self._length)  # (L,)
+        in_prompt = places < self.prompts[pairs]  # (B, L)
+        end_place = self.prompts[pairs] + self.answers[pairs] - 1  # (B, 1)
+
+        source = self._starts[pairs] + np.minimum(places, end_place)  # the end repeats
+        source = np.where(in_prompt, source, source + 1)  # step over the turn
+        in_later_block = places // self._block_size > end_place // self._block_size
+        return self._ids[source].astype(np.int32), in_prompt | in_later_block
+
+    def questions(self, numbers: Iterable[int], mask_id: int) -> np.ndarray:
+        """The rows, with all but their prompts masked."""
+        numbers = list(numbers)
+        rows, _ = self.take(numbers)
+        in_prompt = np.arange(self._length) < self.prompts[self.which(numbers)][:, None]
+        return np.where(in_prompt, rows, mask_id)
+
+
+# ==== The first reading ends here. The rest is where the tokens come from, and checkpoints ========
+
+_PIECE = 1 << 18  # characters of a file, or ids, that are handled at a time
+
+
 def _crc(text: str) -> int:
     return zlib.crc32(text.encode())
+
+
+def _extra(module: str, extra: str = "text") -> ModuleType:
+    """Imports a module that a base install lacks."""
+    _require(find_spec(module.split(".")[0]), f'this needs {module}: run pip install ".[{extra}]"')
+    return import_module(module)
+
+
+def _parse(text: str, where: str | Path, decode: Callable[[str], Any] = json.loads) -> Any:
+    try:
+        return decode(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not JSON that can be read ({error}): mend it") from None
+
+
+def _read_json(file: Path) -> Any:
+    return _parse(file.read_text("utf-8-sig"), file)
 
 
 def _refuse_stand_ins(file: Path) -> bytes:
@@ -65,140 +398,221 @@ def _refuse_stand_ins(file: Path) -> bytes:
     return head
 
 
-def _extra(module: str, extra: str = "text") -> Any:
-    _require(find_spec(module.split(".")[0]), f'this needs {module}: run pip install ".[{extra}]"')
-    return import_module(module)
+def _check_ids(shard: _Shard, smallest: int, largest: int, vocab_size: int) -> None:
+    if smallest < 0:
+        found = f"{shard.name} holds the id {smallest}, outside a vocabulary of {vocab_size}"
+        raise InputError(f"{found}: check `token_dtype`")
+    if largest >= vocab_size:
+        found = f"{shard.name} holds the id {largest}, outside a vocabulary of {vocab_size}"
+        fits = 50_258 if 49_152 <= largest < 50_257 else largest + 2  # GPT-2's, and a mask
+        raise InputError(f"{found}: check `token_dtype`, or pass `vocab_size` {fits}")
 
 
-def _parse(text: str, where: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not JSON that can be read ({error}): mend it") from None
-
-
-# ---- Tokenizers ----------------------------------------------------------------------------------
+# ---- Other people's tokenizers -------------------------------------------------------------------
 
 _ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]"
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "config.json"]
-_PIECE = 1 << 18  # characters of a file that are read at a time
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "config.json", "chat_template.jinja"]
 
 
-class Tokenizer:
-    """Text to ids and back. `spec` is "bytes", or the content of a tokenizer.json.
+class _Subwords:
+    """A tokenizer.json, run by the tokenizers library, in either of its two interfaces."""
 
-    `end` is the id between documents: by default, the first of `_ENDS` that is a token.
-    `vocab_size` counts one more id, the last, for the mask.
-    """
-
-    def __init__(self, spec: str = "bytes", end: int | None = None) -> None:
-        self.spec, self._crc, self.end, self.vocab_size = spec, _crc(spec), 256, 258
-        self._library: Any = None
-        self._options: dict[str, Any] = {"add_special_tokens": False}
-        self._joins_spaces = False  # to the words after them
-        if spec == "bytes":
-            return
+    def __init__(self, spec: str, end: int | None) -> None:
         tokenizers = _extra("tokenizers")
         try:
             settings = json.loads(spec) | {"padding": None, "truncation": None}
             if "dropout" in settings["model"]:  # which would cut a text anew each time
                 settings["model"]["dropout"] = None
-            self._library = tokenizers.Tokenizer.from_str(json.dumps(settings))
+            library = tokenizers.Tokenizer.from_str(json.dumps(settings))
         except Exception as error:  # version 0.23 raises nothing narrower
             raise InputError(f"it is no tokenizer.json ({error})") from None
-        # A text that merely spells a special token stays text.
-        if hasattr(self._library, "compile"):  # version 1
-            self._library, self._options["encode_special_tokens"] = self._library.compile(), True
-        else:
-            self._library.encode_special_tokens = True
-        ids = self._library.get_vocab()
-        self.end = next((ids[name] for name in _ENDS if name in ids), -1) if end is None else end
+        self._is_compiled = hasattr(library, "compile")  # from version 1 on
+        self._library = library.compile() if self._is_compiled else library
+
+        ids: dict[str, int] = self._library.get_vocab()
         self.vocab_size = max(ids.values(), default=0) + 2
-        self._joins_spaces = any(re.match(r"[Ġ▁ ][a-z]", token) for token in ids)
-        has_end = self.end in ids.values()
+        self.joins_spaces = any(re.match(r"[Ġ▁ ][a-z]", token) for token in ids)  # to their words
+        if end is None:
+            end = next((ids[name] for name in _ENDS if name in ids), -1)
+        has_end = end in ids.values()
         _require(has_end, f"it has no token to end a document: add one of {' '.join(_ENDS)}")
+        self.end = end
 
-    def encode(self, text: str) -> np.ndarray:
-        raw = text.encode()  # refuses half of a surrogate pair
-        if self._library is None:
-            return np.frombuffer(raw, np.uint8)
-        ids = self._library.encode(text, **self._options).ids
-        if self.end in ids:  # a Unigram model finds it all the same, so spell it letter by letter
-            letters = self._library.id_to_token(self.end)
-            spelt = [x for c in letters for x in self._library.encode(c, **self._options).ids]
-            ids = [x for one in ids for x in (spelt if one == self.end else [one]) if x != self.end]
-        return np.array(ids, np.uint32)
+        self.special = _special_ids(settings)
+        longest_first = sorted(self.special, key=len, reverse=True)
+        never = "(?!)"
+        self.spelling = re.compile("|".join(map(re.escape, longest_first)) or never)
 
-    def _encode_inside(self, text: str) -> list[int]:
-        """To some tokenizers a text's start is a word's. So lead in with a token, and drop it."""
-        for lead in "qz0.\n":
-            head, whole = self.encode(lead).tolist(), self.encode(lead + text).tolist()
-            if whole[: len(head)] == head:
-                return whole[len(head) :]
-        return self.encode(text).tolist()
+    def _ids(self, text: str, special_tokens: bool) -> list[int]:
+        as_text = not special_tokens  # which the library calls "encoding" a special token
+        if self._is_compiled:
+            encoding = self._library.encode(
+                text, add_special_tokens=False, encode_special_tokens=as_text
+            )
+        else:
+            self._library.encode_special_tokens = as_text
+            encoding = self._library.encode(text, add_special_tokens=False)
+        return encoding.ids
 
-    def decode(self, ids: Any) -> str:
-        """Ends of documents, and ids that the tokenizer lacks, leave no text."""
-        ids = np.asarray(ids)
-        ids = ids[(ids != self.end) & (0 <= ids) & (ids < self.vocab_size - 1)]
-        if self._library is None:
-            return ids.astype(np.uint8).tobytes().decode(errors="replace")
-        return self._library.decode(ids.tolist(), skip_special_tokens=False)
+    def encode(self, text: str, special_tokens: bool) -> list[int]:
+        text.encode()  # refuses half of a surrogate pair
+        ids = self._ids(text, special_tokens)
+        if special_tokens or self.end not in ids:
+            return ids
+        # A Unigram model finds the end's spelling all the same. So spell it letter by letter.
+        letters = [self._ids(letter, False) for letter in self._library.id_to_token(self.end)]
+        spelt = [token for token in chain(*letters) if token != self.end]
+        return list(chain.from_iterable(spelt if token == self.end else [token] for token in ids))
 
-    def count_bytes(self, ids: np.ndarray) -> int:
-        """The UTF-8 length of the text that these ids spell."""
-        total, start = 0, 0
-        while self._library and start < len(ids):
-            for stop in range(start + _PIECE, start + _PIECE + 4):  # do not cut through a character
-                if not (text := self.decode(ids[start:stop])).endswith("\ufffd"):
-                    break
-            total, start = total + len(text.encode()), stop
-        return total if self._library else int(np.count_nonzero(ids < 256))
+    def decode(self, ids: list[int]) -> str:
+        return self._library.decode(ids, skip_special_tokens=False)
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def _special_ids(settings: _Json) -> dict[str, int]:
+    """The special tokens of a tokenizer.json, by their spellings."""
+    added = settings.get("added_tokens", [])
+    return {token["content"]: token["id"] for token in added if token["special"]}
+
+
+def _require_special_tokens(tokenizer: Tokenizer) -> None:
+    has_some = tokenizer._subwords and tokenizer._subwords.special
+    _require(has_some, "`special_tokens` needs a `tokenizer` that has some: leave it out")
+
+
+def _decode_in_pieces(ids: np.ndarray, tokenizer: Tokenizer) -> Iterator[str]:
+    start = 0
+    while start < len(ids):
+        for stop in range(start + _PIECE, start + _PIECE + 4):  # do not cut through a character
+            text = tokenizer.decode(ids[start:stop])
+            if not text.endswith("\ufffd"):
+                break
+        yield text
+        start = stop
+
+
+def _encode_inside(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """The ids of a text that follows other tokens. To some tokenizers a text's start is a word's,
+    and gets a space. So lead in with a token, and drop it."""
+    for lead in "qz0.\n":
+        head = encode(lead)
+        whole = encode(lead + text)
+        if whole[: len(head)] == head:
+            return whole[len(head) :]
+    return encode(text)
+
+
+def stored_tokenizer(info: _Json) -> Tokenizer | None:
+    """The tokenizer in a checkpoint's `info`, if it has one."""
+    if not info.get("tokenizer"):
+        return None
+    return Tokenizer(
+        info["tokenizer"],
+        info.get("end"),
+        chat_template=info.get("chat_template"),
+        special_tokens=info.get("special_tokens", False),
+        token_names=info.get("token_names"),
+    )
+
+
+def load_tokenizer(name: str, special_tokens: bool = False) -> Tokenizer:
     """`name` is "bytes", a tokenizer.json, a folder that has one, or a repository on the Hub."""
     if name == "bytes":
-        return Tokenizer()
-    if _is_hub_name(repo := name):
-        name = _hub(repo, lambda api: api.snapshot_download(repo, allow_patterns=_TOKENIZER_FILES))
-    file = Path(name, "tokenizer.json") if Path(name).is_dir() else Path(name)
-    _require(file.exists(), f"there is no {file}: --tokenizer takes a file, owner/name, or bytes")
+        return Tokenizer(special_tokens=special_tokens)
+    path = _download(name, _TOKENIZER_FILES) if _is_hub_name(name) else Path(name)
+    file = path / "tokenizer.json" if path.is_dir() else path
+    _require(file.exists(), f"there is no {file}: `tokenizer` takes a file, owner/name, or bytes")
     _refuse_stand_ins(file)
     _require(file.stat().st_size <= 64 << 20, f"{file} is over a checkpoint's 64 MiB: take another")
     try:
-        spec, about = file.read_text("utf-8-sig"), dict[str, Any]()
-        for other in map(file.with_name, _TOKENIZER_FILES[1:]):
-            if file.name == "tokenizer.json" and other.exists():
-                about |= _parse(other.read_text("utf-8-sig"), other)
-        # The end is the model's own, if the files beside this say, or else a special token.
-        own, named = about.get("eos_token_id", []), about.get("eos_token")
-        added = _parse(spec, "it").get("added_tokens", [])
-        special = {token["content"]: token["id"] for token in added if token["special"]}
-        names = [named["content"] if isinstance(named, dict) else named, *_ENDS]
-        names += [name for name in special if re.search("end|eos", name, re.I)]
-        ends = [*np.ravel(own).tolist(), *map(special.get, names)]
-        return Tokenizer(spec, next((end for end in ends if end is not None), None))
+        spec = file.read_text("utf-8-sig")
+        about = _settings_beside(file)
+        names = _token_names(about)
+        template = _default_template(about.get("chat_template"))
+        tokenizer = Tokenizer(
+            spec,
+            _own_end(spec, about.get("eos_token_id"), names.get("eos_token")),
+            chat_template=template,
+            token_names=names if template else None,
+        )
     except (ValueError, TypeError, LookupError, AttributeError) as error:  # JSON of another shape
         raise InputError(f"cannot use {file} as a tokenizer: {error}") from None
+    return tokenizer.with_special_tokens() if special_tokens else tokenizer
+
+
+def _settings_beside(file: Path) -> _Json:
+    """What transformers saves beside a tokenizer.json, as one dictionary."""
+    about: _Json = {}
+    if file.name != "tokenizer.json":
+        return about
+    for other in map(file.with_name, ["tokenizer_config.json", "config.json"]):
+        if other.exists():
+            about |= _read_json(other)
+    template = file.with_name("chat_template.jinja")
+    if template.exists():
+        about["chat_template"] = template.read_text("utf-8-sig")
+    return about
+
+
+def _token_names(about: _Json) -> dict[str, str]:
+    """Such as {"eos_token": "</s>"}. Older files have {"content": "</s>"} for the spelling."""
+    names = {}
+    for name, token in about.items():
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(spelling, str):
+            names[name] = spelling
+    return names
+
+
+def _default_template(templates: str | list[_Json] | None) -> str | None:
+    """Some models have a list of chat templates, with one for each use."""
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}.get("default")
+    return templates
+
+
+def _own_end(spec: str, eos_token_id: int | list[int] | None, eos_token: str | None) -> int | None:
+    """The end that the model's settings give, or else a special token that is spelt like one."""
+    stated = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
+    special = _special_ids(_parse(spec, "it"))
+    likely = [name for name in special if re.search("end|eos", name, re.IGNORECASE)]
+    named = [special[name] for name in [eos_token, *_ENDS, *likely] if name in special]
+    return next((end for end in stated + named if end is not None), None)
+
+
+# ---- Prompts: a canvas is a list of ids, with masks where the model is to write ------------------
+
+_HOLES = re.compile(r"\[MASK(?: ?\* ?([-+.,\d]+))?\]")
+_MOST_HOLES = 1 << 24
 
 
 def to_canvas(prompt: str, tokenizer: Tokenizer | None, mask_id: int) -> list[int]:
     """A prompt's ids, with one mask for each [MASK], and n for [MASK*n]. Where a tokenizer joins
     spaces to words, a space before a hole is left to the hole."""
     ids: list[int] = []
-    pieces = re.split(r"\[MASK(?: ?\* ?([-+.,\d]+))?\]", prompt)  # text, holes, ..., text
-    for text, holes in zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
-        fits = re.fullmatch(r"\d{1,9}", holes or "1") and len(ids) + int(holes or 1) <= 1 << 24
-        _require(fits, f"[MASK*{holes}] cannot be: a prompt has 0 to {1 << 24:,} holes")
-        _require(tokenizer or not text, "the checkpoint has no tokenizer: pass --tokenizer")
-        if tokenizer:
-            text = text.removesuffix(" " if int(holes or 1) and tokenizer._joins_spaces else "")
-            given = tokenizer._encode_inside(text) if ids else tokenizer.encode(text).tolist()
-            _require(max(given, default=0) < mask_id, "the model lacks a token of --prompt")
+    pieces = _HOLES.split(prompt)  # text, n, text, ..., n, text
+    for text, number in zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
+        number = number or "1"
+        fits = re.fullmatch(r"\d{1,9}", number) and len(ids) + int(number) <= _MOST_HOLES
+        _require(fits, f"[MASK*{number}] cannot be: a prompt has 0 to {_MOST_HOLES:,} holes")
+        holes = int(number)
+        if text:
+            given = _encode_between(text, tokenizer, is_first=not ids, before_hole=holes > 0)
+            _require(max(given, default=0) < mask_id, "the model lacks a token of `prompt`")
             ids += given
-        ids += [mask_id] * int(holes or 1)
+        ids += [mask_id] * holes
     return ids
+
+
+def _encode_between(
+    text: str, tokenizer: Tokenizer | None, is_first: bool, before_hole: bool
+) -> list[int]:
+    if tokenizer is None:
+        raise InputError("the checkpoint has no tokenizer: pass `tokenizer`")
+    if before_hole and tokenizer._subwords and tokenizer._subwords.joins_spaces:
+        text = text.removesuffix(" ")
+    if is_first:
+        return tokenizer.encode(text).tolist()
+    return _encode_inside(text, lambda text: tokenizer.encode(text).tolist())
 
 
 def to_text(ids: np.ndarray, tokenizer: Tokenizer | None, mask_id: int, given: int = 0) -> str:
@@ -206,9 +620,143 @@ def to_text(ids: np.ndarray, tokenizer: Tokenizer | None, mask_id: int, given: i
     if tokenizer is None:
         return " ".join("░" if token == mask_id else str(token) for token in ids)
     ends = given + np.flatnonzero(ids[given:] == tokenizer.end)
-    ids = ids[: ends[0]] if len(ends) and mask_id not in ids else ids
-    runs = ((hole, list(run)) for hole, run in groupby(ids, lambda x: x == mask_id))
-    return "".join("░" * len(run) if hole else tokenizer.decode(run) for hole, run in runs)
+    if len(ends) and mask_id not in ids:
+        ids = ids[: ends[0]]
+    text = ""
+    for is_hole, group in groupby(ids, lambda token: token == mask_id):
+        run = list(group)
+        text += "░" * len(run) if is_hole else tokenizer.decode(run)
+    return text
+
+
+# ---- Chats ---------------------------------------------------------------------------------------
+#
+# A chat is a list of turns. A model's *chat template*, a program in the language Jinja, writes them
+# as one text with special tokens between them, and ends it where the assistant is to go on:
+#
+#     <|im_start|>user\n1+2=<|im_end|>\n<|im_start|>assistant\n
+#
+# A user who types <|im_end|> must not be able to end their turn. So such a spelling in a message
+# goes through the template behind an escape, and only the spellings without one become tokens.
+
+_Turn: TypeAlias = dict[str, str]  # a "role" and a "content"
+
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, or what stands for a byte that is not UTF-8
+_ESCAPE = "\ud800"  # half of a surrogate pair, which no text holds
+_TODAY = datetime(2024, 7, 26)  # for a template that asks. A run's tokens must not change overnight
+
+
+def _check_text(text: str, where: str) -> str:
+    bad = _NOT_TEXT.search(text)
+    if bad:
+        what = "a NUL" if bad[0] == "\0" else "half of a surrogate pair"
+        raise InputError(f"{where} holds {ascii(bad[0])}, {what}, which is no text: remove it")
+    return text
+
+
+def _turns(listed: object, where: str) -> list[_Turn]:
+    """Turns that have a "role" and a "content", or a "from" and a "value", in the first form."""
+    if not isinstance(listed, list | tuple) or not all(isinstance(x, dict) for x in listed):
+        raise InputError(f"{where} has no list of turns, each with a role and a content: mend it")
+    turns = []
+    for number, turn in enumerate(listed, 1):
+        role = turn.get("role", turn.get("from"))
+        content = turn.get("content", turn.get("value"))
+        if not isinstance(role, str) or role not in _ROLES:
+            known = ", ".join(_ROLES)
+            raise InputError(f"{where}, turn {number} has the unknown role {role!r}: use {known}")
+        if not isinstance(content, str) or turn.get("tool_calls"):
+            raise InputError(f"{where}, turn {number} has content that is not text: make it text")
+        turns.append({"role": _ROLES[role], "content": _check_text(content, where)})
+    return turns
+
+
+@functools.lru_cache(8)
+def _compile_template(source: str) -> Callable[..., str]:
+    """A template is someone else's code, so it runs in a sandbox. It gets the settings and the
+    functions that transformers gives it."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    sandbox = _extra("jinja2.sandbox").ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": _TODAY.strftime}
+    # A {% generation %} block only marks the assistant's words, so it is one that always runs.
+    source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
+    source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
+    return sandbox.from_string(source).render
+
+
+def _render(turns: list[_Turn], template: str, names: dict[str, str], where: str) -> str:
+    try:
+        render = _compile_template(template)
+        return render(names, messages=turns, add_generation_prompt=True, tools=None, documents=None)
+    except InputError:  # jinja2 is not installed
+        raise
+    except Exception as error:  # someone else's code may raise anything
+        why = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{where} fails in the tokenizer's chat template ({why})") from None
+
+
+def _encode_chat(turns: list[_Turn], tokenizer: Tokenizer, where: str) -> ArrayLike:
+    """The ids of the turns, and of the words that call on the assistant."""
+    template = tokenizer.chat_template
+    subwords = tokenizer._subwords
+    if not template:
+        lines = [f"{turn['role']}:\n{turn['content']}\n" for turn in turns]
+        return tokenizer.encode("".join(lines) + "assistant:\n")
+    if not subwords:
+        return tokenizer.encode(_render(turns, template, tokenizer._token_names, where))
+
+    if not tokenizer.special_tokens:
+        turns = [turn | {"content": _escape(turn["content"], subwords)} for turn in turns]
+    text = _render(turns, template, tokenizer._token_names, where)
+    if _ESCAPE in text:
+        return _encode_escaped(text, subwords)
+    return subwords.encode(text, special_tokens=True)
+
+
+def _escape(text: str, subwords: _Subwords) -> str:
+    """Puts an escape wherever a special token's spelling begins."""
+    if not subwords.spelling.search(text):
+        return text
+    return re.sub(f"(?={subwords.spelling.pattern})", _ESCAPE, text)
+
+
+def _encode_escaped(text: str, subwords: _Subwords) -> list[int]:
+    """Cuts the text at the spellings that have no escape. All between those is plain text."""
+    as_text = functools.partial(subwords.encode, special_tokens=False)
+    pieces = re.split(f"(?<!{_ESCAPE})({subwords.spelling.pattern})", text)  # text, token, text...
+    first, *others = (piece.replace(_ESCAPE, "") for piece in pieces[::2])
+    ids = as_text(first)
+    for spelling, after in zip(pieces[1::2], others, strict=True):
+        ids += [subwords.special[spelling], *_encode_inside(after, as_text)]
+    return ids
+
+
+def chat_canvas(
+    turns: str | Sequence[Mapping[str, str]], tokenizer: Tokenizer | None, mask_id: int
+) -> list[int]:
+    """A prompt's ids in the chat format, up to where the assistant's answer begins. `turns` is a
+    list of turns, or the text of the user's. It has no holes: [MASK] stays text."""
+    if tokenizer is None:
+        raise InputError("the checkpoint has no tokenizer: pass `tokenizer`")
+    if isinstance(turns, str):
+        turns = [{"role": "user", "content": turns}]
+    _require(turns, "the prompt has no turns: give it one")
+    ids = np.asarray(_encode_chat(_turns(turns, "the prompt"), tokenizer, "the prompt")).tolist()
+    _require(max(ids, default=0) < mask_id, "the model lacks a token of `prompt`")
+    return ids
 
 
 # ---- Text, and records that hold text ------------------------------------------------------------
@@ -218,7 +766,6 @@ _SOURCE += ".rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css".split()
 _RECORDS = [".jsonl", ".ndjson", ".parquet", ".json", ".csv", ".tsv"]
 _TEXT = [".txt", ".md", ".rst", ".tex", *_SOURCE, *_RECORDS]
 _TURN = "\0"  # stands between a prompt and its response, and has the mask's id
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, or what stands for a byte that is not UTF-8
 
 
 class Reading(NamedTuple):
@@ -404,7 +951,7 @@ def _tokenize(
     end, turn = np.array([[tokenizer.end], [tokenizer.vocab_size - 1]], dtype)
     for piece in _texts(files, how):
         if piece:
-            ids = turn if piece == _TURN else tokenizer.encode(piece).astype(dtype)
+            ids = turn if piece == _TURN else tokenizer.encode(piece).astype(dtype, copy=False)
             if seen < _PIECE and tokenizer.decode(ids) != piece.strip(_TURN):
                 notes.add("the text does not survive this tokenizer unchanged")
             if _ENDS[0] in piece and _ENDS[0] in piece.split("\n"):
@@ -507,30 +1054,9 @@ def _read_ids(file: Path, layout: _Layout, start: int, stop: int) -> np.ndarray:
     return np.frombuffer(raw, layout.dtype)
 
 
-class _Shard(NamedTuple):
-    """Tokens start..stop of a file or a text. `read(i, j)` gives its tokens i..j."""
-
-    name: str
-    read: Callable[[int, int], np.ndarray]
-    start: int
-    stop: int
-    stamp: int  # changes when the content does
-    glimpse: tuple[int, int] = (0, 0)  # the smallest and the largest id seen so far
-    whole: tuple[int, int] = (0, 0)  # all its tokens, and their text's bytes where that is known
-    fetch: Callable[[], Any] | None = None  # starts a download, if the shard needs one
-    longest_pair: int = 0  # of its corpus
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def tokens(self) -> np.ndarray:
-        return self.read(self.start, self.stop)
-
-
 def _shard(name: Any, read: Any, size: int, seen: np.ndarray, text_bytes: int) -> _Shard:
     glimpse = int(seen.min()), int(seen.max())
-    return _Shard(str(name), read, 0, size, zlib.crc32(seen.data), glimpse, (size, text_bytes))
+    return _Shard(str(name), read, 0, size, zlib.crc32(seen.data), *glimpse, size, text_bytes)
 
 
 def _open_shard(file: Path, layout: _Layout) -> _Shard:
@@ -553,7 +1079,7 @@ def _write_shard(file: Path, pieces: Iterator[Any], most: int, tokenizer: Tokeni
             size, text_bytes = size + len(ids), text_bytes + length
             if size >= most:
                 break
-        about = tokenizer.vocab_size, tokenizer._crc, tokenizer.end + 1
+        about = tokenizer.vocab_size, _crc(tokenizer.spec), tokenizer.end + 1
         shard.seek(0)
         np.array([*_PREPARED, size, *about, text_bytes * (text_bytes < 2**32)], "<u4").tofile(shard)
     return size
@@ -606,6 +1132,11 @@ class Corpus(NamedTuple):
         """In tokens, with its end. For text it is 0."""
         return (self.train + self.val)[0].longest_pair
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether its pairs came from chats."""
+        return (self.train + self.val)[0].is_chat
+
     def fingerprint(self) -> int:
         """A checksum, by which a resumed run notices other data."""
         return _crc(repr([[(s.stamp, s.start, s.stop) for s in part] for part in self[:3]]))
@@ -615,7 +1146,9 @@ class Corpus(NamedTuple):
         if (tokenizer := self.tokenizer) is None:
             return 0
         spelt = functools.cache(lambda read, *span: tokenizer.count_bytes(read(*span)))
-        scales = [x.whole[1] / spelt(x.read, 0, x.whole[0]) if x.whole[1] else 1 for x in shards]
+        scales = [
+            x.whole_bytes / spelt(x.read, 0, x.whole_size) if x.whole_bytes else 1 for x in shards
+        ]
         return float(np.dot(scales, [spelt(x.read, x.start, x.stop) for x in shards]))
 
 
@@ -644,7 +1177,7 @@ def _text_shard(files: list[Path], tokenizer: Tokenizer, how: Reading, notes: se
 def _pair_splits(parts: dict[str, _Shard], tokenizer: Tokenizer) -> dict[str, list[_Shard]]:
     """Notes the longest pair, and cuts between two pairs if a tenth must be held out."""
     for shard in parts.values():
-        _require(shard.glimpse[1] == tokenizer.vocab_size - 1, f"{shard.name} is text, among pairs")
+        _require(shard.largest == tokenizer.vocab_size - 1, f"{shard.name} is text, among pairs")
     pairs = {split: Pairs([shard], tokenizer) for split, shard in parts.items()}
     longest = max(int((x.prompts + x.answers).max()) for x in pairs.values())
     splits = {split: [shard._replace(longest_pair=longest)] for split, shard in parts.items()}
@@ -664,7 +1197,9 @@ def _tokenizer_of(layouts: dict[Path, _Layout], tokenizer: Any) -> tuple[Any, in
         if crc is not None:
             beside = "bytes" if crc == _crc("bytes") else str(file.absolute().parent)
             tokenizer = Tokenizer((tokenizer or load_tokenizer(beside)).spec, end)
-            _require(crc == tokenizer._crc, f"{file} is from another tokenizer: prepare it again")
+            _require(
+                crc == _crc(tokenizer.spec), f"{file} is from another tokenizer: prepare it again"
+            )
     if size and tokenizer and size != tokenizer.vocab_size:
         whose = {50_258: "GPT-2's", 128_257: "Llama 3's"}.get(size, "a")
         found = f"the header of {file} says {whose} vocabulary of {size:,} ids"
@@ -680,8 +1215,8 @@ def open_corpus(
     `held_out` "test", the corpus has the test files as its `val`."""
     how, path = how or Reading(), path or hf_dataset and f"shards/{hf_dataset}"
     root = Path(path or ".").parent if Path(path or ".").is_file() else Path(path or ".")
-    if hub := hf_dataset and _hub_shards(hf_dataset, root, token_dtype):
-        (shards, layouts), source = hub, f"{hf_dataset}"
+    if hub := hf_dataset and _hub_dataset(hf_dataset, root, token_dtype):
+        (shards, layouts), source = hub.shards(), f"{hf_dataset}"
     else:
         files, source = _files(path, lambda file: file.suffix.lower() in _SHARDS)
         layouts = {x: _read_layout(x, token_dtype) for x in files if x.suffix.lower() in _SHARDS}
@@ -699,7 +1234,7 @@ def open_corpus(
         read = {"train", held_out} & set(names)
         parts = {split: [_text_shard(names[split], tokenizer, how, notes)] for split in read}
         vocab_size = tokenizer.vocab_size
-        if any(shard.glimpse[1] == vocab_size - 1 for (shard,) in parts.values()):
+        if any(shard.largest == vocab_size - 1 for (shard,) in parts.values()):
             parts |= {x: [_text_shard(names[x], tokenizer, how, notes)] for x in {*names} - read}
             parts = _pair_splits({split: shard for split, (shard,) in parts.items()}, tokenizer)
     train, val = parts.get("train", []), parts.get(held_out, [])
@@ -713,139 +1248,6 @@ def open_corpus(
         train, val = _hold_out(train)
     source = "; ".join([source, *sorted(notes)])
     return Corpus(train, instruct, val, vocab_size, tokenizer, not shards, source)
-
-
-# ---- Rows, and the curriculum --------------------------------------------------------------------
-
-
-def _shuffled(index: int, size: int, keys: list[int]) -> int:
-    """Where a shuffle of range(size) sends `index`, without a table that grows with the corpus.
-
-    Multiplying by an odd number, adding, and folding the high bits into the low ones are each
-    one-to-one on numbers of a fixed width. Repeat them until the result is below `size`.
-    """
-    bits = max(size.bit_length(), 4)
-    while True:
-        for key in keys:
-            index = (index * (key | 1) + (key >> 32)) % (1 << bits)
-            index ^= index >> (bits // 2)
-        if index < size:
-            return index
-
-
-class Rows:
-    """An endless shuffled sequence of rows. Each epoch, `len(self)` rows, holds every token once.
-
-    An epoch takes the shards in a random order, a window of them at a time, and shuffles the rows
-    within the window. It is 256 shards wide, or up to 4 if they have to be downloaded. A shard's
-    last row is padded with the mask, the last id. Later epochs cut the rows at other places, so
-    that a small corpus is not seen in the same pieces again and again.
-
-    `shards` is one of the lists of a `Corpus`. Evaluation turns `windows` off, so that any stretch
-    of its rows is a fair sample of all shards.
-    """
-
-    def __init__(
-        self, shards: list[_Shard], length: int, vocab_size: int, seed: int, windows: bool = True
-    ) -> None:
-        self._shards, self._length, self._vocab_size, self._seed = shards, length, vocab_size, seed
-        self._streams = windows and any(shard.fetch for shard in shards)
-        narrow = min(4, -(-len(shards) // 4))
-        self._window = narrow if self._streams else 256 if windows else len(shards)
-        self._size = sum(-(-shard.size // length) for shard in shards)
-        self._epoch = functools.lru_cache(2)(self._plan)
-        self._enter = functools.lru_cache(2)(self._fetch)
-        for shard in shards:
-            self._check(shard, *shard.glimpse)
-
-    def __len__(self) -> int:
-        return self._size
-
-    def _check(self, shard: _Shard, smallest: int, largest: int) -> None:
-        if smallest < 0 or largest >= self._vocab_size:
-            fits = 50_258 if 49_152 <= largest < 50_257 else largest + 2  # GPT-2's, and a mask
-            found = f"{shard.name} holds the id {smallest if smallest < 0 else largest}"
-            remedy = "check --token_dtype" + f", or pass --vocab_size {fits}" * (smallest >= 0)
-            raise InputError(f"{found}, outside a vocabulary of {self._vocab_size}: {remedy}")
-
-    def _plan(self, epoch: int) -> tuple[list[_Shard], list[int], list[int], int]:
-        """The shards in order, the number of each one's first row, shuffle keys, and the shift."""
-        rng = np.random.default_rng([self._seed, 2, epoch])
-        keys, shift = rng.integers(2**63, size=4).tolist(), int(rng.integers(self._length))
-        order = [0, *1 + rng.permutation(len(self._shards) - 1)]  # shard 0 is here already
-        shards = [self._shards[index] for index in order]
-        edges = [0, *accumulate(-(-shard.size // self._length) for shard in shards)]
-        return shards, edges, keys, shift if epoch else 0
-
-    def _fetch(self, epoch: int, first: int) -> None:
-        """Wait for the window that begins at shard `first`, and start on the next one."""
-        shards, width = self._epoch(epoch)[0][first:], self._window
-        for download in [shard.fetch() for shard in shards[:width] if shard.fetch]:
-            download.join()
-        for fetch in filter(None, (shard.fetch for shard in shards[width : 2 * width])):
-            fetch()
-
-    def take(self, numbers: Iterable[int]) -> np.ndarray:
-        """These rows of the sequence, as (rows, length) int32."""
-        return np.array([self._row(int(number)) for number in numbers], np.int32)
-
-    def _row(self, number: int) -> np.ndarray:
-        epoch, index = divmod(number, self._size)
-        shards, edges, keys, shift = self._epoch(epoch)
-        first = (bisect_right(edges, index) - 1) // self._window * self._window
-        low, high = edges[first], edges[min(first + self._window, len(shards))]
-        if self._streams:
-            self._enter(epoch, first)
-        index = low + _shuffled(index - low, high - low, keys)
-        which = bisect_right(edges, index) - 1
-        shard, start = shards[which], (index - edges[which]) * self._length
-        size, start = min(self._length, shard.size - start), (start + shift) % shard.size
-        ids = shard.read(shard.start + start, min(shard.start + start + size, shard.stop))
-        if len(ids) < size:  # a shifted shard wraps around
-            ids = np.concatenate([ids, shard.read(shard.start, shard.start + size - len(ids))])
-        self._check(shard, int(ids.min()) if ids.dtype.kind == "i" else 0, int(ids.max()))
-        spare = self._length - size
-        return np.append(ids, np.full(spare, self._vocab_size - 1)) if spare else ids
-
-
-class Pairs:
-    """`Rows` for pairs: a row is a prompt, its response, and then ends. An epoch has each pair that
-    fits once. `prompts` and `answers` are their sizes, the answer's with one end."""
-
-    def __init__(
-        self, shards: list[_Shard], tokenizer: Tokenizer, length: int = 1 << 62,
-        block_size: int = 0, seed: int = 0,
-    ) -> None:  # fmt: skip
-        end, turn = tokenizer.end, tokenizer.vocab_size - 1
-        self._ids = np.concatenate([np.insert(x.tokens(), x.size, end) for x in shards])
-        turns, stops = np.flatnonzero(self._ids == turn), np.flatnonzero(self._ids == end)
-        starts = np.append(0, stops[:-1] + 1)
-        fits = stops - starts <= length
-        self._starts, self.left_out = starts[fits], int(np.count_nonzero(~fits))
-        self.prompts, self.answers = (turns - starts)[fits], (stops - turns)[fits]
-        self._length, self._block = length, block_size or length
-        remember, generator = functools.lru_cache(2), np.random.default_rng
-        self._order = remember(lambda epoch: generator([seed, 2, epoch]).permutation(len(self)))
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def which(self, numbers: Iterable[int]) -> list[int]:
-        """The pairs that stand at these places of the sequence."""
-        return [self._order(x)[n] for x, n in map(divmod, map(int, numbers), repeat(len(self)))]
-
-    def take(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, and which of their tokens are given: the prompt, and blocks after the end."""
-        pairs, places = np.array(self.which(numbers))[:, None], np.arange(self._length)
-        prompt, last = self.prompts[pairs], self.prompts[pairs] + self.answers[pairs] - 1
-        rows = self._ids[self._starts[pairs] + np.minimum(places, last) + (places >= prompt)]
-        later = places // self._block > last // self._block
-        return rows.astype(np.int32), (places < prompt) | later
-
-    def questions(self, numbers: Iterable[int], mask_id: int) -> np.ndarray:
-        """The rows, with all but their prompts masked."""
-        prompts = self.prompts[self.which(numbers)][:, None]
-        return np.where(np.arange(self._length) < prompts, self.take(numbers)[0], mask_id)
 
 
 class Curriculum:
@@ -888,18 +1290,23 @@ class Curriculum:
 
 # ---- Checkpoints: one safetensors file, with one JSON entry of metadata --------------------------
 
+_Arrays: TypeAlias = dict[str, np.ndarray]
+_Check: TypeAlias = Callable[[_Json], object]
+
 _FORMAT = 1
+_INDEX = "model.safetensors.index.json"  # in which transformers lists the files of a large model
 
 
-def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: dict[str, Any]) -> None:
+def save_checkpoint(file: str | Path, arrays: _Arrays, info: _Json) -> None:
     """`info` is anything that JSON can hold. Its key "format" is set to the format's version. The
     file appears whole or not at all, whenever the process or the disk gives out."""
     dense = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # or it is saved wrong
     metadata = json.dumps(info | {"format": _FORMAT}, ensure_ascii=False)
     work = Path(file).with_name(f".{Path(file).name}.new.partial")  # the library adds files too
+    new = work / "new"
     try:
         work.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(dense, new := work / "new", {"flat-mdlm": metadata})
+        safetensors.numpy.save_file(dense, new, {"flat-mdlm": metadata})
         with contextlib.suppress(OSError):  # some file systems have no modes
             new.chmod(work.stat().st_mode & 0o666)  # it would be private
         with new.open("r+b") as out:
@@ -911,104 +1318,203 @@ def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: dict[
         shutil.rmtree(work, ignore_errors=True)
 
 
+def _newest_first(names: Iterable[str]) -> list[str]:
+    """Those of the names that are a run's checkpoints."""
+    matches = (re.search(r"step_(\d+)\.safetensors$", name) for name in names)
+    by_step = sorted((int(match[1]), match.string) for match in matches if match)
+    return [name for _, name in reversed(by_step)]
+
+
 def _newest(names: Iterable[Any]) -> Any:
-    """The name or path with the highest step, or None."""
-    found = ((re.search(r"step_(\d+)\.safetensors$", str(name)), name) for name in names)
-    return max(((int(match[1]), name) for match, name in found if match), default=(0, None))[1]
+    return next(map(Path, _newest_first(map(str, names))), None)
+
+
+def checkpoints(folder: str | Path) -> list[Path]:
+    """Those in a run's folder, or in a copy of its repository, with the newest first."""
+    files = [*Path(folder).glob("*"), *Path(folder).glob("checkpoints/*")]
+    return [Path(name) for name in _newest_first(map(str, files))]
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
-    """In a run's folder, or in a copy of its repository."""
-    return _newest([*Path(folder).glob("*"), *Path(folder).glob("checkpoints/*")])
+    return next(iter(checkpoints(folder)), None)
 
 
-def load_checkpoint(name: str | Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """From a file, a folder or a Hub repository. Another program's file has an empty `info`. For a
-    model that transformers saved, it has the tokenizer, and config.json as "settings"."""
-    if _is_hub_name(repo := str(name)):
-        names = _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
-        if newest := _newest(names):
-            name = _hub(repo, lambda api: api.hf_hub_download(repo, newest))
-        elif "config.json" in names:
-            wanted = [*_TOKENIZER_FILES, "model*.safetensors"]
-            name = _hub(repo, lambda api: api.snapshot_download(repo, allow_patterns=wanted))
-    file = newest_checkpoint(name) if Path(name).is_dir() else Path(name)
-    if file is None and (settings := Path(name, "config.json")).exists():
-        files = sorted(Path(name).glob("model*.safetensors"))
-        _require(files, f"{repo} has no model.safetensors, and pickles are never read: convert it")
-        info = {"settings": _parse(settings.read_text("utf-8-sig"), settings)}
-        if Path(name, "tokenizer.json").exists():
-            tokenizer = load_tokenizer(str(Path(name).absolute()))
-            info |= {"tokenizer": tokenizer.spec, "end": tokenizer.end}
-        return {key: x for file in files for key, x in load_checkpoint(file)[0].items()}, info
+def load_checkpoint(name: str | Path, check: _Check | None = None) -> tuple[_Arrays, _Json]:
+    """From a file, a folder or a Hub repository. Another program's file has an empty `info`.
+
+    For a model that transformers saved, `info` has the tokenizer, and config.json as "settings".
+    `check(settings)` may refuse such a model, by raising, before any weight is fetched or read.
+    """
+    path = _download_model(str(name), check) if _is_hub_name(str(name)) else Path(name)
+    file = _single_file(path, name) if path.is_dir() else path
+    if file is None and (path / "config.json").exists():
+        return _load_transformers(path, name, check)
     if file is None or not file.exists():
-        raise InputError(f"there is no checkpoint at {name}: check --checkpoint")
+        raise InputError(f"there is no checkpoint at {name}: check `checkpoint`")
+    return _read_arrays(file), _read_info(file)
+
+
+@contextlib.contextmanager
+def _open_safetensors(file: Path) -> Iterator[Any]:
     _refuse_stand_ins(file)
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            info = _parse((stored.metadata() or {}).get("flat-mdlm", "{}"), f"{file}'s metadata")
-            _require(isinstance(info, dict), f"{file} has metadata that is not ours: take another")
-            later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
-            _require(not info or info.get("format") == _FORMAT, later)
-            if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
-                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
-            return {key: stored.get_tensor(key) for key in stored.keys()}, info
+            yield stored
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or of odd types
         raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
 
 
-def open_run(name: str | None, resume_at: int | None = None, lock: Any = None) -> Path:
+def _read_info(file: Path) -> _Json:
+    with _open_safetensors(file) as stored:
+        metadata = stored.metadata() or {}
+    info = _parse(metadata.get("flat-mdlm", "{}"), f"{file}'s metadata")
+    _require(isinstance(info, dict), f"{file} has metadata that is not ours: take another")
+    later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
+    _require(not info or info.get("format") == _FORMAT, later)
+    return info
+
+
+def _read_arrays(file: Path) -> _Arrays:
+    with _open_safetensors(file) as stored:
+        if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
+            import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
+        return {key: stored.get_tensor(key) for key in stored.keys()}
+
+
+def _export_among(names: Iterable[str], source: str | Path) -> str | None:
+    """Of the files in a folder or a repository: model.safetensors, or the only one of its kind."""
+    files = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    if "model.safetensors" in files:
+        return "model.safetensors"
+    _require(len(files) < 2, f"{source} has several models ({', '.join(files)}): give one file")
+    return files[0] if files else None
+
+
+def _single_file(folder: Path, source: str | Path) -> Path | None:
+    """The file that a folder stands for: a run's newest checkpoint, or else an exported model."""
+    newest = newest_checkpoint(folder)
+    if newest:
+        return newest
+    if (folder / "config.json").exists():  # transformers' folder, unless the weights are ours
+        file = folder / "model.safetensors"
+        with contextlib.suppress(InputError, OSError):  # reported after the settings are checked
+            if _read_info(file):
+                return file
+        return None
+    export = _export_among(os.listdir(folder), source)
+    return folder / export if export else None
+
+
+def _weight_files(folder: Path, names: Iterable[str], source: str | Path) -> list[str]:
+    """Which of the `names` hold a transformers model. Others may be left from an earlier one."""
+    names = set(names)
+    if _INDEX in names:
+        index = _read_json(folder / _INDEX)
+        file_of = index.get("weight_map") if isinstance(index, dict) else None
+        if not isinstance(file_of, dict):
+            raise InputError(f"{source} has no weight_map in its {_INDEX}: replace it")
+        files = sorted(set(map(str, file_of.values())))
+        for file in files:
+            _require(file in names, f"{source} lacks {file}, which its index lists: fetch it")
+    elif "model.safetensors" in names:
+        files = ["model.safetensors"]
+    else:
+        files = sorted(name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name))
+    _require(files, f"{source} has no model.safetensors, and pickles are never read: convert it")
+    return files
+
+
+def _checked_settings(folder: Path, check: _Check | None) -> _Json:
+    file = folder / "config.json"
+    settings = _read_json(file)
+    _require(isinstance(settings, dict), f"{file} holds no model's settings: replace it")
+    if check:
+        check(settings)
+    return settings
+
+
+def _load_transformers(
+    folder: Path, source: str | Path, check: _Check | None
+) -> tuple[_Arrays, _Json]:
+    info = {"settings": _checked_settings(folder, check)}
+    files = _weight_files(folder, os.listdir(folder), source)
+    if (folder / "tokenizer.json").exists():
+        info |= load_tokenizer(str(folder.absolute())).stored()
+    arrays: _Arrays = {}
+    for file in files:
+        arrays |= _read_arrays(folder / file)
+    return arrays, info
+
+
+# ---- A run's folder ------------------------------------------------------------------------------
+
+
+def open_run(
+    name: str | None, resume_at: int | None = None, lock: contextlib.ExitStack | None = None
+) -> Path:
     """A run's folder, by default a new one in runs/. Only a resume may enter one that holds a run,
     and it forgets the metrics of the steps that it will take again.
 
-    `lock` is an ExitStack. Until that closes, or the process dies, other runs are kept out."""
-    stamp = time.strftime("runs/%Y-%m-%d_%H%M")
-    fresh = (path for n in count(1) if not (path := Path(f"{stamp}_{n}")).exists())
-    folder = Path(name) if name else next(fresh)
+    Until `lock` closes, or the process dies, other runs are kept out."""
+    folder = Path(name) if name else _new_run_folder()
     folder.mkdir(parents=True, exist_ok=True)
-    (file := folder / "metrics.jsonl").open("a").close()
-    with contextlib.ExitStack() as briefly:
-        log = (lock or briefly).enter_context(file.open("r+b", buffering=0))
-        if lock and os.name == "posix":
-            try:
-                (fcntl := import_module("fcntl")).flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # other errors are of a file system that has no locks
-                in_use = isinstance(error, BlockingIOError)
-                _require(not in_use, f"{folder} is in use by a run: take another --checkpoint_dir")
-        lines, saved = log.read().splitlines(keepends=True), newest_checkpoint(folder)
-        if resume_at is None and (lines or saved):
-            raise InputError(f"{folder} holds a run: pass --resume, or another --checkpoint_dir")
-        start = rb'{"step": \d+' + b', "seq_len"' * bool(lock)
-        ours = saved or all(re.match(start, line) for line in lines)
-        _require(ours, f"{file} is another program's: move it, or take another --checkpoint_dir")
-        steps = ((re.match(rb'{"step": (\d+).*\n', line), line) for line in lines)
-        log.seek(0)  # what is kept is the file's beginning, so a kill here loses nothing
-        log.write(b"".join(line for at, line in steps if at and int(at[1]) <= (resume_at or 0)))
+    if lock and os.name == "posix":
+        _lock_folder(folder, lock)
+
+    file = folder / "metrics.jsonl"
+    file.open("a").close()
+    lines = file.read_bytes().splitlines(keepends=True)
+    saved = newest_checkpoint(folder)
+    if resume_at is None and (lines or saved):
+        raise InputError(f"{folder} holds a run: pass `resume`, or another `checkpoint_dir`")
+    # Only the command line locks, and the second key of its lines is known.
+    start = rb'{"step": \d+, "seq_len"' if lock else rb'{"step": \d+'
+    ours = saved or all(re.match(start, line) for line in lines)
+    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
+
+    steps = (re.match(rb'{"step": (\d+).*\n', line) for line in lines)
+    kept = [step.string for step in steps if step and int(step[1]) <= (resume_at or 0)]
+    with file.open("r+b") as log:  # what is kept is the file's beginning, so a kill loses nothing
+        log.write(b"".join(kept))
         log.truncate()
     return folder
 
 
-def log_metrics(folder: str | Path, metrics: dict[str, Any]) -> None:
+def _new_run_folder() -> Path:
+    minute = time.strftime("%Y-%m-%d_%H%M")
+    folders = (Path("runs", f"{minute}_{number}") for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def _lock_folder(folder: Path, held: contextlib.ExitStack) -> None:
+    """The lock has a file of its own, since on an SMB share it would block our own writes."""
+    import fcntl
+
+    file = held.enter_context((folder / ".lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"{folder} is in use by a run: take another `checkpoint_dir`") from None
+    except OSError:  # this file system has no locks
+        pass
+
+
+def log_metrics(folder: str | Path, metrics: _Json) -> None:
     """Appends a line to the run's metrics.jsonl. It needs a "step", which goes first."""
-    step = {"step": int(metrics["step"])}
+    others = {name: value for name, value in metrics.items() if name != "step"}
+    line = json.dumps({"step": int(metrics["step"]), **others}, default=float)
     try:
         with Path(folder, "metrics.jsonl").open("a") as log:
-            print(json.dumps(step | metrics | step, default=float), file=log)
+            print(line, file=log)
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Checkpoints stand") from None
 
 
-# ---- The Hub -------------------------------------------------------------------------------------
+# ---- The Hub: calls, and downloads ---------------------------------------------------------------
+
+_Result = TypeVar("_Result")
 
 _PAUSES = 1, 2, 4, 8  # seconds between the tries of one call
-_CARD = """---
-tags: [masked-diffusion, flat-mdlm]
----
-A masked diffusion language model, trained with flat-mdlm. Each file in `checkpoints/` holds the
-weights, the optimizer's state, the configuration and the tokenizer. To sample from the newest:
-
-    python launch.py --mode sample --checkpoint {repo}
-"""
 
 
 class _OutOfReach(InputError):
@@ -1021,144 +1527,269 @@ def _is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_file
 
 
-def _hub(repo: str, call: Callable[[Any], Any]) -> Any:
+def _hub(repo: str, call: Callable[[Any], _Result]) -> _Result:
     """call(api), tried again after a passing failure. The library's own messages can quote the
     request's headers, and so the token: they are never passed on."""
     from huggingface_hub import HfApi, constants, errors, utils
 
-    for pause in (*_PAUSES, None):
+    pauses = [] if constants.HF_HUB_OFFLINE else list(_PAUSES)
+    while True:
         try:
             return call(HfApi())
         except errors.HFValidationError:
             raise InputError(f"{repo} is no name of a repository: write it as owner/name") from None
         except (utils.httpx.HTTPError, OSError, RuntimeError) as error:  # the last is hf_xet's
             response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            status, headers = (response.status_code, response.headers) if response else (0, {})
-            if 400 <= status < 500 and status not in (408, 429):
+            status = response.status_code if response else 0
+            if 400 <= status < 500 and status not in (408, 429):  # a time-out, a rate limit
                 remedy = "check the name, and that HF_TOKEN or `hf auth login` gives access"
                 raise InputError(f"{repo} gets {status} from the Hub: {remedy}") from None
-            if pause is None or constants.HF_HUB_OFFLINE:
+            if not pauses:
                 why = status or getattr(error, "strerror", None) or type(error).__name__
                 raise _OutOfReach(f"{repo} is out of reach on the Hub ({why}): try later") from None
-            asked = f"t={headers.get('Retry-After')} "  # in seconds, by either header
-            asked += headers.get("RateLimit", "") if status == 429 else ""
-            time.sleep(max([pause, *map(int, re.findall(r"\bt=(\d{1,5})\b", asked))]))
+            asked = _seconds_asked(status, response.headers) if response else 0
+            time.sleep(max(pauses.pop(0), asked))
 
 
-def _listing(repo: str, **where: Any) -> dict[str, Any]:
-    """A repository's files by path: each one's size, Git's hash, and Git LFS's if it has one."""
+def _seconds_asked(status: int, headers: Mapping[str, str]) -> int:
+    """How long the server wants us to wait. It has two headers to say so."""
+    asked = re.findall(r"^\d{1,5}\b", headers.get("Retry-After", ""))
+    if status == 429:
+        asked += re.findall(r"\bt=(\d{1,5})\b", headers.get("RateLimit", ""))
+    return max(map(int, asked), default=0)
+
+
+class _HubFile(NamedTuple):
+    size: int
+    git_hash: str
+    lfs_hash: str | None  # if Git LFS keeps the content
+
+    def is_same_as(self, file: Path) -> bool:
+        digest = hashlib.sha256() if self.lfs_hash else hashlib.sha1(b"blob %d\0" % self.size)
+        with file.open("rb") as stream:
+            found = hashlib.file_digest(stream, lambda: digest).hexdigest()
+        return found == (self.lfs_hash or self.git_hash)
+
+
+def _listing(repo: str, **where: str) -> dict[str, _HubFile]:
+    """A repository's files, by their paths."""
     tree = _hub(repo, lambda api: list(api.list_repo_tree(repo, recursive=True, **where)))
-    return {x.path: (x.size, x.blob_id, x.lfs and x.lfs.sha256) for x in tree if hasattr(x, "size")}
+    files = (entry for entry in tree if hasattr(entry, "size"))  # the others are folders
+    return {x.path: _HubFile(x.size, x.blob_id, x.lfs.sha256 if x.lfs else None) for x in files}
 
 
-def _is_copy(file: Path, entry: Any) -> bool:
-    """Whether a file has the content of an entry of a listing."""
-    size, git, lfs = entry
-    digest = hashlib.sha256() if lfs else hashlib.sha1(b"blob %d\0" % size)
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: digest).hexdigest() == (lfs or git)
+def _download(repo: str, names: list[str]) -> Path:
+    """The folder of the library's cache that now has those of these files that the model has."""
+    return Path(_hub(repo, lambda api: api.snapshot_download(repo, allow_patterns=names)))
 
 
-def _hub_shards(repo: str, root: Path, token_dtype: str | None) -> Any:
-    """The shards by file, and the first one's layout, which gives the others' sizes. Only that one
-    is downloaded here. Offline, the last listing serves. With none, the result is None."""
-    from huggingface_hub.utils import WeakFileLock
-
-    noted = root / ".cache" / f"{_crc(repo)}.json"
+def _download_model(repo: str, check: _Check | None) -> Path:
+    """The file or the folder that holds a repository's model. Offline, the cache serves."""
     try:
-        sha = _hub(repo, lambda api: api.dataset_info(repo).sha)  # the data must not move mid-run
-        files = _listing(repo, repo_type="dataset", revision=sha)
+        names = _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
+    except _OutOfReach:
+        folder = _cached_folder(repo)
+        if folder and any(folder.rglob("*.safetensors")):
+            return folder
+        raise
+    saved = _newest_first(names)
+    if "config.json" in names and not saved:
+        folder = _download(repo, [*_TOKENIZER_FILES, _INDEX])
+        _checked_settings(folder, check)
+        return _download(repo, [*_TOKENIZER_FILES, _INDEX, *_weight_files(folder, names, repo)])
+    file = saved[0] if saved else _export_among(names, repo)
+    _require(file, f"there is no checkpoint at {repo}: check `checkpoint`")
+    return Path(_hub(repo, lambda api: api.hf_hub_download(repo, file)))
+
+
+def _cached_folder(repo: str) -> Path | None:
+    """What earlier downloads have left of the repository's last known state."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
+    commit = cache / "refs" / "main"
+    return cache / "snapshots" / commit.read_text() if commit.exists() else None
+
+
+class _HubDataset:
+    """A dataset's files as of one commit, so that the data cannot move in mid-run. Each is
+    downloaded into `root` when it is first needed."""
+
+    def __init__(
+        self,
+        repo: str,
+        commit: str,
+        files: dict[str, _HubFile],
+        root: Path,
+        token_dtype: str | None,
+    ) -> None:
+        self._repo = repo
+        self._commit = commit
+        self._files = files
+        self._root = root
+        self._token_dtype = token_dtype
+        self._open = functools.cache(self._download_shard)
+        self._fetch = functools.cache(self._start_download)
+
+        self._names = sorted(name for name in files if name.endswith(_SHARDS))
+        table = next((name for name in files if name.endswith((".parquet", ".jsonl"))), "its text")
+        _require(self._names, f"{repo} has no .bin or .npy shards: run prepare on {table}")
+
+    def shards(self) -> tuple[dict[Path, _Shard], dict[Path, _Layout]]:
+        """The shards by file, and the layout of the first. Only that one is downloaded here, and
+        its layout gives the others' sizes."""
+        later = f"{_VALIDATION}|{_INSTRUCTION}"  # a run does not start on these
+        first = next((name for name in self._names if not _has_word(name, later)), self._names[0])
+        layout = self._open(first)
+        for name in "tokenizer.json", "tokenizer_config.json":
+            beside = Path(first).with_name(name).as_posix()
+            if beside in self._files:
+                self._download(beside)
+        shards = {self._root / name: self._shard(name, first) for name in self._names}
+        return shards, {self._root / first: layout}
+
+    def _shard(self, name: str, first: str) -> _Shard:
+        file = self._root / name
+        layout = self._open(first)
+        size = (self._files[name].size - layout.offset) // layout.dtype.itemsize
+        _require(size > 0, f"{name} in {self._repo} is empty: remove it")
+
+        def read(start: int, stop: int) -> np.ndarray:
+            unlike = f"{name} is laid out unlike {first}: download the dataset, and open the copy"
+            _require(self._open(name) == layout, unlike)
+            return _read_ids(file, layout, start, stop)
+
+        stamp = _crc(self._files[name].git_hash)
+        return _Shard(str(file), read, 0, size, stamp, fetch=lambda: self._fetch(name))
+
+    def _download(self, name: str) -> Path:
+        from huggingface_hub.utils import WeakFileLock
+
+        repo = self._repo
+        file = self._root / name
+        where = {"repo_type": "dataset", "revision": self._commit, "local_dir": self._root}
+        with WeakFileLock(self._root / ".cache" / f"{_crc(name)}.lock"):  # one rank does it for all
+            if not file.exists():
+                _hub(repo, lambda api: api.hf_hub_download(repo, name, **where))
+        is_same = self._files[name].is_same_as(file)
+        _require(is_same, f"{file} is not {repo}'s: move it, or download into another folder")
+        return file
+
+    def _download_shard(self, name: str) -> _Layout:
+        return _read_layout(self._download(name), self._token_dtype)
+
+    def _start_download(self, name: str) -> threading.Thread:
+        def try_now() -> None:
+            with contextlib.suppress(InputError, OSError):  # reading tries again, and reports
+                self._open(name)
+
+        thread = threading.Thread(target=try_now, daemon=True)
+        thread.start()
+        return thread
+
+
+def _hub_dataset(repo: str, root: Path, token_dtype: str | None) -> _HubDataset | None:
+    """Offline, the listing that an earlier run noted serves. If there are shards on disk but no
+    such note, the result is None."""
+    note = root / ".cache" / f"{_crc(repo)}.json"
+    try:
+        commit = _hub(repo, lambda api: api.dataset_info(repo).sha)
+        files = _listing(repo, repo_type="dataset", revision=commit)
     except _OutOfReach:
         if not any(file.suffix in _SHARDS for file in root.rglob("*")):
             raise
-        if not noted.exists():
+        if not note.exists():
             return None
-        sha, files = _parse(noted.read_text(), noted)
-    where = {"repo_type": "dataset", "revision": sha}
-    names = sorted(name for name in files if name.endswith(_SHARDS))
-    example = next((name for name in files if name.endswith((".parquet", ".jsonl"))), "text")
-    _require(names, f"{repo} has no .bin or .npy shards: give {example} to --mode prepare")
-    noted.parent.mkdir(parents=True, exist_ok=True)
-    (own := noted.with_name(os.urandom(8).hex())).write_text(json.dumps([sha, files]))
-    own.replace(noted)  # whole, though other ranks do the same
+        commit, noted = _read_json(note)
+        files = {name: _HubFile(*entry) for name, entry in noted.items()}
+    dataset = _HubDataset(repo, commit, files, root, token_dtype)
 
-    def download(name: str) -> Path:
-        with WeakFileLock(root / ".cache" / f"{_crc(name)}.lock"):  # one rank does it for all
-            if not (root / name).exists():
-                _hub(repo, lambda api: api.hf_hub_download(repo, name, local_dir=root, **where))
-        if not _is_copy(root / name, files[name]):
-            raise InputError(f"{root / name} is not {repo}'s: move it, or use another --data_dir")
-        return root / name
+    note.parent.mkdir(parents=True, exist_ok=True)
+    draft = note.with_name(os.urandom(8).hex())  # so that it is whole, though all ranks write it
+    draft.write_text(json.dumps([commit, files]))
+    draft.replace(note)
+    return dataset
 
-    first = min(names, key=lambda name: _has_word(name, f"{_VALIDATION}|{_INSTRUCTION}"))
-    opened = functools.cache(lambda name: _read_layout(download(name), token_dtype))
-    layout = opened(first)
-    if (beside := Path(first).with_name("tokenizer.json").as_posix()) in files:
-        download(beside)
 
-    def read(name: str, start: int, stop: int) -> np.ndarray:
-        _require(opened(name) == layout, f"{name} is laid out unlike {first}: use --data on a copy")
-        return _read_ids(root / name, layout, start, stop)
+# ---- The Hub: uploads ----------------------------------------------------------------------------
 
-    def try_now(name: str) -> None:
-        with contextlib.suppress(InputError, OSError):  # `read` tries again, and reports
-            opened(name)
+_CARD = """---
+tags: [masked-diffusion, flat-mdlm]
+---
+A masked diffusion language model, trained with flat-mdlm. Each `.safetensors` file holds the
+weights, the configuration and the tokenizer, and those in `checkpoints/` the optimizer's state too.
+To sample from it:
 
-    @functools.cache
-    def fetch(name: str) -> threading.Thread:
-        (thread := threading.Thread(target=try_now, args=[name], daemon=True)).start()
-        return thread
+    python launch.py --mode sample --checkpoint {repo}
+"""
 
-    def shard(name: str) -> _Shard:
-        size = (files[name][0] - layout.offset) // layout.dtype.itemsize
-        _require(size > 0, f"{name} in {repo} is empty: remove it")
-        reader, fetcher = functools.partial(read, name), functools.partial(fetch, name)
-        return _Shard(str(root / name), reader, 0, size, _crc(files[name][1]), fetch=fetcher)
 
-    return {root / name: shard(name) for name in names}, {root / first: layout}
+def _open_repo(name: str) -> tuple[str, dict[str, _HubFile]]:
+    """A model repository's full name, and its files. A new one is made private."""
+    repo = _hub(name, lambda api: api.create_repo(name, private=True, exist_ok=True)).repo_id
+    return repo, _listing(repo)
+
+
+def _send(name: str, file: Path, target: str) -> None:
+    """Adds the file, and a model card if there is none. Nothing is overwritten."""
+    from huggingface_hub import CommitOperationAdd
+
+    repo, present = _open_repo(name)
+    if target in present:
+        is_same = present[target].is_same_as(file)
+        _require(is_same, f"{repo} has another run's {target}: choose another `repo_id`")
+        return
+    contents: dict[str, Path | bytes] = {target: file}
+    if "README.md" not in present:
+        contents["README.md"] = _CARD.format(repo=repo).encode()
+
+    def commit(api: Any) -> None:
+        additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
+        api.create_commit(repo, additions, commit_message=f"Add {file.name}")
+
+    _hub(repo, commit)
+
+
+def upload(repo: str, file: str | Path) -> None:
+    """Sends an exported model to a repository, under the file's own name, and waits for it."""
+    file = Path(file)
+    _require(file.is_file(), f"there is no file {file} to upload: export it first")
+    _require(file.suffix == ".safetensors", f"{file} must end in .safetensors: rename it")
+    _send(repo, file, file.name)
 
 
 class Uploader:
-    """Sends checkpoints to a model repository, in the background. A new one is made private."""
+    """Sends a run's checkpoints to a model repository, in the background."""
 
-    def __init__(self, repo: str, folder: Path, warn: Callable[[str], Any]) -> None:
-        self._repo, self._warn, self._worker = repo, warn, ThreadPoolExecutor(1)
+    def __init__(self, repo: str, folder: Path, warn: Callable[[str], object]) -> None:
+        self._repo = repo
+        self._warn = warn
         self._failed: list[Path] = []
+        self._worker = ThreadPoolExecutor(1)
         own = {file.name for file in folder.rglob("*.safetensors")}
-        self._worker.submit(self._open, own).add_done_callback(self._report)
+        self._worker.submit(self._look_ahead, own).add_done_callback(self._report)
 
-    def _open(self, own: set[str] | None = None) -> tuple[str, dict[str, Any]]:
-        """The repository's full name, and its files. A first call shows a bad token early, and a
-        repository whose newest checkpoint is not the run's `own`."""
-        name = self._repo
-        name = _hub(name, lambda api: api.create_repo(name, private=True, exist_ok=True)).repo_id
-        newest = _newest(present := _listing(name))
-        if own is not None and newest and Path(newest).name not in own:
-            self._warn(f"warning: {name} has {newest}, which is not of this run")
-        return name, present
+    def _look_ahead(self, own: set[str]) -> None:
+        """Shows a bad token early, and a repository whose newest checkpoint is another run's."""
+        repo, present = _open_repo(self._repo)
+        saved = _newest_first(present)
+        if saved and Path(saved[0]).name not in own:
+            self._warn(f"warning: {repo} has {saved[0]}, which is not of this run")
 
-    def _send(self, file: Path) -> None:
-        from huggingface_hub import CommitOperationAdd as Add
-
-        self._failed.append(file)
-        (repo, present), target = self._open(), f"checkpoints/{file.name}"
-        contents: dict[str, Any] = {target: file, "README.md": _CARD.format(repo=repo).encode()}
-        new = [item for item in contents.items() if item[0] not in present]
-        if target not in present:
-            title = {"commit_message": f"Add {file.name}"}
-            _hub(repo, lambda api: api.create_commit(repo, [Add(*item) for item in new], **title))
-        elif not _is_copy(file, present[target]):
-            raise InputError(f"{repo} has another run's {target}: choose another --repo_id")
+    def _upload(self, file: Path) -> None:
+        self._failed.append(file)  # until it has arrived
+        _send(self._repo, file, f"checkpoints/{file.name}")
         self._failed.remove(file)
 
-    def _report(self, upload: Future) -> None:
-        if error := upload.exception():
+    def _report(self, task: Future[None]) -> None:
+        error = task.exception()
+        if error:
             why = error if isinstance(error, InputError) else type(error).__name__
             self._warn(f"warning: cannot upload, and training goes on: {why}")
 
     def send(self, file: Path) -> None:
         """Returns at once. A failure goes to `warn`."""
-        self._worker.submit(self._send, file).add_done_callback(self._report)
+        self._worker.submit(self._upload, file).add_done_callback(self._report)
 
     def finish(self) -> list[Path]:
         """Waits for the uploads, and returns the files that did not arrive."""
