@@ -17,6 +17,6 @@ with tempfile.TemporaryDirectory() as folder:
     run = launch._parse([*sys.argv[1:], "--checkpoint_dir", folder])
     job = launch._Job(dataclasses.replace(run, device="cpu"), launch._Ranks(run, 0, 1))
     while job.step < job.run.total_steps:
-        job.trainer.step(job.step, *job.next_rows())
-        job.step += 1
-    print("validation NELBO {:.3f} +- {:.3f}".format(*job.trainer.evaluate(job.val, 48)))
+        job.trainer.step(*job.next_rows())
+    score = launch._evaluate(job.model, job.run, job.ranks, job.rows.val, 48)
+    print(f"validation NELBO {score.nelbo:.3f} +- {score.stderr:.3f}")

@@ -51,20 +51,20 @@ def surface():
     for module in ("kernels", "mdlm", "optim", "data", "launch"):
         yield from public(f"{module}.", ast.parse((ROOT / f"{module}.py").read_text("utf-8")).body)
     for name, flag in launch._flags().items():
-        kind = "|".join(flag.get("choices", [flag["type"].__name__]))
-        default = getattr(launch._Run, name, None)
-        names = " ".join([f"--{name}", *flag.get("alias", "").split()])
-        yield f"{names} {kind}{'' if default is None else f' = {default}'} in {flag['modes']}"
+        kind = "|".join(flag.choices or [flag.kind.__name__])
+        names = " ".join([f"--{name}", *flag.alias.split()])
+        default = "" if flag.default is None else f" = {flag.default}"
+        yield f"{names} {kind}{default} in {flag.modes}"
 
 
 def test_the_surface_is_the_pinned_one():
     assert list(surface()) == (DEV / "surface.txt").read_text().splitlines()
 
 
-def test_the_reference_names_every_flag_and_function():
-    page = (ROOT / "docs/reference.md").read_text("utf-8")
+def test_the_docs_name_every_flag_and_function():
+    page = "".join(file.read_text("utf-8") for file in ROOT.glob("docs/*.md"))
     names = [line.split()[0] for line in surface() if line.startswith("--")]
-    names += re.findall(r"^(?:kernels|mdlm|optim|data)\.(\w+)\(", "\n".join(surface()), re.M)
+    names += re.findall(r"^(?:kernels|mdlm|optim|data|launch)\.(\w+)\(", "\n".join(surface()), re.M)
     names = [re.sub("(?<!plain)_backward(_numpy)?$", "", name) for name in names]
     assert [name for name in names if not re.search(rf"{name}(_numpy)?\b", page)] == []
 

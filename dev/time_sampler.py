@@ -21,24 +21,30 @@ import mdlm  # noqa: E402
 
 
 def seconds(function):
-    """Of a second call."""
-    function()
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+    """The median of three calls, after one to warm up."""
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return np.median(times[1:])
 
 
 def model_alone(model, rows, length):
     """Milliseconds for a pass that asks about one place of each row, replayed back to back."""
-    config, xp = model.config, model.xp
-    w, mix = mdlm.for_products(model.bands[0]), mdlm._mix(config, model.weights, length)
+    config = dataclasses.replace(model.config, seq_len=length)
+    xp = kernels.array_module(model.weights["embedding"])
+    w = mdlm.for_products(mdlm.select_band(model.weights, 0))
+    mix = mdlm.make_mix(config, model.weights)
     tokens = xp.asarray(np.random.default_rng(0).integers(256, size=(rows, length), dtype="i"))
-    t, wanted = xp.ones(rows, "f"), mdlm.Wanted(xp.arange(rows, dtype="i")[:, None] * length)
+    t = xp.ones(rows, "f")
+    wanted = mdlm.Wanted(xp.arange(rows, dtype="i")[:, None] * length)
+    call = kernels.Graphs().replay if model.device == "cuda" else lambda function: function()
 
     def forward():
         return mdlm.forward(w, config, tokens, t, mix, wanted)
 
-    return 5 * seconds(lambda: kernels.to_host([model.call(forward) for _ in range(200)][-1]))
+    return 5 * seconds(lambda: kernels.to_host([call(forward) for _ in range(200)][-1]))
 
 
 def in_pytorch(file, rows, length):
@@ -54,24 +60,21 @@ def in_pytorch(file, rows, length):
 def main(flags):
     run = launch._parse(["--mode", "sample", *(flag for flag in flags if flag != "--torch")])
     run = dataclasses.replace(run, device=launch._take_device(run, 0))
-    ranks, saved = launch._Ranks(run, 0, 1), launch._load(run.checkpoint, run)
-    run, config = launch._settle(run, ranks, saved)
-    model, rows, length = (
-        launch._Model(run, config, ranks, saved.weights),
-        run.num_samples,
-        run.length,
-    )
-    canvases = [[config.mask_id] * length]
-    results = [launch._write(model, saved.tokenizer, canvases) for _ in range(4)][1:]
-    result = sorted(results, key=lambda result: result["seconds"])[1]
-    report = {key: x for key, x in result.items() if not isinstance(x, list)}
-    report["tokens_per_s"] = round(rows * length / result["seconds"])
-    if not config.block_size:
-        report["model_ms"] = round(model_alone(model, rows, length), 3)
+    ranks = launch._Ranks(run, 0, 1)
+    model, _ = launch._load(run, ranks)
+    run = launch._settle(run, ranks, model)
+    how = launch._sampling_flags(model, run)
+    canvases = [[model.config.mask_id] * run.length]
+    tokens = run.num_samples * run.length
+
+    report = dict(launch._write(model, run, ranks, canvases, how)[1])
+    taken = seconds(lambda: launch._write(model, run, ranks, canvases, how))
+    report |= {"seconds": round(float(taken), 4), "tokens_per_s": round(tokens / taken)}
+    if not model.config.block_size:
+        report["model_ms"] = round(float(model_alone(model, run.num_samples, run.length)), 3)
     if "--torch" in flags:
-        report["torch_tokens_per_s"] = round(
-            rows * length / in_pytorch(run.checkpoint, rows, length)
-        )
+        taken = in_pytorch(run.checkpoint, run.num_samples, run.length)
+        report["torch_tokens_per_s"] = round(tokens / taken)
     print(" ".join(flags), report, flush=True)
 
 
