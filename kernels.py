@@ -786,7 +786,7 @@ def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
     return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
 
 
-def _sharing(q: Array, k: Array, owners: Array | None, mask: _Mask | None) -> int:
+def _sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> int:
     """How many query heads share a key/value head."""
     if q.shape[2] % k.shape[2] or (len(k) if owners is None else len(owners)) != len(q):
         raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
@@ -800,7 +800,7 @@ def attention(
     k: Array,
     v: Array,
     owners: Array | None = None,
-    mask: _Mask | None = None,
+    mask: Mask | None = None,
     lengths: Array | None = None,
 ) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries.
@@ -884,7 +884,7 @@ def _attention_dkv_kernel(
 
 def attention_backward(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None = None, mask: _Mask | None = None, into: tuple[Array, ...] | None = None,
+    owners: Array | None = None, mask: Mask | None = None, into: tuple[Array, ...] | None = None,
 ) -> tuple[Array, ...]:  # fmt: skip
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
     dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
@@ -1354,7 +1354,7 @@ def draw(
 # number of short sequences of queries.
 
 
-class _Mask(NamedTuple):
+class Mask(NamedTuple):
     """`by_query` and `by_key` are for the kernels: an int32 array, packed as `_pack` says."""
 
     shape: tuple[int, int]  # queries, keys
@@ -1364,7 +1364,7 @@ class _Mask(NamedTuple):
     by_key: Array
 
 
-def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> _Mask:
+def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> Mask:
     """ranges is (queries, 2, 2): query i sees start <= j < stop for each such pair in ranges[i].
     If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
     The mask is made on the device of the array `like`."""
@@ -1382,7 +1382,7 @@ def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> 
     pairs, xp = np.concatenate(meetings), array_module(like)
     by_query = _pack(pairs, len(meetings), ranges)
     by_key = _pack(pairs[:, [1, 0, 2]], _cdiv(keys, 64), ranges)
-    return _Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
+    return Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
 
 
 def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
@@ -1394,7 +1394,7 @@ def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
     return np.concatenate([starts, 2 * other + test, padded.ravel()]).astype(np.int32)
 
 
-def _scores_numpy(q: Array, k: Array, mask: _Mask | None) -> Array:
+def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
     q, k = _by_head(q.shape[2], q, k)
     scores, key = q @ k.mT / math.sqrt(q.shape[-1]), np.arange(k.shape[2])
     if mask is None:
@@ -1406,7 +1406,7 @@ def _scores_numpy(q: Array, k: Array, mask: _Mask | None) -> Array:
 
 
 def _masked_attention_numpy(
-    q: Array, k: Array, v: Array, mask: _Mask | None, lengths: Array | None = None
+    q: Array, k: Array, v: Array, mask: Mask | None, lengths: Array | None = None
 ) -> tuple[Array, Array]:
     scores = _scores_numpy(q, k, mask)
     if lengths is not None:

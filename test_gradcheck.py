@@ -593,7 +593,7 @@ def model_case(config, band, batch_size=3, randomise=True, ring=None):
     rows[-1, -2:] = config.mask_id
     counts = mdlm.mask_counts(config, band, batch_size, seed=0, step=0)
     if config.block_size:
-        counts = mdlm._block_counts(config, batch_size, seed=0)
+        counts = mdlm._draw_for_blocks(config, batch_size, seed=0).counts
     return weights, mdlm.corrupt(config, rows, counts, range(batch_size), batch_size, float, ring)
 
 
@@ -847,7 +847,7 @@ def check_bound_is_tight(text):
 def exact_bound(weights, config, row, given):
     """-log p(the rest | given) in every order of revealing, block by block, and their mean."""
     L, size, total = len(row), config.block_size or len(row), 0
-    mix = mdlm._mix(config, weights, L)  # a block model as the sampler runs it, with no clean copy
+    mix = mdlm._mix(config, mdlm._positions(config, weights, L))  # blocks have no clean copy here
     for start in range(0, L, size):
         orders = list(itertools.permutations(start + np.flatnonzero(~given[start : start + size])))
         for order in orders:

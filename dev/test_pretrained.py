@@ -46,7 +46,7 @@ def causal_logits(folder, ids):
     arrays, info = data.load_checkpoint(folder)
     config, weights = mdlm.from_llama(arrays, info["settings"])
     config, w = mdlm.Config(**vars(config) | {"block_size": 1}), mdlm.select_band(weights, 0)
-    mix, t = mdlm._mix(config, w, len(ids)), np.full(1, 0.3, "f")
+    mix, t = mdlm._mix(config, mdlm._positions(config, w, len(ids))), np.full(1, 0.3, "f")
     return mdlm.forward(w, config, ids[None], t, mix)[0] @ w["embedding"][:-1].T
 
 
