@@ -793,7 +793,7 @@ def corrupt(
     order = _shuffled_places(seeds, free.shape, is_pairs)
     masked = _first_free(order, free, k)
 
-    # A block's masks share equally its part of the row's loss, which is its part of the free places.
+    # A block's part of the row's loss is its part of the free places. Its masks share that equally.
     shares = n / (n.sum(1, keepdims=True) * k).clip(1) / np.reshape(batch_size, (-1, 1))
     for_loss = for_gradient = shares
     if tilt:
@@ -1229,7 +1229,7 @@ def score_rows(
 
     @functools.cache
     def random_start(n: int) -> int:
-        return np.random.default_rng([seed, 4]).integers(max(n, 1))
+        return int(np.random.default_rng([seed, 4]).integers(max(n, 1)))
 
     def terms_of(mix: Mix, band: int, *arrays: Array) -> Array:
         batch = Batch(*map(xp.asarray, arrays))
@@ -1415,7 +1415,7 @@ def _positions(config: Config, weights: Weights, length: int, doubled: bool = Fa
 
 
 def _mix(config: Config, positions: _Positions, lengths: Array = None) -> Mix:
-    """With `lengths` (B,), the rest of each row is padding that no token sees: for sampling only."""
+    """With `lengths` (B,), the rest of each row is padding that no token sees. For sampling."""
     attention = functools.partial(kernels.attention, mask=positions.mask, lengths=lengths)
     attention_backward = functools.partial(kernels.attention_backward, mask=positions.mask)
     mix = _attention_mix(config, positions.rope, attention, attention_backward)
@@ -1562,8 +1562,8 @@ def balance_experts(weights: Weights, grads: Weights, rate: float = 1e-3) -> Arr
 #     _Passes   decides which rows take the next pass, on which places          on the host
 #     _Board    holds a batch, and makes one pass over it                       on the device
 #
-# All that a pass needs lives on the device, so a GPU replays it as one CUDA graph. The noise depends
-# on the seed, the sample's number and the position alone, so no row depends on the others.
+# All that a pass needs lives on the device, so a GPU replays it as one CUDA graph. The noise
+# depends on the seed, the sample's number and the position alone, so no row affects another.
 
 # ---- What can be asked for -----------------------------------------------------------------------
 
@@ -1714,7 +1714,7 @@ class _Plan(NamedTuple):
 
 class _Board:
     """A batch of canvases on the device, and one spare row, whose copies pad a pass to a number of
-    rows that recurs. Its arrays stay where they are, so graphs can serve one batch after another."""
+    rows that recurs. Its arrays stay where they are, so its graphs serve batch after batch."""
 
     def __init__(
         self,

@@ -161,7 +161,7 @@ def test_a_rank_holds_two_shards_at_most():
         most.append(sum(shard() is not None for shard in shards))
         return received
 
-    mdlm._ring_attention(*np.ones((3, 1, 4, 2, 2)), None, [None] * 6, shift)
+    mdlm._ring_attention(mdlm._Hops(shift, [None] * 6), *np.ones((3, 1, 4, 2, 2)), None)
     assert most == [2] * 5
 
 
