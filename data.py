@@ -33,9 +33,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
+from decimal import Decimal
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import accumulate, chain, count, groupby, zip_longest
+from itertools import accumulate, chain, count, groupby, islice, zip_longest
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
@@ -128,7 +129,7 @@ class Tokenizer:
         return {"tokenizer": self.spec, "end": self.end, **chosen}
 
 
-class _Shard(NamedTuple):
+class Shard(NamedTuple):
     """A stretch of ids, start..stop, of a file or of an array. A corpus is a few lists of these."""
 
     name: str
@@ -177,7 +178,7 @@ def _shuffled(index: int, size: int, keys: list[int]) -> int:
 
 
 class _Epoch(NamedTuple):
-    shards: list[_Shard]  # in this epoch's order
+    shards: list[Shard]  # in this epoch's order
     edges: list[int]  # shard i has the rows edges[i]..edges[i + 1]
     keys: list[int]  # for `_shuffled`
     shift: int  # how many tokens into each shard its first row starts
@@ -196,7 +197,7 @@ class Rows:
     """
 
     def __init__(
-        self, shards: list[_Shard], length: int, vocab_size: int, seed: int, windows: bool = True
+        self, shards: list[Shard], length: int, vocab_size: int, seed: int, windows: bool = True
     ) -> None:
         self._shards = shards
         self._length = length
@@ -245,7 +246,7 @@ class Rows:
         which = bisect_right(edges, place) - 1
         return self._cut(shards[which], (place - edges[which]) * self._length, shift)
 
-    def _cut(self, shard: _Shard, offset: int, shift: int) -> np.ndarray:
+    def _cut(self, shard: Shard, offset: int, shift: int) -> np.ndarray:
         """The row that is `offset` tokens into a shard, after the shard is rotated by `shift`."""
         size = min(self._length, shard.size - offset)
         start = shard.start + (offset + shift) % shard.size
@@ -304,7 +305,7 @@ class Pairs:
 
     def __init__(
         self,
-        shards: list[_Shard],
+        shards: list[Shard],
         tokenizer: Tokenizer,
         length: int = 1 << 62,
         block_size: int = 0,
@@ -398,7 +399,7 @@ def _refuse_stand_ins(file: Path) -> bytes:
     return head
 
 
-def _check_ids(shard: _Shard, smallest: int, largest: int, vocab_size: int) -> None:
+def _check_ids(shard: Shard, smallest: int, largest: int, vocab_size: int) -> None:
     if smallest < 0:
         found = f"{shard.name} holds the id {smallest}, outside a vocabulary of {vocab_size}"
         raise InputError(f"{found}: check `token_dtype`")
@@ -759,13 +760,9 @@ def chat_canvas(
     return ids
 
 
-# ---- Text, and records that hold text ------------------------------------------------------------
+# ---- Records: which fields are wanted, and what they hold ----------------------------------------
 
-_SOURCE = ".py .c .h .cc .cpp .hpp .cu .cuh .rs .go .java .kt .scala .cs .js .jsx .ts .tsx".split()
-_SOURCE += ".rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css".split()
-_RECORDS = [".jsonl", ".ndjson", ".parquet", ".json", ".csv", ".tsv"]
-_TEXT = [".txt", ".md", ".rst", ".tex", *_SOURCE, *_RECORDS]
-_TURN = "\0"  # stands between a prompt and its response, and has the mask's id
+_Names: TypeAlias = tuple[str, ...]
 
 
 class Reading(NamedTuple):
@@ -777,16 +774,155 @@ class Reading(NamedTuple):
     prompt_field: str | None = None  # by default, "prompt"
     response_field: str | None = None  # by default, "response" or "completion"
 
-    def _pair_fields(self, record: Any) -> list[str]:
-        """Empty, if the record is no pair."""
-        has = record if isinstance(record, dict) else {}
-        response = "completion" if "completion" in has and "response" not in has else "response"
-        usual = self.text_field not in has and ("prompt" in has or response in has)
-        is_pair = usual or self.prompt_field or self.response_field
-        return [self.prompt_field or "prompt", self.response_field or response] if is_pair else []
+
+class _Form(NamedTuple):
+    """One way to read a record: for each part that it uses, the fields that hold that part."""
+
+    text: _Names = ()
+    prompt: _Names = ()
+    response: _Names = ()
+    chat: _Names = ()
+
+    @property
+    def names(self) -> _Names:
+        return self.text + self.prompt + self.response + self.chat
+
+    @property
+    def lacks_prompt(self) -> bool:
+        return bool(self.response) and not self.prompt
+
+
+_Forms: TypeAlias = tuple[_Form, ...]  # of which a record takes the first that it fits
+
+_CHAT_FORMS = _Form(chat=("messages",)), _Form(chat=("conversations",))
+
+
+def _forms(how: Reading) -> _Forms:
+    prompt = tuple((how.prompt_field or "prompt").split(","))
+    if how.response_field:
+        pair = _Form(prompt=prompt, response=tuple(how.response_field.split(",")))
+        return (pair,) if how.prompt_field else (pair, pair._replace(prompt=()))
+    pairs = tuple(_Form(prompt=prompt, response=(name,)) for name in ("response", "completion"))
+    return pairs if how.prompt_field else (_Form(text=(how.text_field,)), *pairs, *_CHAT_FORMS)
+
+
+def _fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _spellings(name: str, fields: _Names) -> list[str]:
+    """The fields of that name: exactly, or else in any letter case and with any spaces around."""
+    exact = [field for field in fields if field == name]
+    return exact or [field for field in fields if _fold(field) == _fold(name)]
+
+
+@functools.lru_cache(256)  # a file's records mostly have the same fields
+def _fit(forms: _Forms, fields: _Names) -> _Form | None:
+    """The form that these fields fit, in their own spelling. Of a list of names, one is enough."""
+    fitting = []
+    for form in forms:
+        parts = [tuple(chain(*(_spellings(name, fields) for name in part))) for part in form]
+        if list(map(bool, parts)) == list(map(bool, form)):
+            found = _Form(*parts)
+            is_respelt = not set(found.names) <= set(form.names)
+            fitting.append((found.lacks_prompt, is_respelt, len(fitting), found))
+    return min(fitting)[-1] if fitting else None
+
+
+def _form_of(record: object, forms: _Forms) -> _Form | None:
+    return _fit(forms, tuple(record)) if isinstance(record, dict) else None
+
+
+@functools.lru_cache(256)
+def _doubled(forms: _Forms, fields: _Names) -> list[str]:
+    """Fields that are wanted, and have one name between them."""
+    found = _fit(forms, fields)
+    for name in dict.fromkeys(chain(*(form.names for form in forms))):
+        spellings = _spellings(name, fields)
+        if found and len(spellings) > 1 and spellings[0] in found.names:
+            return spellings
+    return []
+
+
+def _refuse_doubles(forms: _Forms, fields: _Names, where: str) -> None:
+    doubled = _doubled(forms, fields)
+    if doubled:
+        raise InputError(f"{where} has the fields {doubled}, and one is wanted: rename the others")
+
+
+def _needed_form(record: object, forms: _Forms, where: str) -> _Form:
+    if not isinstance(record, dict):
+        raise InputError(f"{where} is no record, with named fields: mend it")
+    fields = tuple(record)
+    form = _fit(forms, fields)
+    if form is None:
+        begun = (x for x in forms if any(_spellings(name, fields) for name in x.names))
+        lacking = [name for name in next(begun, forms[0]).names if not _spellings(name, fields)]
+        raise InputError(f"{where} has no field {lacking[0]!r}, only {[*fields]}: name the field")
+    _refuse_doubles(forms, fields, where)
+    return form
+
+
+def _text_in(record: _Json, names: _Names, is_list: bool, where: str) -> str:
+    """The text in a field, or in several with blank lines between. In a list, null is empty."""
+    texts = []
+    for name in names:
+        value = record[name]
+        if not isinstance(value, str) and not (is_list and value is None):
+            raise InputError(f"{where} has no text in its field {name!r}: mend it, or name another")
+        if value:
+            texts.append(value)
+    return _check_text("\n\n".join(texts), where)
+
+
+def _side(record: _Json, names: _Names, asked: str | None, where: str) -> str | list[_Turn]:
+    """A prompt or a response: text, or the turns of a chat. `asked` is how the user named it."""
+    if len(names) == 1 and isinstance(record[names[0]], list):
+        return _turns(record[names[0]], where)
+    return _text_in(record, names, "," in (asked or ""), where)
+
+
+class _Pair(NamedTuple):
+    prompt: str | list[_Turn]
+    response: str
+    where: str
+
+
+def _pair_in(record: _Json, form: _Form, how: Reading, where: str) -> _Pair:
+    """In a chat, the last turn of the assistant's is the response."""
+    if form.chat:
+        prompt: str | list[_Turn] = []
+        response: str | list[_Turn] = _turns(record[form.chat[0]], where)
+    else:
+        prompt = _side(record, form.prompt, how.prompt_field, where)
+        response = _side(record, form.response, how.response_field, where)
+    if isinstance(response, str):
+        return _Pair(prompt, response, where)
+
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}] if prompt else []
+    answers = [place for place, turn in enumerate(response) if turn["role"] == "assistant"]
+    _require(answers, f"{where} has no assistant turn to learn from: add one, or remove the record")
+    return _Pair(prompt + response[: answers[-1]], response[answers[-1]]["content"], where)
+
+
+# ---- Files: lines, tables, JSON and Parquet ------------------------------------------------------
+
+_SOURCE = ".py .c .h .cc .cpp .hpp .cu .cuh .rs .go .java .kt .scala .cs .js .jsx .ts .tsx".split()
+_SOURCE += ".rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css".split()
+_DOCUMENTS = [".md", ".rst", ".tex"]
+_MAYBE_RECORDS = [".json", ".csv", ".tsv"]  # in a folder, they may as well be a program's settings
+_RECORDS = [".jsonl", ".ndjson", ".parquet", *_MAYBE_RECORDS]
+_TEXT = [".txt", *_DOCUMENTS, *_SOURCE, *_RECORDS]
+
+_Records: TypeAlias = Iterator[tuple[str, Any]]  # each record, after the words for where it stands
+
+# A number is its text, just as the file spells it. NaN is how pandas writes an empty cell.
+_decode_record = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant={}.get).decode
 
 
 def _kind(file: Path) -> str:
+    """The suffix, under that of any compression."""
     return Path(re.sub(r"\.(gz|zst)$", "", file.name.lower())).suffix
 
 
@@ -794,58 +930,6 @@ def _unpacked(file: Path) -> Any:
     if file.suffix.lower() == ".zst":
         return _extra("pyarrow").input_stream(file, "zstd")
     return gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb")
-
-
-def _lines(file: Path, ahead: int = 0) -> Iterator[str]:
-    """Line by line, or in pieces of `ahead` characters and the rest of the line."""
-    with io.TextIOWrapper(_unpacked(file), "utf-8-sig", "surrogateescape") as text:
-        line = 1
-        while piece := text.read(ahead) + text.readline(ahead or -1):
-            if bad := _NOT_TEXT.search(piece):
-                line += piece.count("\n", 0, bad.start())
-                byte = f"the byte {ord(bad[0]) & 255:#04x} is not UTF-8 text"
-                raise InputError(f"{file}, line {line}: {byte}: save the file as UTF-8")
-            line += piece.count("\n")
-            yield piece
-
-
-def _records(file: Path) -> Iterator[tuple[str, Any]]:
-    """Each record of a file of any format, after the words for where it stands."""
-    if (kind := _kind(file)) == ".parquet":
-        with tempfile.TemporaryFile() as copy:  # its index is at its end, so it is unpacked first
-            if packed := file.suffix.lower() != kind:
-                shutil.copyfileobj(_unpacked(file), copy)
-            options = {"pre_buffer": False, "buffer_size": 1 << 20}  # a little of it at a time
-            table = _extra("pyarrow.parquet").ParquetFile(copy if packed else file, **options)
-            rows = chain.from_iterable(batch.to_pylist() for batch in table.iter_batches(1024))
-            yield from ((f"{file}, record {n}", row) for n, row in enumerate(rows, 1))
-    elif kind in (".csv", ".tsv"):
-        csv.field_size_limit(2**31 - 1)
-        table = csv.DictReader(_lines(file), delimiter="\t,"[kind == ".csv"], strict=True)
-        for row in table:
-            where, fix = f"{file}, line {table.line_num}", "check its quotes and its separator"
-            _require(None not in row, f"{where} has more fields than {table.fieldnames}: {fix}")
-            yield where, row
-    elif kind == ".json" and not re.match(r"\s*{.*}[ \t]*(\n|$)", next(_lines(file, _PIECE), "")):
-        whole = _parse("".join(_lines(file)), file)  # not a record a line, but one value
-        listed = whole if isinstance(whole, list) else [whole]
-        yield from ((f"{file}, record {n}", row) for n, row in enumerate(listed, 1))
-    else:
-        lines = ((f"{file}, line {n}", x) for n, x in enumerate(_lines(file), 1) if not x.isspace())
-        yield from ((where, _parse(line, where)) for where, line in lines)
-
-
-def _field(where: str, record: Any, *names: str) -> str:
-    """The text in a field, or in several with blank lines between."""
-    for name in names:
-        if not isinstance(record, dict) or not isinstance(record.get(name), str):
-            has = f"it has {list(record)}" if isinstance(record, dict) else "it is no record"
-            raise InputError(f"{where} has no text in a field {name!r}, and {has}: name the field")
-    text = "\n\n".join(filter(None, map(record.get, names)))
-    if bad := _NOT_TEXT.search(text):
-        what = "a NUL" if bad[0] == "\0" else "half of a surrogate pair"
-        raise InputError(f"{where} holds {ascii(bad[0])}, {what}, which is no text: remove it")
-    return text
 
 
 @contextlib.contextmanager
@@ -856,272 +940,692 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, zlib.error, csv.Error) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        if "Frame requires too much memory" in str(error):
+            remedy = "unpack it with zstd -d --long=31"
+            raise InputError(f"{file} was packed with too long a window: {remedy}") from None
         raise InputError(f"{file} is cut short or damaged ({error}): replace it") from None
 
 
-def read_prompts(name: str, field: str | None = None) -> list[str]:
-    """One for each record of a file, or else for each line."""
-    with _reading(file := Path(name)):
+def _lines(file: Path, ahead: int = 0, most: int = -1) -> Iterator[str]:
+    """Line by line. Or in pieces: `ahead` characters, and up to `most` more of their last line."""
+    with io.TextIOWrapper(_unpacked(file), "utf-8-sig", "surrogateescape") as text:
+        line = 1
+        for piece in iter(lambda: text.read(ahead) + text.readline(most), ""):
+            bad = _NOT_TEXT.search(piece)
+            if bad:
+                line += piece.count("\n", 0, bad.start())
+                byte = f"the byte {ord(bad[0]) & 255:#04x} is not UTF-8 text"
+                raise InputError(f"{file}, line {line}: {byte}: save the file as UTF-8")
+            line += piece.count("\n")
+            yield piece
+
+
+def _is_blank(values: Iterable[object]) -> bool:
+    return all(x is None or (isinstance(x, str) and not x.strip()) for x in values)
+
+
+def _table_rows(file: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str], str]]:
+    """Each row that has anything in it: the number of its first line, its cells, and its source."""
+    source: list[str] = []
+
+    def noted(line: str) -> str:
+        source.append(line)
+        return line
+
+    csv.field_size_limit(2**31 - 1)
+    line = 1
+    try:
+        for cells in csv.reader(map(noted, _lines(file)), delimiter=delimiter, strict=strict):
+            if not _is_blank(cells):
+                yield line, cells, "".join(source)
+            line += len(source)
+            source.clear()
+    except csv.Error as error:
+        found = f"{file} is cut short, or line {line} has a stray quote ({error})"
+        raise InputError(f"{found}: quote that field, and double the quotes inside it") from None
+
+
+def _find_header(file: Path, forms: _Forms) -> tuple[int, str]:
+    """The header is the first of the first ten rows that has the wanted fields, when it is cut at
+    commas, semicolons or tabs. Returns how many rows stand above it, and what cuts them."""
+    delimiters = "\t,;" if _kind(file) == ".tsv" else ",;\t"
+    tables = [islice(_table_rows(file, cut, strict=False), 10) for cut in delimiters]
+    for above, rows in enumerate(zip_longest(*tables)):
+        for delimiter, row in zip(delimiters, rows, strict=True):
+            if row and _fit(forms, tuple(row[1])):
+                return above, delimiter
+    return 0, delimiters[0]  # and the first record is refused, with the names that it has
+
+
+def _swallows_rows(source: str, columns: int) -> bool:
+    """Many programs write tabs and know nothing of quotes. There, a field that happens to start
+    with one would run on over whole rows. A tab that starts a line is more likely an indent."""
+    first, *others = filter(None, source.split("\n"))
+    are_rows = all(line.count("\t") == columns - 1 for line in [first, *others])
+    return columns > 1 and are_rows and any(not line.startswith("\t") for line in others)
+
+
+def _table_records(file: Path, forms: _Forms) -> _Records:
+    above, delimiter = _find_header(file, forms)
+    rows = islice(_table_rows(file, delimiter, strict=True), above, None)
+    _, header, _ = next(rows, (0, [], ""))
+    _refuse_doubles(forms, tuple(header), str(file))
+    for line, cells, source in rows:
+        where = f"{file}, line {line}"
+        if len(cells) > len(header):
+            raise InputError(f"{where} has more fields than {header}: check its quotes")
+        if delimiter == "\t" and _swallows_rows(source, len(header)):
+            found = f"{where} opens a quote that runs on over whole rows"
+            raise InputError(f"{found}: double it inside quotes, or save the table as .csv")
+        yield where, dict(zip_longest(header, cells))
+
+
+def _json_records(file: Path, forms: _Forms) -> _Records:
+    """A record on each line, or else one value that holds them all."""
+    lines = ((n, line) for n, line in enumerate(_lines(file), 1) if not line.isspace())
+    start = list(islice(lines, 2))
+    if not start:
+        return
+    if len(start) == 2 and _is_json(start[0][1]):
+        for number, line in chain(start, lines):
+            where = f"{file}, line {number}"
+            yield where, _parse(line, where, _decode_record)
+        return
+
+    whole = _parse("".join(_lines(file)), file, _decode_record)
+    if isinstance(whole, dict) and not _form_of(whole, forms):  # such as {"data": [...]}
+        arrays = [x for x in whole.values() if isinstance(x, list) and x and type(x[0]) is dict]
+        whole = arrays[0] if len(arrays) == 1 else whole
+    if not isinstance(whole, list):
+        yield f"{file}, line {start[0][0]}", whole
+        return
+    for number, record in enumerate(whole, 1):
+        yield f"{file}, record {number}", record
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _decode_record(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _parquet_records(file: Path, forms: _Forms) -> _Records:
+    with tempfile.TemporaryFile() as unpacked:
+        is_packed = file.suffix.lower() != ".parquet"
+        if is_packed:  # the index is at the end, so it cannot be read as a stream
+            shutil.copyfileobj(_unpacked(file), unpacked)
+        table = _extra("pyarrow.parquet").ParquetFile(
+            unpacked if is_packed else file, pre_buffer=False, buffer_size=1 << 20
+        )
+        # Other columns are never read: they may hold images.
+        form = _needed_form(dict.fromkeys(table.schema_arrow.names), forms, str(file))
+        batches = table.iter_batches(1024, columns=list(dict.fromkeys(form.names)))
+        for number, row in enumerate(chain.from_iterable(x.to_pylist() for x in batches), 1):
+            yield f"{file}, record {number}", {name: _spelt(x) for name, x in row.items()}
+
+
+def _spelt(value: object) -> object:
+    """A number as its text, and NaN as an empty cell."""
+    if type(value) not in (int, float, Decimal):
+        return value
+    return None if str(value).lower() == "nan" else str(value)
+
+
+def _records(file: Path, forms: _Forms) -> _Records:
+    """Of a file in any format, without those that have nothing in them."""
+    readers = {".parquet": _parquet_records, ".csv": _table_records, ".tsv": _table_records}
+    for where, record in readers.get(_kind(file), _json_records)(file, forms):
+        if not (isinstance(record, dict) and _is_blank(record.values())):
+            yield where, record
+
+
+def read_prompts(name: str, field: str | None = None) -> list[str | list[_Turn]]:
+    """One for each record of a file, or else for each line that is not blank. Of a chat, the
+    prompt is the list of its turns, without a last one of the assistant's."""
+    file = Path(name)
+    prompts: list[str | list[_Turn]] = []
+    with _reading(file):
         if _kind(file) in _RECORDS:
-            prompts = [_field(*x, *(field or "prompt").split(",")) for x in _records(file)]
+            prompts += _prompts_of_records(file, field)
         else:
-            _require(not field, f"{name} has lines, and no fields: leave out --prompt_field")
-            prompts = [line.removesuffix("\n") for line in _lines(file)]
+            _require(not field, f"{name} has lines, and no fields: leave out `prompt_field`")
+            prompts += (line.removesuffix("\n") for line in _lines(file) if not line.isspace())
     _require(prompts, f"{name} is empty: give it a prompt")
     return prompts
 
 
-def _is_data(file: Path, how: Reading) -> bool:
-    """In a folder, a .json, .csv or .tsv may as well be some program's settings."""
-    if _kind(file) not in _RECORDS[3:]:
+def _prompts_of_records(file: Path, field: str | None) -> Iterator[str | list[_Turn]]:
+    plain = _Form(prompt=tuple((field or "prompt").split(",")))
+    forms = (plain,) if field else (plain, *_CHAT_FORMS)
+    for where, record in _records(file, forms):
+        form = _needed_form(record, forms, where)
+        if form.chat:
+            prompt: str | list[_Turn] = _turns(record[form.chat[0]], where)
+        else:
+            prompt = _side(record, form.prompt, field, where)
+        is_answered = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
+        yield prompt[:-1] if is_answered else prompt
+
+
+# ---- Folders: which files are data, and of which split -------------------------------------------
+
+_VALIDATION = "val|valid|validation"
+_INSTRUCTION = "(sft|instruct|smoltalk)[a-z]*"
+
+
+class _Found(NamedTuple):
+    """The data's files by split, which is "train", "val" or "test", and what to tell a user."""
+
+    splits: dict[str, list[Path]]
+    source: str
+    notes: set[str]
+
+
+def _walk(path: str | None) -> list[Path]:
+    """The files below a folder that are not hidden. A file stands for itself, and None for
+    Python's own standard library."""
+    if path is None:
+        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    _require(Path(path).exists(), f"{path} does not exist: check `data`")
+    if not Path(path).is_dir():
+        return [Path(path)]
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"cannot read a folder ({error}): allow it, or move it")
+
+    found = set()
+    entered = set()
+    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
+        if os.path.realpath(folder) in entered:  # a link has led back
+            folders.clear()
+            continue
+        entered.add(os.path.realpath(folder))
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found |= {Path(folder, name) for name in names if not name.startswith(".")}
+    return sorted(found - {Path(path, "tokenizer.json"), Path(path, "tokenizer_config.json")})
+
+
+def _is_data(file: Path, forms: _Forms) -> bool:
+    if _kind(file) not in _MAYBE_RECORDS:
         return _kind(file) in _TEXT
     try:
         with _reading(file):
-            _, first = next(_records(file), ("", None))
-    except InputError:  # damaged data is reported when it is read
-        return file.is_file() and f'"{how.text_field}"'.encode() in _refuse_stand_ins(file)
-    fields = [name for x in how._pair_fields(first) for name in x.split(",")] or [how.text_field]
-    return isinstance(first, dict) and all(name in first for name in fields)
+            _, first = next(_records(file, forms), ("", None))
+    except InputError:  # if it is data, the fault is reported when it is read
+        return file.is_file() and _start_names_a_field(file, forms)
+    form = _form_of(first, forms)
+    if form and form.chat:  # a program's translations are called messages too
+        turns = first[form.chat[0]]
+        return isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
+    return form is not None
 
 
-def _files(path: str | None, wanted: Callable[[Path], bool]) -> tuple[list[Path], str]:
-    """The wanted files below a folder that are not hidden, and a few words on what that leaves
-    out. A file stands for itself, and None for Python's own standard library."""
-    if path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), "the built-in corpus"
-    _require(Path(path).exists(), f"{path} does not exist: check --data")
-    if not Path(path).is_dir():
-        return [Path(path)], path
-    found, entered, closed = set(), set(), list[OSError]()
-    for folder, folders, names in os.walk(path, onerror=closed.append, followlinks=True):
-        if (real := os.path.realpath(folder)) in entered:  # a link has led back
-            folders.clear()
-            continue
-        entered.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found |= {Path(folder, name) for name in names if not name.startswith(".")}
-    _require(not closed, f"cannot read a folder ({closed and closed[0]}): allow it, or move it")
-    found.discard(Path(path, "tokenizer.json"))
-    taken = sorted(filter(wanted, found))
-    left = sorted(found - set(taken))
-    skipped = f", skipping {len(left):,} such as {left[0].name}" if left else ""
-    return taken, f"{path} ({len(taken):,} files{skipped})"
+def _start_names_a_field(file: Path, forms: _Forms) -> bool:
+    start = _refuse_stand_ins(file)
+    with contextlib.suppress(OSError, EOFError, zlib.error), _unpacked(file) as stream:
+        start = stream.read(1024)
+    letters = start.decode("utf-8-sig", "ignore").replace("\0", "")  # ASCII survives, even UTF-16's
+    cells = tuple(re.split(r'[,;"\t\r\n]', letters))
+    return any(_spellings(name, cells) for form in forms for name in form.names)
 
 
-def _separated(pieces: Iterable[str], separator: str) -> Iterator[str | None]:
-    """The pieces again, with None in the place of each separator and the line ends around it."""
-    rest, fresh = "", False
-    for piece in pieces:
-        *ended, rest = (rest + piece).split(separator)
-        for text in ended:
-            yield from ((text.lstrip("\n") if fresh else text).rstrip("\n"), None)
-            fresh = True
-        if len(rest) > _PIECE:  # hand on all but the last lines, where a separator may begin
-            head = rest[: -len(separator)]
-            head = (head.rpartition("\n")[0] or head).rstrip("\n")
-            yield head.lstrip("\n") if fresh else head
-            rest, fresh = rest[len(head) :], fresh and not head
-    yield rest.lstrip("\n") if fresh else rest
+def _data_among(files: list[Path], forms: _Forms) -> list[Path]:
+    """A README or a LICENSE beside records is about the data, and no part of it."""
+    taken = [file for file in files if _is_data(file, forms)]
+    others = [
+        x for x in taken if _kind(x) in _RECORDS or not _has_word(x.stem, "readme|licen[sc]e")
+    ]
+    are_records = others and all(_kind(file) in _RECORDS for file in others)
+    return others if are_records else taken
 
 
-def _texts(files: list[Path], how: Reading) -> Iterator[str | None]:
-    """All text, a piece at a time, with None after each document or pair."""
-    kinds = set()
-    for file in files:
-        with _reading(file):
-            for where, record in _records(file) if _kind(file) in _RECORDS else [("", None)]:
-                kinds.add(bool(fields := where and how._pair_fields(record)))
-                _require(len(kinds) == 1, f"{where or file} mixes pairs with text: give one kind")
-                if fields:
-                    _require(not how.separator, "--separator has no effect on pairs: leave it out")
-                    prompt, response = (_field(where, record, *x.split(",")) for x in fields)
-                    yield from (prompt, _TURN, response, None)
-                    continue
-                pieces = [_field(where, record, how.text_field)] if where else _lines(file, _PIECE)
-                yield from _separated(pieces, how.separator) if how.separator else pieces
-                yield None
-
-
-def _tokenize(
-    files: list[Path], tokenizer: Tokenizer, how: Reading, notes: set[str]
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Each piece's ids and its size in bytes. What a user should know is added to `notes`."""
-    dtype, seen, ended = _id_type(tokenizer.vocab_size), 0, False
-    end, turn = np.array([[tokenizer.end], [tokenizer.vocab_size - 1]], dtype)
-    for piece in _texts(files, how):
-        if piece:
-            ids = turn if piece == _TURN else tokenizer.encode(piece).astype(dtype, copy=False)
-            if seen < _PIECE and tokenizer.decode(ids) != piece.strip(_TURN):
-                notes.add("the text does not survive this tokenizer unchanged")
-            if _ENDS[0] in piece and _ENDS[0] in piece.split("\n"):
-                notes.add(f"{_ENDS[0]} stays text, unless you pass it as --separator")
-            if ended and seen:
-                yield end, 0
-            yield ids, len(piece.encode())
-            seen, ended = seen + len(piece), False
-        ended |= piece is None
-    _require(seen, f"{files[0]} is empty: --data takes text, records, or .bin and .npy shards")
-
-
-def _has_word(name: Any, words: str) -> bool:
+def _has_word(name: str | Path, words: str) -> bool:
     return bool(re.search(f"(?<![a-z])({words})(?![a-z])", str(name), re.IGNORECASE))
 
 
-def _splits(files: list[Path], root: Any) -> tuple[dict[str, list[Path]], set[str]]:
-    """Files by the split that their paths name, and a few words on that. In text the names count
-    only beside one that says `train`. Source files, such as test_x.py, have no say."""
-    names = {x: x.relative_to(root) for x in files if _kind(x) not in _SOURCE}
-    named = any(_has_word(name, "train") for name in names.values())
-    parts: dict[str, list[Path]] = {}
-    for file in files:
-        val = _has_word(names.get(file), _VALIDATION) and (named or _kind(file) in _SHARDS)
-        test = _has_word(names.get(file), "test") and named
-        parts.setdefault("val" if val else "test" if test else "train", []).append(file)
-    told = {"val": "held out", "test": "kept for --split test"}
-    notes = {f"{len(parts[x])} such as {names[parts[x][0]]} {told[x]}" for x in told if x in parts}
-    return parts, notes
+def _names_split(name: Path, split: str) -> bool:
+    """Whether a path below the data's folder names this split. The second word of each is common
+    in a program's folders and manuals, so it counts only in the own name of a file of data."""
+    words, common_word = {
+        "train": ("train", "training"),
+        "val": (_VALIDATION, "dev"),
+        "test": ("test", "testing"),
+    }[split]
+    if _kind(name) in _SOURCE:  # such as test_x.py
+        return False
+    in_own_name = _kind(name) not in _DOCUMENTS and _has_word(name.name, common_word)
+    return in_own_name or _has_word(name, words)
 
 
-def _text_splits(path: str | None, how: Reading) -> tuple[dict[str, list[Path]], str, set[str]]:
-    files, source = _files(path, lambda file: _is_data(file, how))
-    _require(files, f"{source} is empty of text, and of records with the field {how.text_field!r}")
-    parts, notes = _splits(files, path if path and Path(path).is_dir() else files[0].parent)
-    return parts, source, notes
+def _by_split(files: list[Path], root: Path, source: str, scoring: bool = False) -> _Found:
+    """Names count only beside one that says `train`. But shards for validation always count, and
+    so does a lone file that is to be scored."""
+    names = {file: file.relative_to(root) for file in files}
+    names_count = any(_names_split(name, "train") for name in names.values())
+    is_lone = scoring and len(files) == 1
+    splits: dict[str, list[Path]] = {}
+    for file, name in names.items():
+        split = "train"
+        if names_count or is_lone:
+            split = next((x for x in ("val", "test") if _names_split(name, x)), "train")
+        elif _kind(file) in _SHARDS and _has_word(name, _VALIDATION):
+            split = "val"
+        splits.setdefault(split, []).append(file)
+    if is_lone and "train" not in splits:
+        return _Found({"val": files, "test": files}, source, {"held out whole, by its name"})
+
+    notes = set()
+    for split, fate in ("val", "held out"), ("test", "kept for `split` test"):
+        if split in splits:
+            notes.add(f"{len(splits[split])} such as {names[splits[split][0]]} {fate}")
+    return _Found(splits, source, notes)
+
+
+def _found(path: str | None, files: list[Path], taken: list[Path], scoring: bool) -> _Found:
+    """Of the `files` at a path, those that are `taken` are its data."""
+    if path is None or not Path(path).is_dir():
+        return _by_split(taken, taken[0].parent, path or "the built-in corpus", scoring)
+    left = sorted(set(files) - set(taken))
+    skipped = f", skipping {len(left):,} such as {left[0].name}" if left else ""
+    return _by_split(taken, Path(path), f"{path} ({len(taken):,} files{skipped})")
+
+
+def _find_text(path: str | None, how: Reading, scoring: bool = False) -> _Found:
+    files = _walk(path)
+    taken = _data_among(files, _forms(how)) if path and Path(path).is_dir() else files
+    wanted = _forms(how)[0].names[0]
+    _require(taken, f"{path} is empty of text, and of records with the field {wanted!r}")
+    return _found(path, files, taken, scoring)
+
+
+# ---- From files to ids ---------------------------------------------------------------------------
+
+
+class _Piece(NamedTuple):
+    ids: np.ndarray
+    text_bytes: int
 
 
 def _id_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
+def _separated(pieces: Iterable[str], separator: str) -> Iterator[str | None]:
+    """The pieces again, with None in the place of each separator and the line ends around it."""
+    rest = ""
+    after_separator = False
+    for piece in pieces:
+        *ended, rest = (rest + piece).split(separator)
+        for text in ended:
+            yield text.strip("\n") if after_separator else text.rstrip("\n")
+            yield None
+            after_separator = True
+        if len(rest) > _PIECE:  # hand on all but the last lines, where a separator may begin
+            head = rest[: -len(separator)]
+            head = (head.rpartition("\n")[0] or head).rstrip("\n")
+            yield head.lstrip("\n") if after_separator else head
+            rest = rest[len(head) :]
+            after_separator = after_separator and not head
+    yield rest.lstrip("\n") if after_separator else rest
+
+
+class _Reader:
+    """Turns the files of one corpus into ids, and takes notes of what a user should know."""
+
+    def __init__(self, tokenizer: Tokenizer, how: Reading) -> None:
+        self.tokenizer = tokenizer
+        self.dtype = _id_type(tokenizer.vocab_size)
+        self.kind = ""  # "text", "pairs", "chats" or "lone responses", once that is known
+        self._how = how
+        self._forms = _forms(how)
+        self._forms_met: set[_Form] = set()
+        self._separator_met = False
+        self._characters_checked = 0
+        self._notes: dict[str, str] = {}  # by subject, so that each is said once
+
+    def pieces(self, files: list[Path]) -> Iterator[_Piece]:
+        """The ids of all documents or pairs, with an end between each two."""
+        end = _Piece(np.array([self.tokenizer.end], self.dtype), 0)
+        has_begun = False
+        owes_end = False
+        for content in chain.from_iterable(map(self._contents, files)):
+            if content is None:
+                owes_end = has_begun
+            elif content:
+                if owes_end:
+                    yield end
+                yield self._encode(content) if isinstance(content, str) else self._join(content)
+                has_begun = True
+                owes_end = False
+        takes = "`data` takes text, records, or .bin and .npy shards"
+        _require(has_begun, f"{files[0]} is empty: {takes}")
+
+    def _contents(self, file: Path) -> Iterator[str | _Pair | None]:
+        """Pairs, or text a piece at a time. None follows each pair or document."""
+        with _reading(file):
+            if _kind(file) not in _RECORDS:
+                self._is_of_kind("text", file)
+                most = -1 if self.tokenizer.special_tokens else _PIECE  # cut through no spelling
+                yield from self._documents(_lines(file, _PIECE, most))
+                return
+            for where, record in _records(file, self._forms):
+                form = _needed_form(record, self._forms, where)
+                self._forms_met.add(form)
+                if _is_blank(record[name] for name in form.names) and not form.text:
+                    continue  # a sheet's row that has only its number
+                if form.text:
+                    self._is_of_kind("text", where)
+                    yield from self._documents([_text_in(record, form.text, False, where)])
+                    continue
+                _require(
+                    not self._how.separator, "`separator` has no effect on pairs: leave it out"
+                )
+                pair = _pair_in(record, form, self._how, where)
+                plain = "lone responses" if form.lacks_prompt else "pairs"
+                self._is_of_kind(plain if isinstance(pair.prompt, str) else "chats", where)
+                yield pair
+                yield None
+
+    def _is_of_kind(self, kind: str, where: str | Path) -> None:
+        if self.kind and kind != self.kind:
+            raise InputError(f"{where} mixes {' with '.join(sorted([kind, self.kind]))}: give one")
+        self.kind = kind
+
+    def _documents(self, pieces: Iterable[str]) -> Iterator[str | None]:
+        for piece in _separated(pieces, self._how.separator) if self._how.separator else pieces:
+            self._separator_met |= piece is None
+            yield piece
+        yield None
+
+    def _encode(self, text: str) -> _Piece:
+        ids = self.tokenizer.encode(text).astype(self.dtype, copy=False)
+        if self._characters_checked < _PIECE and self.tokenizer.decode(ids) != self._decoded(text):
+            self._notes["loss"] = "the text does not survive this tokenizer unchanged"
+        self._characters_checked += len(text)
+        self._look_for_spellings(text)
+        return _Piece(ids, len(text.encode()))
+
+    def _decoded(self, text: str) -> str:
+        """What `decode` should give back, which has no text for an end."""
+        subwords = self.tokenizer._subwords
+        if subwords and self.tokenizer.special_tokens:
+            return text.replace(subwords.decode([self.tokenizer.end]), "")
+        return text
+
+    def _look_for_spellings(self, text: str) -> None:
+        subwords = self.tokenizer._subwords
+        if self.tokenizer.special_tokens:
+            return
+        if _ENDS[0] in text and _ENDS[0] in text.split("\n"):
+            self._notes["end"] = f"{_ENDS[0]} stays text, unless you pass it as `separator`"
+        spelling = subwords.spelling.search(text) if subwords else None
+        if spelling and "special" not in self._notes:
+            self._notes["special"] = f"{spelling[0]} is a token only with `special_tokens`"
+
+    def _join(self, pair: _Pair) -> _Piece:
+        """The prompt, the turn and the response."""
+        if isinstance(pair.prompt, str):
+            prompt = self._encode(pair.prompt)
+        else:
+            contents = "".join(turn["content"] for turn in pair.prompt)
+            self._look_for_spellings(contents)
+            ids = np.asarray(_encode_chat(pair.prompt, self.tokenizer, pair.where), self.dtype)
+            prompt = _Piece(ids, len(contents.encode()))
+        response = self._encode(pair.response)
+        answer = response.ids
+        if self.tokenizer.special_tokens and self.tokenizer.end in answer:  # rows add their own
+            place = answer.tolist().index(self.tokenizer.end)
+            goes_on = self.tokenizer.decode(answer[place:]).strip()
+            _require(not goes_on, f"{pair.where} has a response that goes on after its end token")
+            answer = answer[:place]
+        turn = np.array([self.tokenizer.vocab_size - 1], self.dtype)
+        ids = np.concatenate([prompt.ids, turn, answer])
+        return _Piece(ids, prompt.text_bytes + response.text_bytes)
+
+    def notes(self) -> set[str]:
+        """Once all is read. An argument that did nothing was probably mistyped."""
+        how = self._how
+        notes = set(self._notes.values())
+        if how.separator and not self._separator_met:
+            notes.add(f"`separator` {how.separator!r} never occurs")
+        if how.text_field != "text" and not any(form.text for form in self._forms_met):
+            notes.add("`text_field` has no effect on this data")
+        fields = tuple(chain(*(form.names for form in self._forms_met)))
+        for name in filter(None, f"{how.prompt_field or ''},{how.response_field or ''}".split(",")):
+            if not _spellings(name, fields):
+                notes.add(f"no record has the field {name!r}")
+        return notes
+
+
 # ---- Shards: files of token ids ------------------------------------------------------------------
-#
-# A header, where there is one, is 256 int32: a magic number, a version, and the count of ids.
-# `prepare` goes on with the vocabulary's size, the CRC-32 of the tokenizer's spec, its end token
-# plus one, and the bytes of the text. In older shards the last two are zero, for unknown.
 
 _SHARDS = ".bin", ".npy"
-_PREPARED = 0x4D4C444D, 1  # "MDLM"
+_HEADER_BYTES = 1024
+_PREPARED = 0x4D4C444D, 1  # "MDLM", and the format's version
 _LLM_C = {(20240520, 1): 50_258, (20240801, 7): 128_257}  # GPT-2's and Llama 3's ids, and a mask
 
 
+class _Header(NamedTuple):
+    """The first of a header's 256 int32. llm.c writes three, and `prepare` all. An older `prepare`
+    left the last three zero."""
+
+    magic: int
+    version: int
+    size: int  # in ids
+    vocab_size: int
+    tokenizer_crc: int  # the CRC-32 of the tokenizer's spec
+    end_plus_one: int
+    text_bytes: int  # or zero, if they are too many
+    special_tokens: int  # 1, if a special token's spelling became that token
+
+
+def _read_header(file: Path) -> _Header:
+    size = 4 * len(_Header._fields)
+    return _Header(*np.frombuffer(_refuse_stand_ins(file).ljust(size)[:size], "<u4").tolist())
+
+
 class _Layout(NamedTuple):
+    """What a shard shares with the others of its corpus."""
+
     dtype: np.dtype
-    offset: int = 0
+    offset: int = 0  # of the first id, in bytes
     vocab_size: int | None = None
     tokenizer_crc: int | None = None
     end: int | None = None
+    special_tokens: bool = False
 
 
 def _read_layout(file: Path, token_dtype: str | None) -> _Layout:
-    head, size = _refuse_stand_ins(file), file.stat().st_size
-    magic, version, stated, vocab, crc, end = np.frombuffer(head.ljust(24)[:24], "<u4").tolist()
-    if head.startswith(b"\x93NUMPY"):
+    layout, stated_size = _stated_layout(file)
+    if layout is None:
+        layout = _Layout(np.dtype(token_dtype or "uint16").newbyteorder("<"))
+        if not token_dtype:
+            _refuse_wider_ids(file)
+    size = file.stat().st_size
+    found, spare = divmod(size - layout.offset, layout.dtype.itemsize)
+    if found <= 0 or spare or stated_size not in (None, found):
+        raise InputError(f"{file} is empty or cut short, at {size:,} bytes: replace it")
+    if token_dtype and np.dtype(token_dtype).itemsize != layout.dtype.itemsize:
+        raise InputError(f"the header of {file} says {layout.dtype}: leave out `token_dtype`")
+    return layout
+
+
+def _stated_layout(file: Path) -> tuple[_Layout | None, int | None]:
+    """What a file's header says, if it has one: the layout, and the number of ids."""
+    if _refuse_stand_ins(file).startswith(b"\x93NUMPY"):
         with _reading(file):
             array = np.load(file, mmap_mode="r", allow_pickle=False)
         if array.ndim != 1 or array.dtype.kind not in "iu":
             raise InputError(f"{file} holds {array.dtype} {array.shape}: save one row of integers")
-        layout, stated = _Layout(array.dtype, array.offset), len(array)
-    elif (magic, version) == _PREPARED:
-        layout = _Layout(_id_type(vocab), 1024, vocab, crc, end - 1 if end else None)
-    elif vocab := _LLM_C.get((magic, version)):
-        layout = _Layout(_id_type(vocab), 1024, vocab)
-    else:
-        other, later = magic in (20240522, 20240527), magic in dict([_PREPARED, *_LLM_C])
-        _require(not other, f"{file} is llm.c's evaluation data or optimizer state: move it away")
-        _require(not later, f"{file} has the unknown format version {version}: update flat-mdlm")
-        layout, stated = _Layout(np.dtype(token_dtype or "uint16").newbyteorder("<")), None
-        ids = np.fromfile(file, "<u2", 1 << 16)  # the upper halves of real uint32 ids are tiny
-        if not token_dtype and len(ids) >= 16 and ids[1::2].max() < 4 <= ids[::2].max():
-            guess = "uint32" if ids[2::4].any() else "int64"
-            raise InputError(f"{file} looks like wider ids: if so, pass --token_dtype {guess}")
-    found, spare = divmod(size - layout.offset, layout.dtype.itemsize)
-    if found <= 0 or spare or stated not in (None, found):
-        raise InputError(f"{file} is empty or cut short, at {size:,} bytes: replace it")
-    if token_dtype and np.dtype(token_dtype).itemsize != layout.dtype.itemsize:
-        raise InputError(f"the header of {file} says {layout.dtype}: leave out --token_dtype")
-    return layout
+        return _Layout(array.dtype, array.offset), len(array)
+
+    header = _read_header(file)
+    signature = header.magic, header.version
+    if signature == _PREPARED:
+        layout = _Layout(
+            _id_type(header.vocab_size),
+            _HEADER_BYTES,
+            header.vocab_size,
+            header.tokenizer_crc,
+            end=header.end_plus_one - 1 if header.end_plus_one else None,
+            special_tokens=header.special_tokens == 1,
+        )
+        return layout, header.size
+    if signature in _LLM_C:
+        return _Layout(_id_type(_LLM_C[signature]), _HEADER_BYTES, _LLM_C[signature]), header.size
+    if header.magic in (20240522, 20240527):
+        raise InputError(f"{file} is llm.c's evaluation data or optimizer state: move it away")
+    if header.magic in [magic for magic, _ in (_PREPARED, *_LLM_C)]:
+        found = f"{file} has the unknown format version {header.version}"
+        raise InputError(f"{found}: update flat-mdlm")
+    return None, None
+
+
+def _refuse_wider_ids(file: Path) -> None:
+    """Read as uint16, every other half of a real uint32 id is tiny."""
+    halves = np.fromfile(file, "<u2", 1 << 16)
+    if len(halves) >= 16 and halves[1::2].max() < 4 <= halves[::2].max():
+        guess = "uint32" if halves[2::4].any() else "int64"
+        raise InputError(f"{file} looks like wider ids: if so, pass `token_dtype` {guess}")
 
 
 def _read_ids(file: Path, layout: _Layout, start: int, stop: int) -> np.ndarray:
-    """Only what is longer than any row is mapped: a map crashes the process if its file shrinks."""
-    at, size = layout.offset + start * layout.dtype.itemsize, (stop - start) * layout.dtype.itemsize
+    offset = layout.offset + start * layout.dtype.itemsize
+    size = (stop - start) * layout.dtype.itemsize
+    raw: bytes | np.ndarray
     with io.FileIO(file) as stream:
-        stream.seek(at)
-        raw: Any = stream.read(size) if size <= 1 << 24 else np.memmap(stream, mode="r")[at:][:size]
+        if size <= 1 << 24:  # any row. A map would crash the process if its file shrank
+            stream.seek(offset)
+            raw = stream.read(size)
+        else:
+            raw = np.memmap(stream, mode="r")[offset : offset + size]
     if len(raw) < size:
         raise InputError(f"{file} has shrunk since it was opened: put it back as it was")
     return np.frombuffer(raw, layout.dtype)
 
 
-def _shard(name: Any, read: Any, size: int, seen: np.ndarray, text_bytes: int) -> _Shard:
-    glimpse = int(seen.min()), int(seen.max())
-    return _Shard(str(name), read, 0, size, zlib.crc32(seen.data), *glimpse, size, text_bytes)
+def _whole_shard(
+    file: Path, read: Callable[[int, int], np.ndarray], size: int, seen: np.ndarray, text_bytes: int
+) -> Shard:
+    """`seen` are those of its ids that have been looked at."""
+    return Shard(
+        str(file),
+        read,
+        start=0,
+        stop=size,
+        stamp=zlib.crc32(seen.data),
+        smallest=int(seen.min()),
+        largest=int(seen.max()),
+        whole_size=size,
+        whole_bytes=text_bytes,
+    )
 
 
-def _open_shard(file: Path, layout: _Layout) -> _Shard:
-    """The stamp and the glimpse come from four stretches of it."""
-    size, look = (file.stat().st_size - layout.offset) // layout.dtype.itemsize, 1 << 14
+def _open_shard(file: Path, layout: _Layout) -> Shard:
+    """Looks at four stretches of it, so that opening a terabyte takes no longer."""
     read = functools.partial(_read_ids, file, layout)
-    starts = np.linspace(0, max(0, size - look), 4 if look < size else 1).astype(int).tolist()
-    seen = np.concatenate([read(start, min(start + look, size)) for start in starts])
-    text_bytes = 0 if layout.end is None else int(np.fromfile(file, "<u4", 7)[6])
-    return _shard(file, read, size, seen, text_bytes)
+    size = (file.stat().st_size - layout.offset) // layout.dtype.itemsize
+    stretch = min(size, 1 << 14)
+    starts = np.linspace(0, size - stretch, 4 if stretch < size else 1).astype(int).tolist()
+    seen = np.concatenate([read(start, start + stretch) for start in starts])
+    text_bytes = 0 if layout.end is None else _read_header(file).text_bytes
+    return _whole_shard(file, read, size, seen, text_bytes)
 
 
-def _write_shard(file: Path, pieces: Iterator[Any], most: int, tokenizer: Tokenizer) -> int:
-    size = text_bytes = 0
+def _write_shard(file: Path, pieces: Iterator[_Piece], enough: int, tokenizer: Tokenizer) -> int:
+    """Takes pieces until it has `enough` ids, and returns how many it has."""
+    size = 0
+    text_bytes = 0
     with file.open("wb") as shard:
-        shard.seek(1024)
-        for ids, length in pieces:
-            _require(ids[:1].tolist() != [tokenizer.vocab_size - 1], "pairs need no --mode prepare")
-            shard.write(ids.data)
-            size, text_bytes = size + len(ids), text_bytes + length
-            if size >= most:
+        shard.seek(_HEADER_BYTES)
+        for piece in pieces:
+            shard.write(piece.ids.data)
+            size += len(piece.ids)
+            text_bytes += piece.text_bytes
+            if size >= enough:
                 break
-        about = tokenizer.vocab_size, _crc(tokenizer.spec), tokenizer.end + 1
+        header = _Header(
+            *_PREPARED,
+            size=size,
+            vocab_size=tokenizer.vocab_size,
+            tokenizer_crc=_crc(tokenizer.spec),
+            end_plus_one=tokenizer.end + 1,
+            text_bytes=text_bytes if text_bytes < 2**32 else 0,
+            special_tokens=1 if tokenizer.special_tokens else 0,
+        )
         shard.seek(0)
-        np.array([*_PREPARED, size, *about, text_bytes * (text_bytes < 2**32)], "<u4").tofile(shard)
+        np.array(header, "<u4").tofile(shard)
     return size
 
 
-def prepare(
-    path: str | None, tokenizer: Tokenizer, out: str, shard_size: int = 100_000_000,
-    progress: Callable[[int], Any] = lambda tokens: None, how: Reading | None = None,
-) -> tuple[int, str]:  # fmt: skip
-    """Stream text into an empty folder of shards, named by split. They appear when all are whole.
-    Returns the token count, and what was read."""
-    how, folder, total = how or Reading(), Path(out).resolve(), 0
-    parts, source, notes = _text_splits(path, how)
-    empty = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
-    _require(empty, f"{out} is not an empty folder: choose another --out")
-    (home := folder if folder.exists() else folder.parent).mkdir(parents=True, exist_ok=True)
+@contextlib.contextmanager
+def _filling(out: str) -> Iterator[Path]:
+    """A hidden folder, whose files move into the empty folder `out` if all goes well. That one is
+    never replaced, since a shell may stand in it."""
+    folder = Path(out).resolve()
+    is_empty = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+    _require(is_empty, f"{out} is not an empty folder: choose another `out`")
+    home = folder if folder.exists() else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=home) as work:
-        for split, files in parts.items():
-            pieces = _tokenize(files, tokenizer, how, notes)
-            pieces = ((progress(len(piece[0])), piece)[1] for piece in pieces)
-            for number, first in enumerate(pieces):  # each shard takes from `pieces` too
-                file = Path(work, f"{split if len(parts) > 1 else 'tokens'}_{number:06}.bin")
-                total += _write_shard(file, chain([first], pieces), shard_size, tokenizer)
-        if tokenizer.spec != "bytes":
-            Path(work, "tokenizer.json").write_text(tokenizer.spec, "utf-8")
-        folder.mkdir(exist_ok=True)  # and never replaced, since a shell may stand in it
+        yield Path(work)
+        folder.mkdir(exist_ok=True)
         for file in Path(work).iterdir():
             file.rename(folder / file.name)
-    return total, "; ".join([source, *sorted(notes)])
+
+
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """So that `load_tokenizer` finds it there, with its chat format."""
+    if tokenizer.spec != "bytes":
+        (folder / "tokenizer.json").write_text(tokenizer.spec, "utf-8")
+    if tokenizer.chat_template:
+        settings = {"chat_template": tokenizer.chat_template, **tokenizer._token_names}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def prepare(
+    path: str | None,
+    tokenizer: Tokenizer,
+    out: str,
+    shard_size: int = 100_000_000,
+    progress: Callable[[int], object] = lambda tokens: None,
+    how: Reading | None = None,
+) -> tuple[int, str]:
+    """Streams text into an empty folder of shards, named by split. They appear when all are whole.
+    Returns the token count, and what was read."""
+    how = how or Reading()
+    found = _find_text(path, how)
+    reader = _Reader(tokenizer, how)
+
+    def watched(piece: _Piece) -> _Piece:
+        _require(reader.kind == "text", "pairs need no `mode` prepare: train on them as they are")
+        progress(len(piece.ids))
+        return piece
+
+    total = 0
+    with _filling(out) as folder:
+        for split, files in found.splits.items():
+            name = split if len(found.splits) > 1 else "tokens"
+            pieces = map(watched, reader.pieces(files))
+            for number, first in enumerate(pieces):  # a shard takes its other pieces itself
+                file = folder / f"{name}_{number:06}.bin"
+                total += _write_shard(file, chain([first], pieces), shard_size, tokenizer)
+        _save_tokenizer(tokenizer, folder)
+    return total, "; ".join([found.source, *sorted(found.notes | reader.notes())])
 
 
 # ---- The corpus ----------------------------------------------------------------------------------
-
-_VALIDATION, _INSTRUCTION = "val|valid|validation", "(sft|instruct|smoltalk)[a-z]*"
 
 
 class Corpus(NamedTuple):
     """A shard has a `size` and `tokens()`. Text, too, is held as shards, of one array."""
 
-    train: list[_Shard]
-    instruct: list[_Shard]  # shards that the curriculum mixes in
-    val: list[_Shard]
+    train: list[Shard]
+    instruct: list[Shard]  # shards that the curriculum mixes in
+    val: list[Shard]
     vocab_size: int
     tokenizer: Tokenizer | None
     is_text: bool
@@ -1130,124 +1634,209 @@ class Corpus(NamedTuple):
     @property
     def longest_pair(self) -> int:
         """In tokens, with its end. For text it is 0."""
-        return (self.train + self.val)[0].longest_pair
+        return max((shard.longest_pair for shard in self.train + self.val), default=0)
 
     @property
     def is_chat(self) -> bool:
         """Whether its pairs came from chats."""
-        return (self.train + self.val)[0].is_chat
+        return any(shard.is_chat for shard in self.train + self.val)
 
     def fingerprint(self) -> int:
         """A checksum, by which a resumed run notices other data."""
-        return _crc(repr([[(s.stamp, s.start, s.stop) for s in part] for part in self[:3]]))
+        parts = self.train, self.instruct, self.val
+        return _crc(repr([[(x.stamp, x.start, x.stop) for x in shards] for shards in parts]))
 
-    def count_bytes(self, shards: list[_Shard]) -> float:
+    def count_bytes(self, shards: list[Shard]) -> float:
         """The size of these shards' text. What a tokenizer loses is spread evenly over a shard."""
-        if (tokenizer := self.tokenizer) is None:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
             return 0
-        spelt = functools.cache(lambda read, *span: tokenizer.count_bytes(read(*span)))
-        scales = [
-            x.whole_bytes / spelt(x.read, 0, x.whole_size) if x.whole_bytes else 1 for x in shards
-        ]
-        return float(np.dot(scales, [spelt(x.read, x.start, x.stop) for x in shards]))
 
+        @functools.cache
+        def spelt(read: Callable[[int, int], np.ndarray], start: int, stop: int) -> int:
+            return tokenizer.count_bytes(read(start, stop))
 
-def _hold_out(shards: list[_Shard]) -> tuple[list[_Shard], list[_Shard]]:
-    """Cut off the last tenth of the tokens, or 16 million if that is less."""
-    edges = [0, *accumulate(shard.size for shard in shards)]
-    cut = edges[-1] - min(edges[-1] // 10, 16_000_000)
-    ahead = [(shard, cut - edge) for shard, edge in zip(shards, edges, strict=False)]
-    train = [shard._replace(stop=min(left, shard.size)) for shard, left in ahead if left > 0]
-    return train, [shard._replace(start=max(left, 0)) for shard, left in ahead if left < shard.size]
-
-
-def _text_shard(files: list[Path], tokenizer: Tokenizer, how: Reading, notes: set[str]) -> _Shard:
-    content, text_bytes = bytearray(), 0
-    try:
-        for ids, length in _tokenize(files, tokenizer, how, notes):
-            content += ids.data
-            text_bytes += length
-    except MemoryError:
-        raise InputError(f"the text fills the memory at {files[0]}: run --mode prepare") from None
-    ids = np.frombuffer(content, _id_type(tokenizer.vocab_size))
-    _require(len(ids), f"the tokenizer leaves nothing of {files[0]}: take another")
-    return _shard(files[0], lambda start, stop: ids[start:stop], len(ids), ids, text_bytes)
-
-
-def _pair_splits(parts: dict[str, _Shard], tokenizer: Tokenizer) -> dict[str, list[_Shard]]:
-    """Notes the longest pair, and cuts between two pairs if a tenth must be held out."""
-    for shard in parts.values():
-        _require(shard.largest == tokenizer.vocab_size - 1, f"{shard.name} is text, among pairs")
-    pairs = {split: Pairs([shard], tokenizer) for split, shard in parts.items()}
-    longest = max(int((x.prompts + x.answers).max()) for x in pairs.values())
-    splits = {split: [shard._replace(longest_pair=longest)] for split, shard in parts.items()}
-    if "val" not in splits and (train := pairs.get("train")):
-        cut = int((train.prompts + train.answers + 1)[: len(train) - len(train) // 10].sum())
-        (shard,) = splits["train"]
-        val = [shard._replace(start=cut)] * (cut < shard.stop)
-        splits |= {"train": [shard._replace(stop=cut - 1)], "val": val}
-    return splits
-
-
-def _tokenizer_of(layouts: dict[Path, _Layout], tokenizer: Any) -> tuple[Any, int]:
-    """The tokenizer and the vocabulary that the shards' headers say, if they agree."""
-    size = next((layout.vocab_size for layout in layouts.values() if layout.vocab_size), None)
-    for (_, _, own_size, crc, end), file in {y: x for x, y in layouts.items()}.items():
-        _require(own_size in (None, size), f"{file} has another vocabulary than the rest: move it")
-        if crc is not None:
-            beside = "bytes" if crc == _crc("bytes") else str(file.absolute().parent)
-            tokenizer = Tokenizer((tokenizer or load_tokenizer(beside)).spec, end)
-            _require(
-                crc == _crc(tokenizer.spec), f"{file} is from another tokenizer: prepare it again"
-            )
-    if size and tokenizer and size != tokenizer.vocab_size:
-        whose = {50_258: "GPT-2's", 128_257: "Llama 3's"}.get(size, "a")
-        found = f"the header of {file} says {whose} vocabulary of {size:,} ids"
-        raise InputError(f"{found}, and --tokenizer has {tokenizer.vocab_size:,}: pass that one")
-    return tokenizer, size or (tokenizer.vocab_size if tokenizer else 49_152)
+        total = 0.0
+        for x in shards:
+            scale = x.whole_bytes / spelt(x.read, 0, x.whole_size) if x.whole_bytes else 1
+            total += scale * spelt(x.read, x.start, x.stop)
+        return total
 
 
 def open_corpus(
-    path: str | None, tokenizer: Tokenizer | None = None, token_dtype: str | None = None,
-    hf_dataset: str | None = None, how: Reading | None = None, held_out: str = "val",
-) -> Corpus:  # fmt: skip
-    """The shards at `path` or, if there are none, its text. A dataset downloads to `path`. With
-    `held_out` "test", the corpus has the test files as its `val`."""
-    how, path = how or Reading(), path or hf_dataset and f"shards/{hf_dataset}"
-    root = Path(path or ".").parent if Path(path or ".").is_file() else Path(path or ".")
-    if hub := hf_dataset and _hub_dataset(hf_dataset, root, token_dtype):
-        (shards, layouts), source = hub.shards(), f"{hf_dataset}"
-    else:
-        files, source = _files(path, lambda file: file.suffix.lower() in _SHARDS)
-        layouts = {x: _read_layout(x, token_dtype) for x in files if x.suffix.lower() in _SHARDS}
-        shards = {file: _open_shard(file, layout) for file, layout in layouts.items()}
-    if shards:
+    path: str | None,
+    tokenizer: Tokenizer | None = None,
+    token_dtype: str | None = None,
+    hf_dataset: str | None = None,
+    how: Reading | None = None,
+    held_out: str = "val",
+    *,
+    scoring: bool = False,
+) -> Corpus:
+    """The shards at `path` or, if there are none, its text. A dataset downloads to `path`.
+
+    With `held_out` "test", the corpus has the test files as its `val`. With `scoring`, so it has a
+    lone file whose name is a held-out split's."""
+    how = how or Reading()
+    if hf_dataset:
+        path = path or f"shards/{hf_dataset}"
+    stored = _find_shards(path or None, token_dtype, hf_dataset, scoring)
+    if stored:
         _require(how == Reading(), "shards have no fields and no separator: leave those flags out")
-        tokenizer, vocab_size = _tokenizer_of(layouts, tokenizer)
-        names, notes = _splits(list(shards), root)
-        notes |= {f"{hf_dataset} is out of reach"} if hf_dataset and not hub else set()
-        parts = {split: [shards[file] for file in files] for split, files in names.items()}
-    else:
-        _require(not token_dtype, "--token_dtype has no effect on text: leave it out")
-        tokenizer = tokenizer or Tokenizer()
-        names, source, notes = _text_splits(path, how)
-        read = {"train", held_out} & set(names)
-        parts = {split: [_text_shard(names[split], tokenizer, how, notes)] for split in read}
-        vocab_size = tokenizer.vocab_size
-        if any(shard.largest == vocab_size - 1 for (shard,) in parts.values()):
-            parts |= {x: [_text_shard(names[x], tokenizer, how, notes)] for x in {*names} - read}
-            parts = _pair_splits({split: shard for split, (shard,) in parts.items()}, tokenizer)
-    train, val = parts.get("train", []), parts.get(held_out, [])
-    _require(val or held_out == "val", f"{source} has no files named test, beside any named train")
-    marked = {str(file) for file in shards if _has_word(file.relative_to(root), _INSTRUCTION)}
-    instruct = [shard for shard in train if shard.name in marked]
-    train = [shard for shard in train if shard.name not in marked]
-    if not train:  # instruction shards alone are the data
-        train, instruct = instruct, []
-    if held_out not in parts:
-        train, val = _hold_out(train)
-    source = "; ".join([source, *sorted(notes)])
-    return Corpus(train, instruct, val, vocab_size, tokenizer, not shards, source)
+        return _corpus_of_shards(stored, tokenizer, held_out)
+    _require(not token_dtype, "`token_dtype` has no effect on text: leave it out")
+    found = _find_text(path or None, how, scoring)
+    return _corpus_of_text(found, _Reader(tokenizer or Tokenizer(), how), held_out)
+
+
+def _train_and_val(
+    splits: dict[str, list[Shard]], held_out: str, source: str
+) -> tuple[list[Shard], list[Shard]]:
+    if held_out in splits:
+        return splits.get("train", []), splits[held_out]
+    _require(held_out == "val", f"{source} has no files named test, beside any named train")
+    return _hold_out(splits.get("train", []))
+
+
+def _hold_out(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
+    """Cuts off the last tenth of the tokens, or 16 million if that is less."""
+    total = sum(shard.size for shard in shards)
+    left = total - min(total // 10, 16_000_000)  # to train on, from this shard's start
+    train = []
+    val = []
+    for shard in shards:
+        if left > 0:
+            train.append(shard._replace(stop=min(left, shard.size)))
+        if left < shard.size:
+            val.append(shard._replace(start=max(left, 0)))
+        left -= shard.size
+    return train, val
+
+
+def _corpus_of_text(found: _Found, reader: _Reader, held_out: str) -> Corpus:
+    read = functools.cache(lambda *files: _text_shard(list(files), reader))
+    splits = {x: [read(*found.splits[x])] for x in ("train", held_out) if x in found.splits}
+    if reader.kind not in ("text", ""):  # a row must hold the longest pair of any split
+        splits = _pair_splits({x: read(*files) for x, files in found.splits.items()}, reader)
+    train, val = _train_and_val(splits, held_out, found.source)
+    source = "; ".join([found.source, *sorted(found.notes | reader.notes())])
+    return Corpus(train, [], val, reader.tokenizer.vocab_size, reader.tokenizer, True, source)
+
+
+def _text_shard(files: list[Path], reader: _Reader) -> Shard:
+    content = bytearray()
+    text_bytes = 0
+    try:
+        for piece in reader.pieces(files):
+            content += piece.ids.data
+            text_bytes += piece.text_bytes
+    except MemoryError:
+        raise InputError(f"the text fills the memory at {files[0]}: run `mode` prepare") from None
+    ids = np.frombuffer(content, reader.dtype)
+    _require(len(ids), f"the tokenizer leaves nothing of {files[0]}: take another")
+    return _whole_shard(files[0], lambda start, stop: ids[start:stop], len(ids), ids, text_bytes)
+
+
+def _pair_splits(shards: dict[str, Shard], reader: _Reader) -> dict[str, list[Shard]]:
+    """Notes the longest pair, and cuts between two pairs if a tenth must be held out."""
+    sizes = {}
+    for split, shard in shards.items():
+        pairs = Pairs([shard], reader.tokenizer)
+        sizes[split] = pairs.prompts + pairs.answers
+    longest = max(int(x.max()) for x in sizes.values())
+    splits = {
+        split: [shard._replace(longest_pair=longest, is_chat=reader.kind == "chats")]
+        for split, shard in shards.items()
+    }
+    if "train" in splits and "val" not in splits:
+        (shard,) = splits["train"]
+        kept = len(sizes["train"]) - len(sizes["train"]) // 10
+        cut = int(sizes["train"][:kept].sum()) + kept  # each has a turn too
+        splits["train"] = [shard._replace(stop=cut - 1)]  # the end between them goes to neither
+        splits["val"] = [shard._replace(start=cut)] if cut < shard.stop else []
+    return splits
+
+
+class _Stored(NamedTuple):
+    """A corpus of shards, on disk or on the Hub."""
+
+    found: _Found
+    root: Path
+    shards: dict[Path, Shard]
+    layouts: dict[Path, _Layout]  # of those that are on disk
+
+
+def _find_shards(
+    path: str | None, token_dtype: str | None, hf_dataset: str | None, scoring: bool
+) -> _Stored | None:
+    if path is None:
+        return None
+    root = Path(path).parent if Path(path).is_file() else Path(path)
+    dataset = _hub_dataset(hf_dataset, root, token_dtype) if hf_dataset else None
+    if dataset:
+        shards, layouts = dataset.shards()
+        return _Stored(_by_split(list(shards), root, str(hf_dataset)), root, shards, layouts)
+
+    files = _walk(path)
+    layouts = {x: _read_layout(x, token_dtype) for x in files if x.suffix.lower() in _SHARDS}
+    if not layouts:
+        return None
+    found = _found(path, files, list(layouts), scoring)
+    if hf_dataset:
+        found.notes.add(f"{hf_dataset} is out of reach")
+    shards = {file: _open_shard(file, layout) for file, layout in layouts.items()}
+    return _Stored(found, root, shards, layouts)
+
+
+def _corpus_of_shards(stored: _Stored, tokenizer: Tokenizer | None, held_out: str) -> Corpus:
+    found = stored.found
+    tokenizer, vocab_size = _tokenizer_of(stored.layouts, tokenizer)
+    splits = {split: [stored.shards[x] for x in files] for split, files in found.splits.items()}
+    plain: list[Shard] = []
+    instruct: list[Shard] = []
+    for file in found.splits.get("train", []):
+        is_instruction = _has_word(file.relative_to(stored.root), _INSTRUCTION)
+        (instruct if is_instruction else plain).append(stored.shards[file])
+    if plain:
+        splits["train"] = plain
+    else:  # instruction shards alone are the data
+        instruct = []
+    train, val = _train_and_val(splits, held_out, found.source)
+    source = "; ".join([found.source, *sorted(found.notes)])
+    return Corpus(train, instruct, val, vocab_size, tokenizer, False, source)
+
+
+def _tokenizer_of(
+    layouts: dict[Path, _Layout], tokenizer: Tokenizer | None
+) -> tuple[Tokenizer | None, int]:
+    """The tokenizer and the vocabulary that the shards' headers say, if they agree."""
+    size = next((layout.vocab_size for layout in layouts.values() if layout.vocab_size), None)
+    one_of_each = {layout: file for file, layout in layouts.items()}
+    for layout, file in one_of_each.items():
+        agrees = layout.vocab_size in (None, size)
+        _require(agrees, f"{file} has another vocabulary than the rest: move it")
+        if layout.tokenizer_crc is not None:
+            tokenizer = _prepared_with(file, layout, tokenizer)
+    if size and tokenizer and size != tokenizer.vocab_size:
+        whose = {50_258: "GPT-2's", 128_257: "Llama 3's"}.get(size, "a")
+        found = f"the header of {file} says {whose} vocabulary of {size:,} ids"
+        raise InputError(f"{found}, and `tokenizer` has {tokenizer.vocab_size:,}: pass that one")
+    return tokenizer, size or (tokenizer.vocab_size if tokenizer else 49_152)
+
+
+def _prepared_with(file: Path, layout: _Layout, named: Tokenizer | None) -> Tokenizer:
+    """The tokenizer that is named, or else the one beside the shard, as `prepare` had it."""
+    beside = "bytes" if layout.tokenizer_crc == _crc("bytes") else str(file.absolute().parent)
+    tokenizer = named or load_tokenizer(beside)
+    is_same = layout.tokenizer_crc == _crc(tokenizer.spec)
+    _require(is_same, f"{file} is from another tokenizer: prepare it again")
+    return Tokenizer(
+        tokenizer.spec,
+        layout.end,
+        chat_template=tokenizer.chat_template,
+        special_tokens=tokenizer.special_tokens or layout.special_tokens,
+        token_names=tokenizer._token_names,
+    )
 
 
 class Curriculum:
@@ -1258,31 +1847,44 @@ class Curriculum:
     """
 
     def __init__(
-        self, corpus: Corpus, length: int, vocab_size: int, seed: int,
-        batch_size: int, total_steps: int, sft_share: float, long_from_step: int,
-    ) -> None:  # fmt: skip
-        self._batch_size, self._total_steps = batch_size, total_steps
+        self,
+        corpus: Corpus,
+        length: int,
+        vocab_size: int,
+        seed: int,
+        batch_size: int,
+        total_steps: int,
+        sft_share: float,
+        long_from_step: int,
+    ) -> None:
+        self._seed = seed
+        self._batch_size = batch_size
+        self._total_steps = total_steps
         self._long_from = long_from_step
         self._share = sft_share if corpus.instruct else 0.0
-        cut = functools.partial(Rows, vocab_size=vocab_size, seed=seed)
-        self._rows = {n: [cut(shards, n * length) for shards in corpus[:2]] for n in (1, 2)}
+        # By stretch: the usual length, or twice that.
+        self._plain = {n: Rows(corpus.train, n * length, vocab_size, seed) for n in (1, 2)}
+        self._instruct = {n: Rows(corpus.instruct, n * length, vocab_size, seed) for n in (1, 2)}
 
     def _instruction_rows(self, step: int) -> float:
         """How many came before this step, at the usual length: the area under the ramp."""
-        start, end = self._total_steps * 25 / 85, self._total_steps * 65 / 85
+        start = self._total_steps * 25 / 85
+        end = self._total_steps * 65 / 85
         rising = min(max(step, start), end) - start
         area = rising**2 / (2 * (end - start)) + max(step - end, 0)
         return self._share * self._batch_size * area
 
     def take(self, step: int, rank: int = 0, ranks: int = 1) -> np.ndarray:
         """One rank's slice of a step's rows."""
-        stretch = 1 + (step >= self._long_from)
-        size, (plain, instruct) = self._batch_size // stretch, self._rows[stretch]
-        before, after = (int(self._instruction_rows(s) / stretch) for s in (step, step + 1))
-        rows = [(plain, n) for n in range(step * size - before, (step + 1) * size - after)]
-        rows += [(instruct, n) for n in range(before, after)]
+        stretch = 2 if step >= self._long_from else 1
+        size = self._batch_size // stretch
+        before = int(self._instruction_rows(step) / stretch)
+        after = int(self._instruction_rows(step + 1) / stretch)
+        plain = range(step * size - before, (step + 1) * size - after)
+        rows = [(self._plain[stretch], number) for number in plain]
+        rows += [(self._instruct[stretch], number) for number in range(before, after)]
         if after > before:  # a row's place in the batch goes with its noise, so theirs must vary
-            turn = np.random.default_rng([plain._seed, 6, step]).integers(size)
+            turn = np.random.default_rng([self._seed, 6, step]).integers(size)
             rows = rows[turn:] + rows[:turn]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
         return np.array([source._row(number) for source, number in mine], np.int32)
@@ -1323,10 +1925,6 @@ def _newest_first(names: Iterable[str]) -> list[str]:
     matches = (re.search(r"step_(\d+)\.safetensors$", name) for name in names)
     by_step = sorted((int(match[1]), match.string) for match in matches if match)
     return [name for _, name in reversed(by_step)]
-
-
-def _newest(names: Iterable[Any]) -> Any:
-    return next(map(Path, _newest_first(map(str, names))), None)
 
 
 def checkpoints(folder: str | Path) -> list[Path]:
@@ -1635,7 +2233,7 @@ class _HubDataset:
         table = next((name for name in files if name.endswith((".parquet", ".jsonl"))), "its text")
         _require(self._names, f"{repo} has no .bin or .npy shards: run prepare on {table}")
 
-    def shards(self) -> tuple[dict[Path, _Shard], dict[Path, _Layout]]:
+    def shards(self) -> tuple[dict[Path, Shard], dict[Path, _Layout]]:
         """The shards by file, and the layout of the first. Only that one is downloaded here, and
         its layout gives the others' sizes."""
         later = f"{_VALIDATION}|{_INSTRUCTION}"  # a run does not start on these
@@ -1648,7 +2246,7 @@ class _HubDataset:
         shards = {self._root / name: self._shard(name, first) for name in self._names}
         return shards, {self._root / first: layout}
 
-    def _shard(self, name: str, first: str) -> _Shard:
+    def _shard(self, name: str, first: str) -> Shard:
         file = self._root / name
         layout = self._open(first)
         size = (self._files[name].size - layout.offset) // layout.dtype.itemsize
@@ -1660,7 +2258,7 @@ class _HubDataset:
             return _read_ids(file, layout, start, stop)
 
         stamp = _crc(self._files[name].git_hash)
-        return _Shard(str(file), read, 0, size, stamp, fetch=lambda: self._fetch(name))
+        return Shard(str(file), read, 0, size, stamp, fetch=lambda: self._fetch(name))
 
     def _download(self, name: str) -> Path:
         from huggingface_hub.utils import WeakFileLock

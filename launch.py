@@ -1337,7 +1337,10 @@ def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
     tokenizer = saved.tokenizer if saved else _named_tokenizer(run)
     how = data.Reading(**run.fields_of(data.Reading))
     held_out = "test" if run.split == "test" else "val"
-    corpus = data.open_corpus(run.data, tokenizer, run.token_dtype, run.hf_dataset, how, held_out)
+    scoring = run.mode == "eval"
+    corpus = data.open_corpus(
+        run.data, tokenizer, run.token_dtype, run.hf_dataset, how, held_out, scoring=scoring
+    )
     _require(tokenizer or not (saved and corpus.is_text), "the checkpoint needs a --tokenizer")
     return corpus
 
@@ -1443,7 +1446,9 @@ def _cut_pairs(run: _Run, config: mdlm.Config, corpus: data.Corpus, ranks: _Rank
     return _RunRows(train, val, amounts)
 
 
-def _pairs(run: _Run, config: mdlm.Config, corpus: data.Corpus, shards: list[Any]) -> data.Pairs:
+def _pairs(
+    run: _Run, config: mdlm.Config, corpus: data.Corpus, shards: list[data.Shard]
+) -> data.Pairs:
     assert corpus.tokenizer  # pairs are text
     _require(corpus.vocab_size <= config.vocab_size, "--vocab_size is too small for the tokenizer")
     return data.Pairs(shards, corpus.tokenizer, config.seq_len, config.block_size, run.seed)
