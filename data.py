@@ -819,7 +819,7 @@ def _spellings(name: str, fields: _Names) -> list[str]:
 @functools.lru_cache(256)  # a file's records mostly have the same fields
 def _fit(forms: _Forms, fields: _Names) -> _Form | None:
     """The form that these fields fit, in their own spelling. Of a list of names, one is enough."""
-    fitting = []
+    fitting: list[tuple[bool, bool, int, _Form]] = []  # the least is the best
     for form in forms:
         parts = [tuple(chain(*(_spellings(name, fields) for name in part))) for part in form]
         if list(map(bool, parts)) == list(map(bool, form)):
@@ -918,7 +918,7 @@ _TEXT = [".txt", *_DOCUMENTS, *_SOURCE, *_RECORDS]
 _Records: TypeAlias = Iterator[tuple[str, Any]]  # each record, after the words for where it stands
 
 # A number is its text, just as the file spells it. NaN is how pandas writes an empty cell.
-_decode_record = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant={}.get).decode
+_RECORD_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 def _kind(file: Path) -> str:
@@ -1030,10 +1030,10 @@ def _json_records(file: Path, forms: _Forms) -> _Records:
     if len(start) == 2 and _is_json(start[0][1]):
         for number, line in chain(start, lines):
             where = f"{file}, line {number}"
-            yield where, _parse(line, where, _decode_record)
+            yield where, _parse(line, where, _RECORD_JSON.decode)
         return
 
-    whole = _parse("".join(_lines(file)), file, _decode_record)
+    whole = _parse("".join(_lines(file)), file, _RECORD_JSON.decode)
     if isinstance(whole, dict) and not _form_of(whole, forms):  # such as {"data": [...]}
         arrays = [x for x in whole.values() if isinstance(x, list) and x and type(x[0]) is dict]
         whole = arrays[0] if len(arrays) == 1 else whole
@@ -1046,7 +1046,7 @@ def _json_records(file: Path, forms: _Forms) -> _Records:
 
 def _is_json(text: str) -> bool:
     try:
-        _decode_record(text)
+        _RECORD_JSON.decode(text)
     except (ValueError, RecursionError):
         return False
     return True
@@ -1153,7 +1153,7 @@ def _is_data(file: Path, forms: _Forms) -> bool:
         return _kind(file) in _TEXT
     try:
         with _reading(file):
-            _, first = next(_records(file, forms), ("", None))
+            _, first = next(_records(file, forms), ("", _Json()))
     except InputError:  # if it is data, the fault is reported when it is read
         return file.is_file() and _start_names_a_field(file, forms)
     form = _form_of(first, forms)
