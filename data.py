@@ -2270,7 +2270,7 @@ class _HubDataset:
             if not file.exists():
                 _hub(repo, lambda api: api.hf_hub_download(repo, name, **where))
         is_same = self._files[name].is_same_as(file)
-        _require(is_same, f"{file} is not {repo}'s: move it, or download into another folder")
+        _require(is_same, f"{file} is not {repo}'s: move it, or take another `data_dir`")
         return file
 
     def _download_shard(self, name: str) -> _Layout:

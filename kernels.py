@@ -15,13 +15,14 @@ op's output y, and returns the gradients with respect to its inputs. For the mat
 read the twins, whose names end in `_numpy`. The lesson in mdlm.py is built from the public ones.
 
 A Triton kernel is a function that runs once for each point of a grid. One run, a *program*, asks
-where it is (`tl.program_id`), loads a tile of each input into the chip, computes on whole tiles
+where it is (`tl.program_id`), loads a *tile* of each input into the chip, computes on whole tiles
 as NumPy would, and stores a tile. A tile's sides are powers of two, so a mask cuts off what hangs
 over an edge. Memory is slow and arithmetic is fast: each kernel here exists to save trips to
 memory. No two programs add to one address, so every result repeats bit for bit.
 
-The plumbing is at the end of the file, and need not be read: `_launch(kernel, grid, *arguments)`
-starts a kernel, `_empty` allocates, and `_strided` and `_tiled` describe an array to a kernel.
+To learn kernels, read three first: `_embed_kernel`, `_textbook_matmul_kernel` and
+`_textbook_attention_kernel`. The plumbing is at the end of the file, and need not be read:
+`launch(kernel, grid, ...)` starts a kernel, `_empty` allocates, and `_sizes` checks shapes.
 
 Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width   V vocabulary
          H query heads   G key/value heads   E elements in a head
@@ -34,39 +35,141 @@ import ctypes
 import functools
 import gc
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-if find_spec("cupy"):
+_HAS_CUPY = find_spec("cupy") is not None
+_HAS_TRITON = find_spec("triton") is not None
+if _HAS_CUPY:
     import cupy as cp
     import ml_dtypes  # for bfloat16
     from cupy import empty as _empty
-if find_spec("triton"):
+if _HAS_TRITON:
     import triton
     import triton.language as tl
-    from triton import jit as _jit
     from triton.language import tensor as _Pointer  # the address of an array's first element
     from triton.language import tensor as _Tile  # a small array inside the chip
     from triton.language import tensor_descriptor as _Tiled  # an array and a tile shape: _tiled
     from triton.tools.tensor_descriptor import TensorDescriptor as _Descriptor
-else:
-    _jit = staticmethod  # which leaves a function as it is: the kernels are only there to be read
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
+_Function = TypeVar("_Function")
+_Count = TypeVar("_Count", int, np.ndarray)
 
 _EPS = 1e-6  # keeps the norm of a zero vector away from zero
 _LOG2_E = math.log2(math.e)  # the chip has exp2, and exp(x) = exp2(x * log2(e))
 _SAFE = 50.0  # exp(x) for |x| below this can be summed and multiplied within float32's range
 
 
-def array_module(x: Array) -> Any:
+def _jit(function: _Function) -> _Function:
+    """Has Triton compile a function. Without Triton, the kernels are only there to be read."""
+    return triton.jit(function) if _HAS_TRITON else function
+
+
+def _on_gpu(x: Array) -> bool:
+    if isinstance(x, (np.ndarray, np.generic)):
+        return False
+    if _HAS_CUPY and isinstance(x, cp.ndarray):
+        return True
+    remedy = "convert it with numpy.asarray or cupy.asarray"
+    raise TypeError(f"the ops take NumPy's or CuPy's arrays, not {type(x).__name__}: {remedy}")
+
+
+def array_module(x: Array) -> ModuleType:
     """`numpy` or `cupy`, whichever x belongs to."""
     return cp if _on_gpu(x) else np
+
+
+def to_host(x: Array) -> np.ndarray:
+    """x as a NumPy array. This waits for the GPU."""
+    return x.get() if _on_gpu(x) else x
+
+
+def _flat(x: Array) -> Array:
+    """From (..., D) to (N, D)."""
+    _check_types(x)
+    return x.reshape(-1, x.shape[-1])
+
+
+def _cdiv(a: _Count, b: int) -> _Count:
+    """a / b, rounded up: how many tiles of b cover a."""
+    return (a + b - 1) // b
+
+
+# ---- Embedding: y[n] = table[ids[n]] -------------------------------------------------------------
+
+
+def _embed_numpy(table: Array, ids: Array) -> Array:
+    """An id outside the table gives a row of zeros, which is how callers pad."""
+    inside = (ids >= 0) & (ids < len(table))
+    return np.where(inside[..., None], table[ids * inside], 0)
+
+
+def embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
+    """A row of the table collects the gradient of every place that it was copied to."""
+    inside = (ids >= 0) & (ids < vocab)
+    dtable = np.zeros((vocab, dy.shape[-1]), dy.dtype)
+    np.add.at(dtable, ids[inside], dy[inside])
+    return dtable
+
+
+# A first kernel. The twin gathers the rows and then passes over them again for the zeros. Here each
+# program copies ROWS rows, once. A pointer plus a tile of offsets is a tile of addresses, and a
+# stride is the distance from one row to the next. A `tl.constexpr` is fixed when the kernel is
+# compiled. Offsets into a large array are int64, since it can pass 2^31 elements.
+@_jit
+def _embed_kernel(
+    table: _Pointer, table_stride: int, y: _Pointer, y_stride: int, ids: _Pointer,
+    N: int, V: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
+    col = tl.arange(0, COLS)[None, :]  # (1, COLS)
+    source = tl.load(ids + row, mask=row < N, other=-1).to(tl.int64)
+    inside = (source >= 0) & (source < V) & (col < D)
+    tile = tl.load(table + source * table_stride + col, mask=inside, other=0.0)
+    tl.store(y + row * y_stride + col, tile, mask=(row < N) & (col < D))
+
+
+def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
+    """Rows and columns of a tile that holds whole rows, and about this many elements."""
+    cols = triton.next_power_of_2(width)
+    return max(1, elements // cols), cols
+
+
+def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
+    """`out` (N, D) takes the result. It and the table may be columns of wider arrays."""
+    _check_types(table, ids)
+    if out is None:
+        empty = _empty if _on_gpu(table) else np.empty
+        out = empty((*ids.shape, table.shape[1]), table.dtype)
+    if not _on_gpu(table):
+        out[...] = _embed_numpy(table, ids)
+        return out
+    y = _flat(out)
+    V, D, N = _sizes("VD ND N", table, y, ids.ravel())
+    rows, cols = _row_tile(D)
+    grid = [_cdiv(N, rows)]
+    launch(
+        _embed_kernel,
+        grid,
+        _view(table),
+        _stride(table),
+        _view(y),
+        _stride(y),
+        ids,
+        N,
+        V,
+        D,
+        rows,
+        cols,
+    )
+    return out
 
 
 def for_products(x: Array) -> Array:
@@ -78,33 +181,89 @@ def for_products(x: Array) -> Array:
     return narrow.reshape(x.shape)
 
 
-def to_host(x: Array) -> np.ndarray:
-    """x as a NumPy array. This waits for the GPU."""
-    return x.get() if _on_gpu(x) else x
+@_jit
+def _load(address: _Tile, mask: _Tile) -> _Tile:
+    """A tile in float32, with zeros where the mask is false. Kernels can call such helpers."""
+    return tl.load(address, mask, other=0.0).to(tl.float32)
 
 
-def _on_gpu(x: Array) -> bool:
-    return not isinstance(x, (np.ndarray, np.generic))
+# Backward, many rows add to one. Sorted by id, the rows of each id form a *run*, and one program
+# can sum it. But half of a diffusion model's input is one id, the mask, and that one run would keep
+# the whole chip waiting. So a first kernel sums every *piece* of 128 sorted rows. The second takes
+# the pieces that lie wholly inside its run, and single rows only at the two ends:
+#
+#     sorted rows     a a b b | b m m m | m m m m | m m m m | m m          (with pieces of four)
+#     the run of m                -----   =======   =======   ---
+#                                 rows     piece     piece    rows
+@_jit
+def _sum_rows(
+    x: _Pointer, order: _Pointer, start: int, stop: int,
+    D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> _Tile:  # fmt: skip
+    """Adds up x[order[start:stop]], or x[start:stop] if there is no order, into ROWS rows."""
+    col = tl.arange(0, COLS)[None, :]
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    for first in range(start, stop, ROWS):
+        at = first + tl.arange(0, ROWS)[:, None]
+        row = at if order is None else tl.load(order + at, at < stop, other=0)
+        total += _load(x + row.to(tl.int64) * D + col, (at < stop) & (col < D))
+    return total
 
 
-def _sizes(pattern: str, *arrays: Array) -> list[int]:
-    """Check shapes against a pattern such as "ND 2F", and return the letters' sizes: [N, D, F]."""
-    sizes = {"2": 2}
-    for letters, x in zip(pattern.split(), arrays, strict=True):
-        if x is None:  # an optional array
-            continue
-        if tuple(map(sizes.setdefault, letters, x.shape)) != x.shape or x.ndim != len(letters):
-            raise ValueError(f"expected shapes {pattern}, got {list(map(np.shape, arrays))}")
-    return list(sizes.values())[1:]
+@_jit
+def _embed_pieces_kernel(
+    dy: _Pointer, order: _Pointer, pieces: _Pointer,
+    N: int, D: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    piece = tl.program_id(0)
+    col = tl.arange(0, COLS)
+    start = piece * PIECE
+    total = _sum_rows(dy, order, start, tl.minimum(start + PIECE, N), D, ROWS, COLS)
+    tl.store(pieces + piece.to(tl.int64) * D + col, tl.sum(total, 0), col < D)
 
 
-def _flat(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
+@_jit
+def _embed_backward_kernel(
+    dy: _Pointer, order: _Pointer, pieces: _Pointer, runs: _Pointer, dtable: _Pointer,
+    D: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.num_programs(0) - 1 - tl.program_id(0)  # the mask, the last id, should start first
+    start = tl.load(runs + token)
+    stop = tl.load(runs + token + 1)
+    first_piece = tl.cdiv(start, PIECE)
+    stop_piece = stop // PIECE
+    total = _sum_rows(dy, order, start, tl.minimum(first_piece * PIECE, stop), D, ROWS, COLS)
+    if first_piece <= stop_piece:  # or else the whole run lay inside one piece, and is done
+        total += _sum_rows(pieces, None, first_piece, stop_piece, D, ROWS, COLS)
+        total += _sum_rows(dy, order, stop_piece * PIECE, stop, D, ROWS, COLS)
+
+    col = tl.arange(0, COLS)
+    address = dtable + token.to(tl.int64) * D + col
+    used = (start < stop) & (col < D)
+    tl.store(address, tl.load(address, used) + tl.sum(total, 0), used)
 
 
-def _cdiv(a: Any, b: int) -> Any:
-    """a / b, rounded up: how many tiles of b cover a."""
-    return -(-a // b)
+def _runs(ascending: Array, count: int) -> Array:
+    """The value v fills ascending[runs[v] : runs[v + 1]]."""
+    return cp.searchsorted(ascending, cp.arange(count + 1, dtype=ascending.dtype))
+
+
+def embed_backward(dy: Array, ids: Array, dtable: Array, order: Array | None = None) -> Array:
+    """Adds to dtable. `order` is the argsort of the flattened ids, if the caller has it: a CUDA
+    graph cannot record CuPy's sort."""
+    _check_types(ids)
+    order = ids.ravel().argsort() if order is None else order
+    N, D, V = _sizes("ND N N VD", _flat(dy), ids.ravel(), order, dtable)
+    if not _on_gpu(dy):
+        dtable += embed_backward_numpy(dy, ids, V)
+        return dtable
+    piece = 128
+    rows, cols = _row_tile(D, 2048)
+    pieces = _empty((_cdiv(N, piece), D), np.float32)
+    launch(_embed_pieces_kernel, [len(pieces)], dy, order, pieces, N, D, piece, rows, cols)
+    runs = _runs(ids.ravel()[order], V)
+    launch(_embed_backward_kernel, [V], dy, order, pieces, runs, dtable, D, piece, rows, cols)
+    return dtable
 
 
 # ---- Matrix product: y = x @ w -------------------------------------------------------------------
@@ -116,6 +275,7 @@ def matmul(x: Array, w: Array, wide: bool = False, add_to: Array | None = None) 
     `wide` returns those sums as they are, and `add_to` adds the product to an array in place. On a
     GPU, float32 inputs are rounded to 11 bits (TF32), where bfloat16 has 8.
     """
+    _check_types(x, w)
     if w.ndim == 2 and x.ndim > 2 and add_to is None:
         return matmul(_flat(x), w, wide).reshape(*x.shape[:-1], -1)
     if _on_gpu(x):
@@ -144,115 +304,50 @@ def matmul_backward(
     return dx, dw
 
 
-# ---- Embedding: y[n] = table[ids[n]] -------------------------------------------------------------
-
-
-def _embed_numpy(table: Array, ids: Array) -> Array:
-    """An id outside the table gives a row of zeros, which is how callers pad."""
-    inside = (ids >= 0) & (ids < len(table))
-    return np.where(inside[..., None], table[ids * inside], 0)
-
-
-def embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
-    """A row of the table collects the gradient of every place that it was copied to."""
-    inside = (ids >= 0) & (ids < vocab)
-    dtable = np.zeros((vocab, dy.shape[-1]), dy.dtype)
-    np.add.at(dtable, ids[inside], dy[inside])
-    return dtable
-
-
-def _row_tile(width: int, elements: int = 4096) -> tuple[int, int]:
-    """Rows and columns of a tile that holds whole rows, and about this many elements."""
-    cols = triton.next_power_of_2(width)
-    return max(1, elements // cols), cols
-
-
-# A first kernel. The twin gathers the rows and then passes over them again for the zeros. Here each
-# program copies ROWS rows, once. A pointer plus a tile of offsets is a tile of addresses, and a
-# stride is the distance from one row to the next. A `tl.constexpr` is fixed when the kernel is
-# compiled. Offsets into a large array are int64, since it can pass 2^31 elements.
+# What does cuBLAS do? Nearly every large kernel below is this one at heart, so here it is plainly.
+#
+# An element of y needs a row of x and a column of w. Fetched anew for each element, that is 2NDF
+# numbers from memory for NDF multiply-adds, and an H100 does over two hundred of those in the time
+# that it fetches one number. But neighbours need the same rows and columns. So a program takes a
+# T x T tile of y, and walks along the sum:
+#
+#             x (N, D)                 w (D, F)               y (N, F)
+#       +-----+-----+-----+        +-----+-----+          +-----+-----+
+#       |     |     |     |        |     |  1  |          |     |     |
+#       +-----+-----+-----+        +-----+-----+          +-----+-----+
+#       |  1  |  2  |  3  |   @    |     |  2  |    =     |     |  Y  |    Y = x1 @ w1
+#       +-----+-----+-----+        +-----+-----+          +-----+-----+      + x2 @ w2
+#                                  |     |  3  |                             + x3 @ w3
+#                                  +-----+-----+
+#
+# Each number that it fetches now serves T multiply-adds, so the fetches fall to 2NDF / T. For
+# (131,072 x 512) @ (512 x 2816) in bfloat16, T = 64 cuts 756 GB to 12, and the chip's cache
+# catches most of those. Y stays in the chip, in float32, and is written once.
 @_jit
-def _embed_kernel(
-    table: _Pointer, table_stride: int, y: _Pointer, y_stride: int, ids: _Pointer,
-    N: int, V: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # (ROWS, 1)
-    col = tl.arange(0, COLS)[None, :]  # (1, COLS)
-    source = tl.load(ids + row, mask=row < N, other=-1).to(tl.int64)
-    inside = (source >= 0) & (source < V) & (col < D)
-    tile = tl.load(table + source * table_stride + col, inside, other=0.0)
-    tl.store(y + row * y_stride + col, tile, (row < N) & (col < D))
+def _textbook_matmul_kernel(
+    x: _Pointer, w: _Pointer, y: _Pointer, N: int, D: int, F: int, T: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * T + tl.arange(0, T)[:, None]  # (T, 1)
+    col = tl.program_id(1) * T + tl.arange(0, T)[None, :]  # (1, T)
+    total = tl.zeros((T, T), tl.float32)
+    for first in range(0, D, T):
+        depth = first + tl.arange(0, T).to(tl.int64)
+        across = depth[None, :]
+        down = depth[:, None]
+        x_tile = tl.load(x + row * D + across, mask=(row < N) & (across < D), other=0.0)
+        w_tile = tl.load(w + down * F + col, mask=(down < D) & (col < F), other=0.0)
+        total += tl.dot(x_tile, w_tile)  # on the tensor cores, the chip's units for small products
+    tl.store(y + row * F + col, total, mask=(row < N) & (col < F))
 
 
-def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
-    """`out` (N, D) takes the result. It and the table may be columns of wider arrays."""
-    empty = _empty if _on_gpu(table) else np.empty
-    y = empty((*ids.shape, table.shape[1]), table.dtype) if out is None else out
-    if not _on_gpu(table):
-        y[...] = _embed_numpy(table, ids)
-        return y
-    V, D, N = _sizes("VD ND N", table, _flat(y), ids.ravel())
-    rows, cols = _row_tile(D)
-    arrays = *_strided(table), *_strided(_flat(y)), ids
-    _launch(_embed_kernel, [_cdiv(N, rows)], *arrays, N, V, D, rows, cols)
+def textbook_matmul(x: Array, w: Array) -> Array:
+    """x (N, D) @ w (D, F). It is there to be read and timed: the model uses `matmul`."""
+    N, D, F = _sizes("ND DF", x, w)
+    if not _on_gpu(x):
+        return x @ w
+    y = _empty((N, F), x.dtype)
+    launch(_textbook_matmul_kernel, [_cdiv(N, 64), _cdiv(F, 64)], x, w, y, N, D, F, T=64)
     return y
-
-
-@_jit
-def _load(address: _Tile, mask: _Tile) -> _Tile:
-    """A tile in float32, with zeros where the mask is false. Kernels can call such helpers."""
-    return tl.load(address, mask, other=0.0).to(tl.float32)
-
-
-# Backward, many rows add to one. Sorted by id, the rows of each id form a run, and one program can
-# sum it. But half of a diffusion model's input is one id, the [MASK] token, and that one run would
-# keep the whole chip waiting. So a first launch sums every PIECE sorted rows, and a long run is
-# summed from those pieces.
-@_jit
-def _sum_rows(
-    x: _Pointer, order: _Pointer, start: int, stop: int,
-    D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> _Tile:  # fmt: skip
-    """Adds up x[order[start:stop]], or x[start:stop] if there is no order, into ROWS rows."""
-    col = tl.arange(0, COLS)[None, :]
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for first in range(start, stop, ROWS):
-        at = first + tl.arange(0, ROWS)[:, None]
-        row = at if order is None else tl.load(order + at, at < stop, other=0)
-        total += tl.load(x + row.to(tl.int64) * D + col, (at < stop) & (col < D), other=0.0)
-    return total
-
-
-@_jit
-def _embed_backward_kernel(
-    dy: _Pointer, order: _Pointer, runs: _Pointer, sums: _Pointer, pieces: _Pointer,
-    PIECE: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    run, col = tl.num_programs(0) - 1 - tl.program_id(0), tl.arange(0, COLS)  # [MASK] goes first
-    start, stop = tl.load(runs + run), tl.load(runs + run + 1)
-    first, last = tl.cdiv(start, PIECE), stop // PIECE  # the pieces that lie wholly in this run
-    edge = stop if pieces is None else tl.minimum(first * PIECE, stop)
-    total = _sum_rows(dy, order, start, edge, D, ROWS, COLS)
-    if pieces is not None and first <= last:
-        total += _sum_rows(pieces, None, first, last, D, ROWS, COLS)
-        total += _sum_rows(dy, order, last * PIECE, stop, D, ROWS, COLS)
-    at, used = sums + run.to(tl.int64) * D + col, (start < stop) & (col < D)
-    tl.store(at, tl.load(at, used) + tl.sum(total, 0), used)
-
-
-def embed_backward(dy: Array, ids: Array, dtable: Array, order: Array | None = None) -> Array:
-    """Adds to dtable. `order` is the argsort of the flattened ids, if the caller has it: a CUDA
-    graph cannot record CuPy's sort."""
-    order = ids.ravel().argsort() if order is None else order
-    N, D, V = _sizes("ND N N VD", _flat(dy), ids.ravel(), order, dtable)
-    if not _on_gpu(dy):
-        return np.add(dtable, embed_backward_numpy(dy, ids, V), out=dtable)
-    runs = cp.searchsorted(ids.ravel()[order], cp.arange(V + 1, dtype=ids.dtype))  # their edges
-    pieces, tile = cp.zeros((_cdiv(N, 128), D), np.float32), (128, D, *_row_tile(D, 2048))
-    even = np.minimum(cp.arange(0, N + 128, 128), N)
-    _launch(_embed_backward_kernel, [len(pieces)], dy, order, even, pieces, None, *tile)
-    _launch(_embed_backward_kernel, [V], dy, order, runs, dtable, pieces, *tile)
-    return dtable
 
 
 # ---- Gated residual, then RMSNorm with AdaLN modulation ------------------------------------------
@@ -271,112 +366,199 @@ def _rms(x: Array, eps: float) -> Array:
 def _rmsnorm_backward_numpy(dy: Array, x: Array, eps: float) -> Array:
     """For y = x / rms(x). Stretching x leaves y alone, so dx is dy with its component along x
     removed, over rms(x)."""
-    y = x / (rms := _rms(x, eps))
-    return (dy - y * (np.vecdot(dy, y)[..., None] / x.shape[-1])) / rms
+    rms = _rms(x, eps)
+    y = x / rms
+    along = np.vecdot(dy, y)[..., None] / x.shape[-1]
+    return (dy - y * along) / rms
 
 
-def adaln_numpy(x: Array, gain: Array, scale: Any, shift: Any, eps: float = _EPS) -> Array:
+def adaln_numpy(x: Array, gain: Array, scale: Array, shift: Array, eps: float = _EPS) -> Array:
     """The second line alone. Here scale and shift are (B, 1, D), or numbers."""
     return x / _rms(x, eps) * (gain * (1 + scale)) + shift
 
 
-def adaln_backward_numpy(dh: Array, x: Array, gain: Array, scale: Any, eps: float = _EPS) -> Any:
+def adaln_backward_numpy(
+    dh: Array, x: Array, gain: Array, scale: Array, eps: float = _EPS
+) -> tuple[Array, Array, Array, Array]:
     """Returns the gradients of x and gain, and those of scale and shift as (B, D). Whatever was
     broadcast over tokens has its gradient summed over them."""
     dfactor = (dh * x / _rms(x, eps)).sum(1, keepdims=True)  # for the factor gain * (1 + scale)
     dx = _rmsnorm_backward_numpy(dh * (gain * (1 + scale)), x, eps)
-    return dx, (dfactor * (1 + scale)).sum((0, 1)), dfactor[:, 0] * gain, dh.sum(1)
+    dgain = (dfactor * (1 + scale)).sum((0, 1))
+    dscale = dfactor[:, 0] * gain
+    dshift = dh.sum(1)
+    return dx, dgain, dscale, dshift
 
 
 # The twin passes over the activations seven times. The kernel reads two arrays and writes two.
 @_jit
 def _adaln_norm_kernel(
-    x_in: _Pointer, branch: _Pointer, gate: _Pointer, gain: _Pointer, scale: _Pointer,
-    shift: _Pointer, x_out: _Pointer, h: _Pointer,
-    L: int, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EPS: tl.constexpr,
+    xs: _Pointer, branches: _Pointer, gates: _Pointer, gain: _Pointer, scales: _Pointer,
+    shifts: _Pointer, sums: _Pointer, hs: _Pointer,
+    L: int, D: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    seq, col = tl.program_id(1).to(tl.int64), tl.arange(0, COLS)[None, :]
+    seq = tl.program_id(1).to(tl.int64)
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    at, inside, mod = (seq * L + token) * D + col, (token < L) & (col < D), seq * D + col
-    x = _load(x_in + at, inside) + _load(gate + mod, col < D) * _load(branch + at, inside)
+    col = tl.arange(0, COLS)[None, :]
+    at = (seq * L + token) * D + col  # in a (B, L, D) array
+    at_seq = seq * D + col  # in a (B, D) array
+    inside = (token < L) & (col < D)
+
+    x = _load(xs + at, inside) + _load(gates + at_seq, col < D) * _load(branches + at, inside)
     unit = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
-    factor = _load(gain + col, col < D) * (1 + _load(scale + mod, col < D))
-    tl.store(x_out + at, x, inside)
-    tl.store(h + at, unit * factor + _load(shift + mod, col < D), inside)
+    factor = _load(gain + col, col < D) * (1 + _load(scales + at_seq, col < D))
+    tl.store(sums + at, x, inside)
+    tl.store(hs + at, unit * factor + _load(shifts + at_seq, col < D), inside)
 
 
 def adaln_norm(
     x: Array, branch: Array, gate: Array, gain: Array, scale: Array, shift: Array, eps: float = _EPS
 ) -> tuple[Array, Array]:
     """Returns the new x, and h."""
-    inputs = x, branch, gate, gain, scale, shift
-    B, L, D = _sizes("BLD BLD BD D BD BD", *inputs)
+    B, L, D = _sizes("BLD BLD BD D BD BD", x, branch, gate, gain, scale, shift)
     if not _on_gpu(x):
         x = x + gate[:, None] * branch
         return x, adaln_numpy(x, gain, scale[:, None], shift[:, None], eps)
-    x_out, h = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
+    new_x = _empty(x.shape, x.dtype)
+    h = _empty(x.shape, x.dtype)
     rows, cols = _row_tile(D, 2048)
-    _launch(_adaln_norm_kernel, [_cdiv(L, rows), B], *inputs, x_out, h, L, D, rows, cols, eps)
-    return x_out, h
+    grid = [_cdiv(L, rows), B]
+    launch(
+        _adaln_norm_kernel,
+        grid,
+        x,
+        branch,
+        gate,
+        gain,
+        scale,
+        shift,
+        new_x,
+        h,
+        L,
+        D,
+        eps,
+        rows,
+        cols,
+    )
+    return new_x, h
+
+
+# A weight's gradient is a sum over all tokens, which crosses programs. If they all added to one
+# address, the order of the sum, and so its rounding, would change from run to run. So each program
+# stores its own *part*, and this kernel adds up the parts.
+@_jit
+def _sum_parts_kernel(
+    parts: _Pointer, sums: _Pointer, N: int, D: int, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> None:
+    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    for first in tl.range(0, N, ROWS, num_stages=3):  # loads run three turns ahead of the sums
+        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
+        total += _load(parts + row * D + col, (row < N) & (col < D))
+    tl.store(sums + col, tl.sum(total, 0, keep_dims=True), col < D)
 
 
 def _sum_parts(parts: Array) -> Array:
-    """A weight's gradient is a sum over all tokens, which crosses programs. So each program stores
-    its own part. This is parts.sum(0), as a product: CuPy's sum is several times slower."""
-    ones = cp.ones((1, len(parts)), np.float32)
-    return matmul(ones, parts.reshape(len(parts), -1)).reshape(parts.shape[1:])
+    """parts.sum(0), at which CuPy is several times slower."""
+    sums = _empty(parts.shape[1:], np.float32)
+    rows, cols = (4, 512) if sums.size > 8192 else (256, 8)  # enough programs to fill the chip
+    launch(
+        _sum_parts_kernel, [_cdiv(sums.size, cols)], parts, sums, len(parts), sums.size, rows, cols
+    )
+    return sums
 
 
 # One pass, where the twin makes over a dozen. A program walks over SPAN tokens, ROWS at a time.
 @_jit
 def _adaln_norm_backward_kernel(
-    dx_out: _Pointer, dh_out: _Pointer, x_out: _Pointer, branch: _Pointer, gates: _Pointer,
-    gains: _Pointer, scales: _Pointer, dx_in: _Pointer, dbranch: _Pointer, parts: _Pointer,
-    L: int, D: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    EPS: tl.constexpr,
+    dsums: _Pointer, dhs: _Pointer, sums: _Pointer, branches: _Pointer, gates: _Pointer,
+    gains: _Pointer, scales: _Pointer, dxs: _Pointer, dbranches: _Pointer, parts: _Pointer,
+    L: int, D: tl.constexpr, EPS: tl.constexpr,
+    SPAN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    span, seq, col = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, COLS)[None, :]
-    gate, gain = _load(gates + seq * D + col, col < D), _load(gains + col, col < D)
+    span = tl.program_id(0)
+    seq = tl.program_id(1).to(tl.int64)
+    col = tl.arange(0, COLS)[None, :]
+    gate = _load(gates + seq * D + col, col < D)
+    gain = _load(gains + col, col < D)
     scale = _load(scales + seq * D + col, col < D)
+
     dgate = tl.zeros((ROWS, COLS), tl.float32)
-    dfactor, dshift = dgate, dgate
-    for first in tl.range(0, SPAN, ROWS, num_stages=3):  # loads run ahead of the arithmetic
+    dfactor = tl.zeros((ROWS, COLS), tl.float32)
+    dshift = tl.zeros((ROWS, COLS), tl.float32)
+    for first in tl.range(0, SPAN, ROWS, num_stages=3):
         token = span * SPAN + first + tl.arange(0, ROWS)[:, None]
-        at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
-        x, y = _load(x_out + at, inside), _load(branch + at, inside)
-        dx, dh = _load(dx_out + at, inside), _load(dh_out + at, inside)
+        at = (seq * L + token) * D + col
+        inside = (token < L) & (col < D)
+        x = _load(sums + at, inside)
+        branch = _load(branches + at, inside)
+        dx = _load(dsums + at, inside)
+        dh = _load(dhs + at, inside)
+
         inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
-        unit, dunit = x * inv_rms, dh * (gain * (1 + scale))
-        dx += inv_rms * (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / D))
-        tl.store(dx_in + at, dx, inside)
-        tl.store(dbranch + at, dx * gate, inside)
-        dgate, dfactor, dshift = dgate + dx * y, dfactor + dh * unit, dshift + dh
-    part = parts + (span * 4 * tl.num_programs(1) + seq) * D + col  # parts is (spans, 4, B, D)
-    step, dfactor = tl.num_programs(1) * D, tl.sum(dfactor, 0, keep_dims=True)
+        unit = x * inv_rms
+        dunit = dh * (gain * (1 + scale))
+        along = tl.sum(dunit * unit, 1, keep_dims=True) / D
+        dx += inv_rms * (dunit - unit * along)
+        tl.store(dxs + at, dx, inside)
+        tl.store(dbranches + at, dx * gate, inside)
+        dgate += dx * branch
+        dfactor += dh * unit
+        dshift += dh
+
+    # parts is (spans, 4, B, D), for the gradients of gate, gain, scale and shift.
+    plane = tl.num_programs(1) * D
+    part = parts + span.to(tl.int64) * 4 * plane + seq * D + col
+    dfactor_sum = tl.sum(dfactor, 0, keep_dims=True)
     tl.store(part, tl.sum(dgate, 0, keep_dims=True), col < D)
-    tl.store(part + step, dfactor * (1 + scale), col < D)
-    tl.store(part + 2 * step, dfactor * gain, col < D)
-    tl.store(part + 3 * step, tl.sum(dshift, 0, keep_dims=True), col < D)
+    tl.store(part + plane, dfactor_sum * (1 + scale), col < D)
+    tl.store(part + 2 * plane, dfactor_sum * gain, col < D)
+    tl.store(part + 3 * plane, tl.sum(dshift, 0, keep_dims=True), col < D)
 
 
 def adaln_norm_backward(
-    dx: Array, dh: Array, x: Array, branch: Array, gate: Array, gain: Array, scale: Array,
+    dx: Array,
+    dh: Array,
+    x: Array,
+    branch: Array,
+    gate: Array,
+    gain: Array,
+    scale: Array,
     eps: float = _EPS,
-) -> tuple[Array, ...]:  # fmt: skip
+) -> tuple[Array, ...]:
     """x is the forward's result. Returns the gradients of x, branch, gate, gain, scale, shift."""
-    inputs = dx, dh, x, branch, gate, gain, scale
-    B, L, D = _sizes("BLD BLD BLD BLD BD D BD", *inputs)
+    B, L, D = _sizes("BLD BLD BLD BLD BD D BD", dx, dh, x, branch, gate, gain, scale)
     if not _on_gpu(x):
-        dx_by_h, *dmodulation = adaln_backward_numpy(dh, x, gain, scale[:, None], eps)
+        dx_by_h, dgain, dscale, dshift = adaln_backward_numpy(dh, x, gain, scale[:, None], eps)
         dx = dx + dx_by_h  # x went two ways: on down the network, and into h
-        return dx, dx * gate[:, None], (dx * branch).sum(1), *dmodulation
-    dx, dbranch = _empty(x.shape, x.dtype), _empty(x.shape, x.dtype)
+        return dx, dx * gate[:, None], (dx * branch).sum(1), dgain, dscale, dshift
     span = 64 if B * L > 32_768 else 16  # long spans store fewer parts; short ones fill the chip
+    rows, cols = _row_tile(max(D, 64), 1024)
+    dx_before = _empty(x.shape, x.dtype)
+    dbranch = _empty(x.shape, x.dtype)
     parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
-    tile = span, *_row_tile(max(D, 64), 1024), eps
-    _launch(_adaln_norm_backward_kernel, [len(parts), B], *inputs, dx, dbranch, parts, L, D, *tile)
-    dgate, dgain, dscale, dshift = _sum_parts(parts)
-    return dx, dbranch, dgate, _sum_parts(dgain), dscale, dshift
+    launch(
+        _adaln_norm_backward_kernel,
+        [len(parts), B],
+        dsums=dx,
+        dhs=dh,
+        sums=x,
+        branches=branch,
+        gates=gate,
+        gains=gain,
+        scales=scale,
+        dxs=dx_before,
+        dbranches=dbranch,
+        parts=parts,
+        L=L,
+        D=D,
+        EPS=eps,
+        SPAN=span,
+        ROWS=rows,
+        COLS=cols,
+    )
+    dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts)
+    return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq), dscale, dshift
 
 
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
@@ -409,34 +591,52 @@ def swiglu_backward_numpy(
 ) -> tuple[Array, Array, Array]:
     """Back through w_down, then by the product rule through silu(gate) * up, then w_gate_up."""
     gate, up = saved
-    dact, dw_down = matmul_backward(dy, silu(gate) * up, w_down)
-    dgate_up = np.concatenate([silu_backward(dact * up, gate), dact * silu(gate)], axis=-1)
-    return *matmul_backward(dgate_up, x, w_gate_up), dw_down
+    opening = silu(gate)
+    dact, dw_down = matmul_backward(dy, opening * up, w_down)
+    dgate = silu_backward(dact * up, gate)
+    dup = dact * opening
+    dx, dw_gate_up = matmul_backward(np.concatenate([dgate, dup], axis=-1), x, w_gate_up)
+    return dx, dw_gate_up, dw_down
 
 
-# Kernels that multiply matrices take `_Tiled` arrays: the chip's copy engine fetches a tile by its
-# corner, pads it with zeros past an edge, and works ahead of the arithmetic. The best tile depends
-# on the chip. A table, unlike a search at run time, makes every run sum in the same order.
-_TILES: dict[str, Any] = {  # rows, columns, step along the sum, warps of 32 threads, tiles ahead
+# The kernel is the textbook product with four changes. Beside each is the time of the two first
+# products and silu(gate) * up, for 131,072 rows of `base` on an H100 (python dev/kernel_steps.py).
+#
+# @@MATMUL_STEPS
+#
+# The best tile depends on the chip. A table, unlike a search at run time (autotuning), makes every
+# run sum in the same order.
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    cols: int  # attention's tiles are one head wide, and have 0 here
+    step: int  # along the sum
+    warps: int  # groups of 32 threads that share a program's work
+    stages: int  # tiles that are on their way at once
+
+
+_TILES = {  # "masked" is for all three kernels of attention
     #                    H100                  width 1024, heads 128  any chip with 99 KiB
     "swiglu":           [(128, 64, 32, 4, 4),  (128, 128, 64, 8, 4), (128, 64, 32, 4, 3)],
-    "swiglu_backward":  [(128, 128, 64, 8, 3), None,                 (128, 64, 32, 4, 3)],
+    "swiglu_backward":  [(128, 128, 64, 8, 3), (128, 128, 64, 8, 3), (128, 64, 32, 4, 3)],
     "attention":        [(128, 0, 64, 4, 3),   (128, 0, 64, 4, 2),   (64, 0, 64, 4, 2)],
     "attention_dq":     [(128, 0, 64, 4, 3),   (128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 32, 4, 3)],
     "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
     "logits":           [(128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (128, 128, 32, 4, 3)],
-    "gram":             [(128, 128, 64, 4, 3), None,                 (128, 128, 32, 4, 3)],
-    "grouped":          [(128, 128, 64, 4, 3), None,                 (128, 128, 32, 4, 3)],
-    "grouped_decode":   [(16, 64, 128, 4, 4),  None,                 (16, 64, 64, 4, 3)],
-    "grouped_dw":       [(128, 128, 64, 4, 4), None,                 (128, 128, 32, 4, 3)],
+    "gram":             [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
+    "grouped":          [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
+    "grouped_decode":   [(16, 64, 128, 4, 4),  (16, 64, 128, 4, 4),  (16, 64, 64, 4, 3)],
+    "grouped_dw":       [(128, 128, 64, 4, 4), (128, 128, 64, 4, 4), (128, 128, 32, 4, 3)],
 }  # fmt: skip
 
 
-def _tile(kernel: str, large: bool = False) -> tuple[int, int, int, dict[str, int]]:
-    """Attention's tiles are one head wide, and "masked" is for all three of its kernels."""
-    rows, cols, step, warps, stages = _TILES[kernel][large if _chip() == 90 else 2]
-    return rows, cols, step, {"num_warps": warps, "num_stages": stages}
+def _tile(kernel: str, large: bool = False) -> _Tiling:
+    usual, for_large, for_other_chips = _TILES[kernel]
+    if _chip() != 90:
+        return _Tiling(*for_other_chips)
+    return _Tiling(*(for_large if large else usual))
 
 
 @_jit
@@ -445,19 +645,21 @@ def _fast_sigmoid(x: _Tile, LOG2_E: tl.constexpr = _LOG2_E) -> _Tile:
     return root * root
 
 
-# The twin writes gate, up, silu(gate) and act = silu(gate) * up. The kernel works on the products'
-# tiles before they leave the chip, and writes gate and act. The backward can do without `up`:
+# It writes gate and act = silu(gate) * up. The backward can do without `up`:
+#
 #     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
 def _swiglu_kernel(
     x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled, D: int
 ) -> None:
-    row, col = tl.program_id(1) * acts.block_shape[0], tl.program_id(0) * acts.block_shape[1]
-    gate, up = tl.full(acts.block_shape, 0, tl.float32), tl.full(acts.block_shape, 0, tl.float32)
+    row = tl.program_id(1) * acts.block_shape[0]
+    col = tl.program_id(0) * acts.block_shape[1]
+    gate = tl.full(acts.block_shape, 0, tl.float32)
+    up = tl.full(acts.block_shape, 0, tl.float32)
     for depth in range(0, D, x.block_shape[1]):
-        tile = x.load([row, depth])
-        gate = tl.dot(tile, w_gate.load([depth, col]), gate)
-        up = tl.dot(tile, w_up.load([depth, col]), up)
+        x_tile = x.load([row, depth])
+        gate = tl.dot(x_tile, w_gate.load([depth, col]), gate)  # a third argument is added
+        up = tl.dot(x_tile, w_up.load([depth, col]), up)
     gate = tl.where(tl.abs(gate) < 1e-15, 1e-15, gate)  # so that act / gate is never 0 / 0
     gates.store([row, col], gate.to(gates.dtype))
     acts.store([row, col], (gate * _fast_sigmoid(gate) * up).to(acts.dtype))
@@ -465,14 +667,26 @@ def _swiglu_kernel(
 
 def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Array, Array]]:
     """w_gate_up is Wgate and Wup side by side. Returns y, and what the backward wants."""
-    N, D, F = _sizes("ND DF DF FD", x, *np.split(w_gate_up, 2, axis=1), w_down)
+    _check_types(w_gate_up)
+    w_gate, w_up = np.split(w_gate_up, 2, axis=1)
+    N, D, F = _sizes("ND DF DF FD", x, w_gate, w_up, w_down)
     if not _on_gpu(x):
         return swiglu_numpy(x, w_gate_up, w_down)
-    gate, act = _empty((N, F), x.dtype), _empty((N, F), x.dtype)
-    rows, cols, step, options = _tile("swiglu", D >= 1024)
-    weights = _tiled(step, cols, w_gate_up[:, :F], w_gate_up[:, F:])
-    arrays = *_tiled(rows, step, x), *weights, *_tiled(rows, cols, gate, act)
-    _launch(_swiglu_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, D, **options)
+    gate = _empty((N, F), x.dtype)
+    act = _empty((N, F), x.dtype)
+    rows, cols, step, warps, stages = _tile("swiglu", large=D >= 1024)
+    launch(
+        _swiglu_kernel,
+        [_cdiv(F, cols), _cdiv(N, rows)],
+        x=_tiled(x, rows, step),
+        w_gate=_tiled(w_gate, step, cols),
+        w_up=_tiled(w_up, step, cols),
+        gates=_tiled(gate, rows, cols),
+        acts=_tiled(act, rows, cols),
+        D=D,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return matmul(act, w_down), (gate, act)
 
 
@@ -491,16 +705,25 @@ def _swiglu_backward_kernel(
     dy: _Tiled, w_down: _Tiled, gates: _Pointer, acts: _Pointer, dgate_up: _Pointer,
     N: int, D: int, F: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, left = tl.program_id(1) * dy.block_shape[0], tl.program_id(0) * w_down.block_shape[0]
-    dact = _product(dy, w_down, first, left, D).to(dy.dtype)
-    row, col = tl.arange(0, dy.block_shape[0])[:, None], left + tl.arange(0, dact.shape[1])[None, :]
-    start, inside = first.to(tl.int64) * F, (row < N - first) & (col < F)
+    top = tl.program_id(1) * dy.block_shape[0]
+    left = tl.program_id(0) * w_down.block_shape[0]
+    dact = _product(dy, w_down, top, left, D).to(dy.dtype)
+
+    # Only the tile's start needs 64 bits. Offsets from there take half as many registers.
+    start = top.to(tl.int64) * F
+    row = tl.arange(0, dact.shape[0])[:, None]
+    col = left + tl.arange(0, dact.shape[1])[None, :]
+    inside = (row < N - top) & (col < F)
     gate = _load(gates + start + (row * F + col), inside)
     act = _load(acts + start + (row * F + col), inside)
-    sigmoid, inv_size = _fast_sigmoid(gate), tl.rsqrt(gate * gate)  # gate * inv_size^2 = 1 / gate
-    out = dgate_up + 2 * start + (row * 2 * F + col)
-    tl.store(out + F, dact * gate * sigmoid, inside)
-    tl.store(out, dact * act * (gate * inv_size * inv_size + 1 - sigmoid), inside)
+
+    sigmoid = _fast_sigmoid(gate)
+    inv_size = tl.rsqrt(gate * gate)
+    inv_gate = gate * inv_size * inv_size  # with no division
+    dgate = dgate_up + 2 * start + (row * 2 * F + col)
+    dup = dgate + F
+    tl.store(dup, dact * gate * sigmoid, inside)
+    tl.store(dgate, dact * act * (inv_gate + 1 - sigmoid), inside)
 
 
 def swiglu_backward(
@@ -521,11 +744,24 @@ def swiglu_backward(
         return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
-    rows, cols, step, options = _tile("swiglu_backward")
-    arrays = *_tiled(rows, step, dy), *_tiled(cols, step, w_down), gate, act, dgate_up
-    _launch(_swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)], *arrays, N, D, F, **options)
+    rows, cols, step, warps, stages = _tile("swiglu_backward", large=D >= 1024)
+    launch(
+        _swiglu_backward_kernel,
+        [_cdiv(F, cols), _cdiv(N, rows)],
+        dy=_tiled(dy, rows, step),
+        w_down=_tiled(w_down, cols, step),
+        gates=gate,
+        acts=act,
+        dgate_up=dgate_up,
+        N=N,
+        D=D,
+        F=F,
+        num_warps=warps,
+        num_stages=stages,
+    )
     dx, dw_gate_up = matmul_backward(dgate_up, x, w_gate_up, gate_up_sum)
-    return dx, dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
+    dw_down = matmul(act.T, dy, wide=True, add_to=down_sum)
+    return dx, dw_gate_up, dw_down
 
 
 # ---- QK-norm and RoPE: q, k = rotate(q / rms(q) * gain), rotate(k / rms(k) * gain) ---------------
@@ -546,33 +782,49 @@ def rope_table(positions: Array, head_dim: int, theta: float = 50_000.0) -> Arra
 def _rope_numpy(x: Array, rope: Array) -> Array:
     """x is (B, L, heads, E), and `rope` is the table."""
     half = x.shape[-1] // 2
-    a, b, cos, sin = x[..., :half], x[..., half:], rope[:, None, :half], rope[:, None, half:]
+    a = x[..., :half]
+    b = x[..., half:]
+    cos = rope[:, None, :half]
+    sin = rope[:, None, half:]
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def _rope_backward_numpy(dy: Array, rope: Array) -> Array:
+    """The transpose of a rotation is the rotation back: the same cosines, and minus the sines."""
+    cos, sin = np.split(rope, 2, axis=-1)
+    return _rope_numpy(dy, np.concatenate([cos, -sin], axis=-1))
 
 
 def split_heads(qkv: Array, heads: int) -> list[Array]:
     """Views of q, k and v."""
-    return np.split(qkv, [heads, (qkv.shape[2] + heads) // 2], axis=2)
+    _check_types(qkv)
+    kv_heads = (qkv.shape[2] - heads) // 2
+    return [qkv[:, :, :heads], qkv[:, :, heads : heads + kv_heads], qkv[:, :, heads + kv_heads :]]
 
 
-def qk_norm_rope_numpy(qkv: Array, gains: Array, rope: Array, heads: int, eps: float = _EPS) -> Any:
+def qk_norm_rope_numpy(
+    qkv: Array, gains: Array, rope: Array, heads: int, eps: float = _EPS
+) -> tuple[Array, Array, Array]:
     q, k, v = split_heads(qkv, heads)
     if gains is not None:
-        q, k = q / _rms(q, eps) * gains[0], k / _rms(k, eps) * gains[1]
+        q = q / _rms(q, eps) * gains[0]
+        k = k / _rms(k, eps) * gains[1]
     return _rope_numpy(q, rope), _rope_numpy(k, rope), v
 
 
 def qk_norm_rope_backward_numpy(
     dqkv: Array, qkv: Array, gains: Array, rope: Array, heads: int, eps: float = _EPS
 ) -> tuple[Array, Array]:
-    """Back through the rotation, the gain and the norm. v went through untouched. The transpose of
-    a rotation is the rotation back: the same cosines, and minus the sines."""
+    """Back through the rotation, the gain and the norm. v went through untouched."""
     q, k, _ = split_heads(qkv, heads)
     dq, dk, dv = split_heads(dqkv, heads)
-    back = rope * np.array([1, -1], rope.dtype).repeat(rope.shape[1] // 2)
-    dq, dk, dgains = _rope_numpy(dq, back), _rope_numpy(dk, back), None
+    dq = _rope_backward_numpy(dq, rope)
+    dk = _rope_backward_numpy(dk, rope)
+    dgains = None
     if gains is not None:
-        dgains = np.stack([_flat(d * x / _rms(x, eps)).sum(0) for d, x in ((dq, q), (dk, k))])
+        dq_gain = _flat(dq * q / _rms(q, eps)).sum(0)
+        dk_gain = _flat(dk * k / _rms(k, eps)).sum(0)
+        dgains = np.stack([dq_gain, dk_gain])
         dq = _rmsnorm_backward_numpy(dq * gains[0], q, eps)
         dk = _rmsnorm_backward_numpy(dk * gains[1], k, eps)
     return np.concatenate([dq, dk, dv], axis=2), dgains
@@ -589,18 +841,22 @@ def _halves(address: _Tile, inside: _Tile, E: tl.constexpr) -> tuple[_Tile, _Til
 @_jit
 def _qk_norm_rope_kernel(
     qkv: _Pointer, gains: _Pointer, rope: _Pointer, qk: _Pointer, N: int, L: int,
-    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    keys, col, inside = tl.program_id(1), tl.arange(0, E // 2)[None, :], row < N  # keys is 0 or 1
+    side = tl.program_id(1)  # 0 takes the heads 0..H, the queries. 1 takes H..H + G, the keys
+    col = tl.arange(0, E // 2)[None, :]
+    inside = row < N
     cos, sin = _halves(rope + row % L * E + col, inside, E)
     if gains is not None:  # which is settled when the kernel is compiled
-        gain_a, gain_b = _halves(gains + keys * E + col, col < E, E)
-    for head in range(keys * H, H + keys * G):
+        gain_a, gain_b = _halves(gains + side * E + col, col < E, E)
+
+    for head in range(side * H, H + side * G):
         a, b = _halves(qkv + (row * (H + 2 * G) + head) * E + col, inside, E)
         if gains is not None:
             inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
-            a, b = a * inv_rms * gain_a, b * inv_rms * gain_b
+            a = a * inv_rms * gain_a
+            b = b * inv_rms * gain_b
         out = qk + (row * (H + G) + head) * E + col
         tl.store(out, a * cos - b * sin, inside)
         tl.store(out + E // 2, b * cos + a * sin, inside)
@@ -612,15 +868,20 @@ def _head_size(size: int) -> int:
     return size
 
 
-def qk_norm_rope(qkv: Array, gains: Array, rope: Array, heads: int, eps: float = _EPS) -> Any:
+def qk_norm_rope(
+    qkv: Array, gains: Array, rope: Array, heads: int, eps: float = _EPS
+) -> tuple[Array, Array, Array]:
     """Returns q (B, L, H, E), and k and v (B, L, G, E)."""
-    q, _, v = split_heads(qkv, heads)
-    B, L, H, E, G = _sizes("BLHE BLGE LE 2E", q, v, rope, gains)
+    q, k, v = split_heads(qkv, heads)
+    B, L, H, E, G = _sizes("BLHE BLGE BLGE LE 2E", q, k, v, rope, gains)
     if not _on_gpu(qkv):
         return qk_norm_rope_numpy(qkv, gains, rope, heads, eps)
-    qk, rows = _empty((B, L, H + G, E), qkv.dtype), 2048 // _head_size(E)
-    grid = [_cdiv(B * L, rows), 2]
-    _launch(_qk_norm_rope_kernel, grid, qkv, gains, rope, qk, B * L, L, H, G, E, rows, eps)
+    qk = _empty((B, L, H + G, E), qkv.dtype)
+    N = B * L
+    rows = 2048 // _head_size(E)
+    launch(
+        _qk_norm_rope_kernel, [_cdiv(N, rows), 2], qkv, gains, rope, qk, N, L, H, G, E, eps, rows
+    )
     return qk[:, :, :H], qk[:, :, H:], v
 
 
@@ -628,29 +889,39 @@ def qk_norm_rope(qkv: Array, gains: Array, rope: Array, heads: int, eps: float =
 @_jit
 def _qk_norm_rope_backward_kernel(
     dqkv: _Pointer, qkv: _Pointer, gains: _Pointer, rope: _Pointer, parts: _Pointer, N: int, L: int,
-    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, ROWS: tl.constexpr, EPS: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    keys, col, inside = tl.program_id(1), tl.arange(0, E // 2)[None, :], row < N
+    side = tl.program_id(1)
+    col = tl.arange(0, E // 2)[None, :]
+    inside = row < N
     cos, sin = _halves(rope + row % L * E + col, inside, E)
     if gains is not None:
-        gain_a, gain_b = _halves(gains + keys * E + col, col < E, E)
-    dgain_a, dgain_b = tl.zeros((ROWS, E // 2), tl.float32), tl.zeros((ROWS, E // 2), tl.float32)
-    for head in range(keys * H, H + keys * G):
+        gain_a, gain_b = _halves(gains + side * E + col, col < E, E)
+
+    dgain_a = tl.zeros((ROWS, E // 2), tl.float32)
+    dgain_b = tl.zeros((ROWS, E // 2), tl.float32)
+    for head in range(side * H, H + side * G):
         at = (row * (H + 2 * G) + head) * E + col
-        da, db = _halves(dqkv + at, inside, E)
-        da, db = da * cos + db * sin, db * cos - da * sin
+        dturned_a, dturned_b = _halves(dqkv + at, inside, E)
+        da = dturned_a * cos + dturned_b * sin
+        db = dturned_b * cos - dturned_a * sin
         if gains is not None:
             a, b = _halves(qkv + at, inside, E)
             inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
-            a, b = a * inv_rms, b * inv_rms
-            dgain_a, dgain_b = dgain_a + da * a, dgain_b + db * b
-            da, db = da * gain_a, db * gain_b
+            a *= inv_rms
+            b *= inv_rms
+            dgain_a += da * a
+            dgain_b += db * b
+            da *= gain_a
+            db *= gain_b
             along = tl.sum(da * a + db * b, 1, keep_dims=True) / E
-            da, db = inv_rms * (da - a * along), inv_rms * (db - b * along)
+            da = inv_rms * (da - a * along)
+            db = inv_rms * (db - b * along)
         tl.store(dqkv + at, da, inside)
         tl.store(dqkv + at + E // 2, db, inside)
-    part = parts + (tl.program_id(0) * 2 + keys) * E + col
+
+    part = parts + (tl.program_id(0) * 2 + side) * E + col
     tl.store(part, tl.sum(dgain_a, 0, keep_dims=True))
     tl.store(part + E // 2, tl.sum(dgain_b, 0, keep_dims=True))
 
@@ -662,10 +933,27 @@ def qk_norm_rope_backward(
     B, L, all_heads, E = _sizes("BLAE BLAE LE 2E", dqkv, qkv, rope, gains)
     if not _on_gpu(qkv):
         return qk_norm_rope_backward_numpy(dqkv, qkv, gains, rope, heads, eps)
+    N = B * L
+    G = (all_heads - heads) // 2
     rows = 2048 // _head_size(E)
-    parts = _empty((_cdiv(B * L, rows), 2, E), np.float32)
-    sizes = B * L, L, heads, (all_heads - heads) // 2, E, rows, eps
-    _launch(_qk_norm_rope_backward_kernel, [len(parts), 2], dqkv, qkv, gains, rope, parts, *sizes)
+    parts = _empty((_cdiv(N, rows), 2, E), np.float32)
+    grid = [len(parts), 2]
+    launch(
+        _qk_norm_rope_backward_kernel,
+        grid,
+        dqkv,
+        qkv,
+        gains,
+        rope,
+        parts,
+        N,
+        L,
+        heads,
+        G,
+        E,
+        eps,
+        rows,
+    )
     return dqkv, None if gains is None else _sum_parts(parts)
 
 
@@ -674,7 +962,7 @@ def qk_norm_rope_backward(
 # Each token's query is scored against every token's key. softmax(s) = exp(s) / sum(exp(s)) makes
 # probabilities p of the scores, and the output is the mean of the values under p. A head is one of
 # H copies of all this (Vaswani et al., 2017). q is (B, L, H, E), k and v are (B, L, G, E), and
-# query head h reads key/value head h // (H / G) (Ainslie et al., 2023).
+# query head h reads key/value head h // (H / G): grouped-query attention (Ainslie et al., 2023).
 
 
 def softmax(x: Array) -> Array:
@@ -704,24 +992,91 @@ def attention_backward_numpy(
     dout, q, k, v, out = _by_head(q.shape[2], dout, q, k, v, out)
     delta = (dout * out).sum(-1, keepdims=True)
     dscores = p * (dout @ v.mT - delta) / math.sqrt(E)
+    dq = dscores @ k
     dk = (dscores.mT @ q).reshape(B, G, -1, keys, E).sum(2)  # over the heads that shared it
     dv = (p.mT @ dout).reshape(B, G, -1, keys, E).sum(2)
-    return [d.swapaxes(1, 2) for d in (dscores @ k, dk, dv)]
+    return [grad.swapaxes(1, 2) for grad in (dq, dk, dv)]
 
 
-# FlashAttention (Dao et al., 2022): the L x L scores never reach memory. A program holds a tile of
-# queries, walks over the keys, sums exp(score) and exp(score) * v, and divides at the end. In p's
-# place it keeps lse, (B, H, L), the logarithm of that divisor: any p is then exp(score - lse).
+# FlashAttention (Dao et al., 2022). For each head the twin writes L x L scores, reads them, writes
+# p, and reads that: 4 L^2 numbers, beside the 4 L E of q, k, v and out. At L = 2048 and E = 64 that
+# is 32 MiB in bfloat16, against 1 MiB. The kernel saves the 32: no score ever leaves the chip.
 #
-# To keep exp in range it can subtract the largest score so far, and shrink both sums whenever that
-# peak rises. That is a fifth of the work, and normalised heads rarely need it. So it walks without
-# the peak first, and again with it only if a sum came out too large or too small to trust.
+#                   keys and values, a tile at a time ->
+#                  +-----+-----+-----+
+#        queries   |  1  |  2  |  3  |   one program: its q stays in the chip, and k and v pass by
+#                  +-----+-----+-----+
+#                  |     |     |     |   another program
+#                  +-----+-----+-----+
 #
-# On a first reading, take `owners` as 0, 1, 2... and `mask` as None: see "Masks for attention".
-# Then `_hide` returns the scores as they are, and `_steps` and `_corner` walk over every tile.
-# SHARING is H / G, SCALE is 1 / sqrt(E), and RAGGED says that the last tile of keys is not full.
+# But a softmax seems to need a query's whole row of scores s before it can give any p. The way out
+# is the *online softmax* (Milakov and Gimelshein, 2018). For any number m,
+#
+#     out = mixed / total        mixed = sum_j exp(s_j - m) v_j        total = sum_j exp(s_j - m)
+#
+# since exp(-m) cancels. These are plain sums, which can grow a tile at a time. m is only there to
+# keep exp in range, so let it be the *peak*, the largest score so far. When a new tile raises it to
+# m', every term so far should have been exp(s_j - m') = exp(s_j - m) * exp(m - m'). That factor is
+# the same for all of them, so one multiplication mends a sum:
+#
+#     m'     = max(m, the tile's largest s)
+#     total' = total * exp(m - m') + sum over the tile of exp(s_j - m')
+#     mixed' = mixed * exp(m - m') + sum over the tile of exp(s_j - m') v_j
+@_jit
+def _textbook_attention_kernel(
+    qs: _Pointer, ks: _Pointer, vs: _Pointer, outs: _Pointer,
+    L: int, H: int, E: tl.constexpr, T: tl.constexpr,
+) -> None:  # fmt: skip
+    query = tl.program_id(0) * T + tl.arange(0, T)[:, None]  # (T, 1)
+    head = tl.program_id(1)
+    seq = tl.program_id(2).to(tl.int64)
+    token_0 = (seq * L * H + head) * E + tl.arange(0, E)[None, :]  # (1, E): this head's elements
+    stride = H * E  # from one token to the next
+    q = tl.load(qs + token_0 + query * stride, mask=query < L, other=0.0)  # (T, E)
+
+    peak = tl.full((T, 1), -float("inf"), tl.float32)
+    total = tl.zeros((T, 1), tl.float32)
+    mixed = tl.zeros((T, E), tl.float32)
+    for first in range(0, L, T):
+        key = first + tl.arange(0, T)[:, None]
+        k = tl.load(ks + token_0 + key * stride, mask=key < L, other=0.0)  # (T, E)
+        v = tl.load(vs + token_0 + key * stride, mask=key < L, other=0.0)
+        scores = tl.dot(q, k.T) * E**-0.5  # (T queries, T keys)
+        scores = tl.where(key.T < L, scores, -float("inf"))  # keys past the end get no weight
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        shrink = tl.exp(peak - new_peak)
+        exps = tl.exp(scores - new_peak)
+        total = total * shrink + tl.sum(exps, 1, keep_dims=True)
+        mixed = mixed * shrink + tl.dot(exps.to(v.dtype), v)
+        peak = new_peak
+    tl.store(outs + token_0 + query * stride, mixed / total, mask=query < L)
+
+
+def textbook_attention(q: Array, k: Array, v: Array) -> Array:
+    """All are (B, L, H, E). It is there to be read and timed: the model uses `attention`."""
+    B, L, H, E = _sizes("BLHE BLHE BLHE", q, k, v)
+    if not _on_gpu(q):
+        return attention_numpy(q, k, v)[0]
+    out = _empty(q.shape, q.dtype)
+    grid = [_cdiv(L, 64), H, B]
+    launch(_textbook_attention_kernel, grid, q, k, v, out, L, H, _head_size(E), T=64)
+    return out
+
+
+# The tuned kernel is that one with five changes. Beside each is the time for 64 rows of `base` on
+# an H100 (python dev/kernel_steps.py).
+#
+# @@ATTENTION_STEPS
+#
+# For the backward it also keeps lse = m + log(total), the log-sum-exp of each query's scores. From
+# that one number, any p is exp(score - lse).
+#
+# On a first reading, take `owners`, `lengths` and `mask` as None: see "Masks for attention". Then
+# `_hide` returns the scores as they are, and `_steps` and `_corner` walk over every tile.
 @_jit
 def _get(x: _Tiled, seq: int, head: int, token: int) -> _Tile:
+    """The tile of one head that starts at this token: (tokens, E)."""
     return x.load([seq, head, token, 0]).reshape(x.block_shape[2], x.block_shape[3])
 
 
@@ -732,7 +1087,7 @@ def _put(x: _Tiled, seq: int, head: int, token: int, tile: _Tile) -> None:
 
 @_jit
 def _scores(q: _Tile, k: _Tile, key: int, keys: int, RAGGED: tl.constexpr) -> _Tile:
-    """q @ k.T for the tile of keys that starts at `key`. Its padding gets minus infinity."""
+    """q @ k.T for the tile of keys that starts at `key`. If RAGGED, a tile may not be full."""
     scores = tl.dot(q, k.T)
     if RAGGED:
         scores = tl.where(key + tl.arange(0, k.shape[0])[None, :] < keys, scores, -float("inf"))
@@ -745,54 +1100,63 @@ def _walk_keys(
     SCALE: tl.constexpr, RAGGED: tl.constexpr, TRACK_PEAK: tl.constexpr,
 ) -> tuple[_Tile, _Tile]:  # fmt: skip
     """Returns the output and lse of a tile of queries. Scores and lse are in powers of two."""
-    out, total = tl.zeros(q.shape, tl.float32), tl.zeros((q.shape[0],), tl.float32)
-    peak = total - 1e30 if TRACK_PEAK else total
+    peak = tl.full((q.shape[0],), -1e30 if TRACK_PEAK else 0.0, tl.float32)
+    total = tl.zeros((q.shape[0],), tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
     begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
     for step in range(begin, end):
         key = _corner(mask, step, step * ks.block_shape[2])
-        scores = _hide(mask, step, _scores(q, _get(ks, seq, group, key), key, keys, RAGGED)) * SCALE
+        scores = _scores(q, _get(ks, seq, group, key), key, keys, RAGGED)
+        scores = _hide(mask, step, scores) * SCALE
         if TRACK_PEAK:
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shrink, peak = tl.exp2(peak - new_peak), new_peak
-            out, total, scores = out * shrink[:, None], total * shrink, scores - peak[:, None]
-        p = tl.exp2(scores)
-        total += tl.sum(p, 1)
-        out = tl.dot(p.to(q.dtype), _get(vs, seq, group, key), out)
-    return out / tl.where(total == 0, 1.0, total)[:, None], peak + tl.log2(total)
+            shrink = tl.exp2(peak - new_peak)
+            mixed *= shrink[:, None]
+            total *= shrink
+            peak = new_peak
+            scores -= peak[:, None]
+        exps = tl.exp2(scores)
+        total += tl.sum(exps, 1)
+        mixed = tl.dot(exps.to(q.dtype), _get(vs, seq, group, key), mixed)
+    divisor = tl.where(total == 0, 1.0, total)  # a query that sees no key gets 0
+    return mixed / divisor[:, None], peak + tl.log2(total)
 
 
 @_jit
 def _attention_kernel(
-    qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer, owners: _Pointer,
-    lengths: _Pointer, mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr,
-    SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, lses: _Pointer,
+    owners: _Pointer, lengths: _Pointer, mask: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
-    q, group = _get(qs, seq, head, query), head // SHARING
-    owner = seq if owners is None else tl.load(owners + seq)
+    query = tl.program_id(0) * qs.block_shape[2]
+    head = tl.program_id(1)
+    seq = tl.program_id(2)
+    q = _get(qs, seq, head, query)
+    group = head // SHARING  # the head of k and v
+    owner = seq if owners is None else tl.load(owners + seq)  # and their sequence
     if lengths is not None:
         keys = tl.minimum(tl.load(lengths + owner), keys)
+
     out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, False)
-    if tl.max(tl.abs(lse)) > SAFE * LOG2_E:
+    if tl.max(tl.abs(lse)) > SAFE * LOG2_E:  # then once more, with the peak
         out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, True)
     _put(outs, seq, head, query, out)
     row = query + tl.arange(0, qs.block_shape[2])
     tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
 
 
-def _tiled_heads(tokens: int, *arrays: Array) -> list[Any]:
-    """(B, L, heads, E) arrays, cut into tiles of `tokens` tokens of one head."""
-    return _tiled(tokens, _head_size(arrays[0].shape[3]), *(x.swapaxes(1, 2) for x in arrays))
+def _by_tokens(x: Array, tokens: int) -> _Descriptor:
+    """A (B, L, heads, E) array, cut into tiles of `tokens` tokens of one head."""
+    return _tiled(x.swapaxes(1, 2), tokens, _head_size(x.shape[3]))
 
 
-def _sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> int:
-    """How many query heads share a key/value head."""
-    if q.shape[2] % k.shape[2] or (len(k) if owners is None else len(owners)) != len(q):
+def _check_sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> None:
+    sequences = len(k) if owners is None else len(owners)
+    if q.shape[2] % k.shape[2] or sequences != len(q):
         raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
     if mask and (mask.shape != (q.shape[1], k.shape[1]) or owners is not None):
         raise ValueError(f"a mask of {mask.shape} does not fit {q.shape} and {k.shape}")
-    return q.shape[2] // k.shape[2]
 
 
 def attention(
@@ -808,44 +1172,78 @@ def attention(
     `lengths`, int32, says how many keys of each sequence of k are real. The rest are padding, which
     must be finite, and which no query sees. It has no backward. A query that sees no key gets 0.
     """
-    B, L, H, E, _, keys, _ = _sizes("BLHE OKGE OKGE O", q, k, v, lengths)
-    sharing = _sharing(q, k, owners, mask)
+    B, L, H, E, _, keys, G = _sizes("BLHE OKGE OKGE O", q, k, v, lengths)
+    _check_sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        if owners is not None:
-            k, v = k[owners], v[owners]
-            lengths = None if lengths is None else lengths[owners]
-        return _masked_attention_numpy(q, k, v, mask, lengths)
-    out, lse = _empty(q.shape, q.dtype), _empty((B, H, L), np.float32)
-    rows, _, step, options = _tile("masked" if mask else "attention", E > 64)
-    arrays = *_tiled_heads(rows, q, out), *_tiled_heads(step, k, v), lse, owners, lengths
-    ragged = keys % step > 0 or lengths is not None
-    sizes = mask and mask.by_query, L, keys, sharing, E**-0.5, ragged
-    _launch(_attention_kernel, [_cdiv(L, rows), H, B], *arrays, *sizes, **options)
+        return _masked_attention_numpy(q, k, v, owners, mask, lengths)
+    out = _empty(q.shape, q.dtype)
+    lse = _empty((B, H, L), np.float32)
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention", large=E > 64)
+    launch(
+        _attention_kernel,
+        [_cdiv(L, rows), H, B],
+        qs=_by_tokens(q, rows),
+        ks=_by_tokens(k, step),
+        vs=_by_tokens(v, step),
+        outs=_by_tokens(out, rows),
+        lses=lse,
+        owners=owners,
+        lengths=lengths,
+        mask=mask.by_query if mask else None,
+        L=L,
+        keys=keys,
+        SHARING=H // G,
+        SCALE=E**-0.5,
+        RAGGED=keys % step > 0 or lengths is not None,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return out, lse
 
 
-# dq sums over keys, and dk and dv sum over queries. So there are two kernels, each holding the side
-# that it sums into and walking over the other. Both recompute p. The first leaves the second each
-# query's lse and delta in `notes`, (B, H, 2, L).
+# The backward needs p, which was never stored. But a tile of it costs one product, and the twin's
+# other lines then hold tile by tile. For a tile of queries i and a tile of keys j:
+#
+#     p_ij       = exp(q_i @ k_j.T / sqrt(E) - lse_i)
+#     dscores_ij = p_ij * (dout_i @ v_j.T - delta_i)            delta_i = sum(dout_i * out_i)
+#
+#     dq_i = sum_j dscores_ij   @ k_j / sqrt(E)                 along a row of tiles
+#     dk_j = sum_i dscores_ij.T @ q_i / sqrt(E)                 down a column
+#     dv_j = sum_i p_ij.T @ dout_i                              down a column
+#
+# delta is the one sum over a whole row, and it needs no walk, since `out` has done it. One kernel
+# could make all three, in five products, but its programs would have to add to each other's dq, in
+# no fixed order. So there are two kernels, and seven products. One holds a tile of queries and
+# walks along the row. The other holds a tile of keys and walks down the column. The first leaves
+# the second each query's lse and delta in `notes`, (B, H, 2, L).
 @_jit
 def _attention_dq_kernel(
-    qs: _Tiled, douts: _Tiled, outs: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
-    lses: _Pointer, owners: _Pointer, mask: _Pointer, L: int, keys: int, SHARING: tl.constexpr,
-    SCALE: tl.constexpr, RAGGED: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, notes: _Tiled,
+    lses: _Pointer, owners: _Pointer, mask: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    query, head, seq = tl.program_id(0) * qs.block_shape[2], tl.program_id(1), tl.program_id(2)
-    q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)
+    query = tl.program_id(0) * qs.block_shape[2]
+    head = tl.program_id(1)
+    seq = tl.program_id(2)
+    q = _get(qs, seq, head, query)
+    dout = _get(douts, seq, head, query)
+
     row = query + tl.arange(0, qs.block_shape[2])
     lse = _load(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, row < L) * LOG2_E
     lse = tl.where(lse == -float("inf"), 0.0, lse)  # a query that sees no key
     delta = tl.sum(dout.to(tl.float32) * _get(outs, seq, head, query).to(tl.float32), 1)
     notes.store([seq, head, 0, query], lse.reshape(notes.block_shape))
     notes.store([seq, head, 1, query], delta.reshape(notes.block_shape))
-    dq, owner, group = tl.zeros(q.shape, tl.float32), tl.load(owners + seq), head // SHARING
+
+    dq = tl.zeros(q.shape, tl.float32)
+    owner = seq if owners is None else tl.load(owners + seq)
+    group = head // SHARING
     begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
     for step in range(begin, end):
         key = _corner(mask, step, step * ks.block_shape[2])
-        k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
+        k = _get(ks, owner, group, key)
+        v = _get(vs, owner, group, key)
         scores = _hide(mask, step, _scores(q, k, key, keys, RAGGED))
         p = tl.exp2(scores * (SCALE * LOG2_E) - lse[:, None])
         dscores = p * (tl.dot(dout, v.T) - delta[:, None])
@@ -853,60 +1251,112 @@ def _attention_dq_kernel(
     _put(dqs, seq, head, query, dq * SCALE)
 
 
+# Here p and dscores are made transposed, (keys, queries), which is how the products want them.
 @_jit
 def _attention_dkv_kernel(
-    ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
+    qs: _Tiled, ks: _Tiled, vs: _Tiled, douts: _Tiled, dks: _Tiled, dvs: _Tiled, notes: _Tiled,
     runs: _Pointer, mask: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    key, group, owner = tl.program_id(0) * ks.block_shape[2], tl.program_id(1), tl.program_id(2)
-    k, v = _get(ks, owner, group, key), _get(vs, owner, group, key)
-    dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
-    first, last = tl.load(runs + owner).to(tl.int32), tl.load(runs + owner + 1).to(tl.int32)
-    begin, end = _steps(mask, (last - first) * tl.cdiv(L, qs.block_shape[2]))
-    for member in range(SHARING):
-        seq, head, query = first, group * SHARING + member, 0
+    key = tl.program_id(0) * ks.block_shape[2]
+    group = tl.program_id(1)
+    owner = tl.program_id(2)
+    k = _get(ks, owner, group, key)
+    v = _get(vs, owner, group, key)
+    dk = tl.zeros(k.shape, tl.float32)
+    dv = tl.zeros(k.shape, tl.float32)
+
+    # These keys were read by SHARING heads, of the sequences of queries first..stop.
+    first = owner if runs is None else tl.load(runs + owner).to(tl.int32)
+    stop = owner + 1 if runs is None else tl.load(runs + owner + 1).to(tl.int32)
+    begin, end = _steps(mask, (stop - first) * tl.cdiv(L, qs.block_shape[2]))
+    for head in range(group * SHARING, (group + 1) * SHARING):
+        seq = first
+        query = 0
         for step in range(begin, end):
             query = _corner(mask, step, query)
-            q, dout = _get(qs, seq, head, query), _get(douts, seq, head, query)  # padding is zero
+            q = _get(qs, seq, head, query)
+            dout = _get(douts, seq, head, query)  # zero past the end, so such queries add nothing
             scores = _hide(mask, step, tl.dot(k, q.T), TURNED=True) * (SCALE * LOG2_E)
-            p = tl.exp2(scores - notes.load([seq, head, 0, query]).reshape(1, q.shape[0]))
-            dp = tl.dot(v, dout.T)  # each note is loaded late, which frees registers
-            dscores = p * (dp - notes.load([seq, head, 1, query]).reshape(1, q.shape[0]))
+            lse = notes.load([seq, head, 0, query]).reshape(1, q.shape[0])
+            p = tl.exp2(scores - lse)
+            dp = tl.dot(v, dout.T)
+            delta = notes.load([seq, head, 1, query]).reshape(1, q.shape[0])  # late, for registers
+            dscores = p * (dp - delta)
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot(dscores.to(k.dtype), q, dk)
-            if mask is None:  # on to the next tile, or the next sequence of queries
-                more = query + q.shape[0] < L
-                seq, query = tl.where(more, seq, seq + 1), tl.where(more, query + q.shape[0], 0)
+            if mask is None:  # on to the next tile, or to the next sequence
+                has_more = query + q.shape[0] < L
+                seq = tl.where(has_more, seq, seq + 1)
+                query = tl.where(has_more, query + q.shape[0], 0)
     _put(dks, owner, group, key, dk * SCALE)
     _put(dvs, owner, group, key, dv)
 
 
 def attention_backward(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None = None, mask: Mask | None = None, into: tuple[Array, ...] | None = None,
-) -> tuple[Array, ...]:  # fmt: skip
+    dout: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array,
+    lse: Array,
+    owners: Array | None = None,
+    mask: Mask | None = None,
+    into: tuple[Array, ...] | None = None,
+) -> tuple[Array, ...]:
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
-    dq, dk, dv = into or [_empty(x.shape, x.dtype) if _on_gpu(x) else x.copy() for x in (q, k, v)]
-    pattern = "BLHE BLHE BLHE BLHE OKGE OKGE OKGE OKGE BHL"
-    B, L, H, E, all_owners, keys, G = _sizes(pattern, dout, q, out, dq, k, v, dk, dv, lse)
-    sharing = _sharing(q, k, owners, mask)
-    owners = array_module(q).arange(B, dtype=np.int32) if owners is None else owners
+    B, L, H, E, _, keys, G = _sizes("BLHE BLHE BLHE OKGE OKGE BHL", dout, q, out, k, v, lse)
+    _check_sharing(q, k, owners, mask)
+    empty = _empty if _on_gpu(q) else np.empty
+    dq, dk, dv = into or [empty(x.shape, x.dtype) for x in (q, k, v)]
+    _sizes("BLHE BLHE OKGE OKGE OKGE", q, dq, k, dk, dv)
     if not _on_gpu(q):
-        grads = _masked_attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
-        dq[...], dk[...], dv[...] = grads
+        p = _probabilities_numpy(q, k, lse, owners, mask)
+        dq[...], dk[...], dv[...] = _shared_attention_backward_numpy(dout, q, k, v, out, p, owners)
         return dq, dk, dv
+
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
-    rows, _, step, options = _tile("masked" if mask else "attention_dq", E > 64)
-    own, walked = _tiled_heads(rows, q, dout, out, dq), _tiled_heads(step, k, v)
-    sizes = L, keys, sharing, E**-0.5, keys % step > 0
-    args = *_tiled(1, rows, notes), lse, owners, mask and mask.by_query, *sizes
-    _launch(_attention_dq_kernel, [_cdiv(L, rows), H, B], *own, *walked, *args, **options)
-    rows, _, step, options = _tile("masked" if mask else "attention_dkv", E > 64)
-    own, walked = _tiled_heads(rows, k, v, dk, dv), _tiled_heads(step, q, dout)
-    runs = cp.searchsorted(owners, cp.arange(all_owners + 1, dtype=owners.dtype))  # of each owner
-    args = *_tiled(1, step, notes), runs, mask and mask.by_key, L, sharing, E**-0.5
-    _launch(_attention_dkv_kernel, [_cdiv(keys, rows), G, len(k)], *own, *walked, *args, **options)
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dq", large=E > 64)
+    launch(
+        _attention_dq_kernel,
+        [_cdiv(L, rows), H, B],
+        qs=_by_tokens(q, rows),
+        ks=_by_tokens(k, step),
+        vs=_by_tokens(v, step),
+        outs=_by_tokens(out, rows),
+        douts=_by_tokens(dout, rows),
+        dqs=_by_tokens(dq, rows),
+        notes=_tiled(notes, 1, rows),
+        lses=lse,
+        owners=owners,
+        mask=mask.by_query if mask else None,
+        L=L,
+        keys=keys,
+        SHARING=H // G,
+        SCALE=E**-0.5,
+        RAGGED=keys % step > 0,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dkv", large=E > 64)
+    launch(
+        _attention_dkv_kernel,
+        [_cdiv(keys, rows), G, len(k)],
+        qs=_by_tokens(q, step),
+        ks=_by_tokens(k, rows),
+        vs=_by_tokens(v, rows),
+        douts=_by_tokens(dout, step),
+        dks=_by_tokens(dk, rows),
+        dvs=_by_tokens(dv, rows),
+        notes=_tiled(notes, 1, step),
+        runs=None if owners is None else _runs(owners, len(k)),
+        mask=mask.by_key if mask else None,
+        L=L,
+        SHARING=H // G,
+        SCALE=E**-0.5,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return dq, dk, dv
 
 
@@ -935,26 +1385,32 @@ def _cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -
     return (softmax(logits) - one_hot) * dloss[:, None]
 
 
-# The twins pass over the logits a dozen times. Here a program reads its row once for the loss,
-# keeping a running peak as attention does, and once more, from the cache, for the gradient.
+# The twins pass over the logits a dozen times. Here a program reads its row once for the loss, by
+# the online softmax, and if there is a dloss once more, from the cache, for the gradient.
 @_jit
 def _cross_entropy_kernel(
-    logits: _Pointer, stride: int, targets: _Pointer, losses: _Pointer, dlosses: _Pointer,
-    dlogits: _Pointer, V: int, COLS: tl.constexpr,
+    all_logits: _Pointer, stride: int, targets: _Pointer, losses: _Pointer,
+    dlosses: _Pointer, dlogits: _Pointer, V: int, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, peak, total = tl.program_id(0).to(tl.int64), -1e30, 0.0
-    logits, target = logits + row * stride, tl.load(targets + row)
+    row = tl.program_id(0).to(tl.int64)
+    logits = all_logits + row * stride
+    target = tl.load(targets + row)
+    peak = -1e30
+    total = 0.0
     for first in range(0, V, COLS):
         col = first + tl.arange(0, COLS)
         x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
         new_peak = tl.maximum(peak, tl.max(x))
-        peak, total = new_peak, total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
+        peak = new_peak
     own = tl.load(logits + target, (target >= 0) & (target < V), other=float("nan"))
     tl.store(losses + row, peak - own.to(tl.float32) + tl.log(total))
+
     if dlosses is not None:
         for first in range(0, V, COLS):
             col = first + tl.arange(0, COLS)
-            error = tl.exp(_load(logits + col, col < V) - peak) / total - (col == target)
+            p = tl.exp(_load(logits + col, col < V) - peak) / total
+            error = p - (col == target)
             tl.store(dlogits + row * V + col, error * tl.load(dlosses + row), col < V)
 
 
@@ -964,16 +1420,28 @@ def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[
     if not _on_gpu(logits):
         dlogits = None if dloss is None else _cross_entropy_backward_numpy(dloss, logits, targets)
         return _cross_entropy_numpy(logits, targets), dlogits
-    loss, cols = _empty((N,), np.float32), min(triton.next_power_of_2(V), 4096)
+    loss = _empty((N,), np.float32)
     dlogits = None if dloss is None else _empty((N, V), logits.dtype)
-    _launch(_cross_entropy_kernel, [N], *_strided(logits), targets, loss, dloss, dlogits, V, cols)
+    cols = min(triton.next_power_of_2(V), 4096)
+    launch(
+        _cross_entropy_kernel,
+        [N],
+        _view(logits),
+        _stride(logits),
+        targets,
+        loss,
+        dloss,
+        dlogits,
+        V,
+        cols,
+    )
     return loss, dlogits
 
 
 def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V). No target
     means "ignore": one outside 0..V-1 has a loss of NaN. Give such a row target 0 and no weight."""
-    return _cross_entropy(logits, targets, np.ones_like(logits, np.float32, shape=len(logits)))
+    return _cross_entropy(logits, targets, array_module(logits).ones(len(logits), np.float32))
 
 
 # ---- The head: loss[n] = cross_entropy(x[n] @ table.T, targets[n]), or any other loss ------------
@@ -990,73 +1458,86 @@ def head_backward_numpy(dloss: Array, x: Array, table: Array, targets: Array) ->
     return dlogits @ table, dlogits.T @ x
 
 
-# All N x V logits are too many to keep, so the op takes a chunk of rows at a time. The loss comes
-# last, so dloss, each row's weight, is known beforehand, and the backward can follow at once:
+# The logits would be the largest array of a step: 65,536 x 49,152 in `base`, 6 GiB in bfloat16. Two
+# ideas tame them.
+#
+# First, *chunks*. The loss comes last, so dloss, each row's weight, is known beforehand, and the
+# backward can follow the forward at once. A chunk of rows is done with before the next is begun:
 #
 #     losses, error = loss(x @ table.T, targets)        error is d losses / d logits
-#     dx = dloss[:, None] * (error @ table)
+#     dx      = dloss[:, None] * (error @ table)
 #     dtable += error.T @ (dloss[:, None] * x)
+#
+# Second, *no softmax pass*, which would read and write all the logits again. With total, the sum of
+# a row's exp(logits), the cross-entropy's error is
+#
+#     softmax(logits) - onehot = (exp(logits) - total * onehot) / total
+#
+# So the product's kernel stores exp(logits), and sums each tile on the way out. A second kernel
+# adds up those sums, and subtracts total from the one element of each row that is its target. The
+# division is one number a row, like dloss, so it joins dloss on the small arrays x and dx.
+#
+# A tile whose exp would leave the safe range subtracts its peak first. Only the rows where that
+# happened are passed over a second time, to bring all their tiles to one peak.
 
 _Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # a function like cross_entropy
 
 
-def _padded(table: Array) -> Array:
-    """With rows of zeros up to a multiple of 64: cuBLAS is fast on round sizes."""
-    return embed(table, cp.arange(_cdiv(len(table), 64) * 64)) if _on_gpu(table) else table
-
-
-# The logits are the largest array of a step, and a softmax would read and write them all again.
-# But softmax - onehot = (exp(logits) - total * onehot) / total. So the product stores exp(logits)
-# and sums it on the way out, one element a row is corrected, and the division by total is left to
-# the small arrays that multiply this one. A tile whose exp would leave the safe range subtracts
-# its peak first, and only the rows where that happened are passed over a second time.
 @_jit
 def _exp_logits_kernel(
     x: _Tiled, table: _Tiled, exps: _Tiled, peaks: _Pointer, totals: _Pointer,
     N: int, V: int, D: int, PATCH: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    tile, row = tl.program_id(1), tl.program_id(0)
-    tile, row = tl.swizzle2d(tile, row, tl.num_programs(1), tl.num_programs(0), PATCH)
-    row, col = row * exps.block_shape[0], tile * exps.block_shape[1]
-    logits = _product(x, table, row, col, D)
-    if col + exps.block_shape[1] > V:
-        cols = col + tl.arange(0, exps.block_shape[1])[None, :]
-        logits = tl.where(cols < V, logits, -float("inf"))
+    # Programs that run together take PATCH tiles of the table, and so share their x in the cache.
+    tile, row_tile = tl.swizzle2d(
+        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), PATCH
+    )
+    top = row_tile * exps.block_shape[0]
+    left = tile * exps.block_shape[1]
+    logits = _product(x, table, top, left, D)
+    if left + exps.block_shape[1] > V:
+        col = left + tl.arange(0, exps.block_shape[1])[None, :]
+        logits = tl.where(col < V, logits, -float("inf"))
+
     peak = tl.max(logits, 1)
     peak = tl.where(tl.abs(peak) < SAFE, 0.0, peak)
     exp = tl.exp2(logits * LOG2_E - (peak * LOG2_E)[:, None])
-    exps.store([row, col], exp.to(exps.dtype))
-    rows = row + tl.arange(0, exps.block_shape[0])
-    tl.store(peaks + tile * N + rows, peak, rows < N)  # (tiles, N)
-    tl.store(totals + tile * N + rows, tl.sum(exp, 1), rows < N)
+    exps.store([top, left], exp.to(exps.dtype))
+    row = top + tl.arange(0, exps.block_shape[0])
+    tl.store(peaks + tile * N + row, peak, row < N)  # (tiles, N)
+    tl.store(totals + tile * N + row, tl.sum(exp, 1), row < N)
 
 
 @_jit
 def _softmax_error_kernel(
-    x: _Pointer, table: _Pointer, targets: _Pointer, exps: _Pointer, peaks: _Pointer,
+    x: _Pointer, table: _Pointer, targets: _Pointer, all_exps: _Pointer, peaks: _Pointer,
     totals: _Pointer, losses: _Pointer, inv_totals: _Pointer, N: int, V: int, tiles: int,
     D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Joins the tiles' totals, stores the loss, and subtracts the total at the target."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col, exps = tl.arange(0, COLS)[None, :], exps + row * tl.cdiv(V, 64) * 64
+    col = tl.arange(0, COLS)[None, :]  # through x's D columns, and then through the tiles
+    exps = all_exps + row * tl.cdiv(V, 64) * 64
+
+    # The target's logit is made anew, in float32: the stored exp has only 8 bits.
     target = tl.load(targets + row, row < N, other=0).to(tl.int64)
     known = (row < N) & (target >= 0) & (target < V)
     own = _load(table + target * D + col, known & (col < D))
     logit = tl.sum(_load(x + row * D + col, known & (col < D)) * own, 1, keep_dims=True)
 
-    tile = tl.minimum(col, tiles - 1) * N + tl.minimum(row, N - 1)
-    tile_peaks = tl.load(peaks + tile)
+    at = tl.minimum(col, tiles - 1) * N + tl.minimum(row, N - 1)
+    tile_peaks = tl.load(peaks + at)
     peak = tl.max(tile_peaks, 1, keep_dims=True)
-    shares = _load(totals + tile, col < tiles) * tl.exp(tile_peaks - peak)
+    shares = _load(totals + at, col < tiles) * tl.exp(tile_peaks - peak)
     total = tl.sum(shares, 1, keep_dims=True)
     if tl.max(peak - tile_peaks) > 0:  # bring all of a row's tiles to its one peak
-        for i in range(tiles):
-            cols = i * WIDTH + tl.arange(0, WIDTH)[None, :]
-            shrink, inside = tl.exp(_load(peaks + i * N + row, row < N) - peak), known & (cols < V)
-            tl.store(exps + cols, _load(exps + cols, inside) * shrink, inside)
+        for tile in range(tiles):
+            ids = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+            shrink = tl.exp(_load(peaks + tile * N + row, row < N) - peak)
+            inside = known & (ids < V)
+            tl.store(exps + ids, _load(exps + ids, inside) * shrink, inside)
         tl.debug_barrier()  # the store below must come after those
+
     total = tl.where(known, total, float("nan"))  # a target outside the table has no loss
     tl.store(exps + target, tl.exp(logit - peak) - total, known)
     tl.store(losses + row, peak - logit + tl.log(total), row < N)
@@ -1066,24 +1547,72 @@ def _softmax_error_kernel(
 def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
     """The cross-entropy's losses and error, and the factor 1 / total that its rows still lack."""
     N, D, V = _sizes("ND VD N", x, table, targets)
-    rows, width, step, options = _tile("logits", D >= 1024)
+    rows, width, step, warps, stages = _tile("logits", large=D >= 1024)
     tiles = _cdiv(V, width)
     error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # as wide as the padded table
-    parts = _empty((tiles, N), np.float32), _empty((tiles, N), np.float32)
-    arrays = *_tiled(rows, step, x), *_tiled(width, step, table), *_tiled(rows, width, error)
-    sizes = N, V, D, 16 if D >= 1024 else 1  # a wide x overflows the cache: read it once a patch
-    _launch(_exp_logits_kernel, [_cdiv(N, rows), tiles], *arrays, *parts, *sizes, **options)
-    loss, inv_total = _empty((N,), np.float32), _empty((N,), np.float32)
+    peaks = _empty((tiles, N), np.float32)
+    totals = _empty((tiles, N), np.float32)
+    launch(
+        _exp_logits_kernel,
+        [_cdiv(N, rows), tiles],
+        x=_tiled(x, rows, step),
+        table=_tiled(table, width, step),
+        exps=_tiled(error, rows, width),
+        peaks=peaks,
+        totals=totals,
+        N=N,
+        V=V,
+        D=D,
+        PATCH=16 if D >= 1024 else 1,  # a narrow x fits in the cache whole
+        num_warps=warps,
+        num_stages=stages,
+    )
+    loss = _empty((N,), np.float32)
+    inv_total = _empty((N,), np.float32)
     rows, cols = _row_tile(max(D, tiles, 128))
-    arrays = x, table, targets, error, *parts, loss, inv_total
-    _launch(_softmax_error_kernel, [_cdiv(N, rows)], *arrays, N, V, tiles, D, width, rows, cols)
+    launch(
+        _softmax_error_kernel,
+        [_cdiv(N, rows)],
+        x=x,
+        table=table,
+        targets=targets,
+        all_exps=error,
+        peaks=peaks,
+        totals=totals,
+        losses=loss,
+        inv_totals=inv_total,
+        N=N,
+        V=V,
+        tiles=tiles,
+        D=D,
+        WIDTH=width,
+        ROWS=rows,
+        COLS=cols,
+    )
     return loss, error, inv_total
 
 
-def _chunks(x: Array, targets: Array, size: int) -> list[slice]:
-    if size < 1 or len(x) != len(targets):
-        raise ValueError(f"cannot cut {len(x)} rows and {len(targets)} targets into {size}s")
-    size = min(size, len(x) // max(1, _cdiv(len(x), size)) // 128 * 128 + 128)  # about equal ones
+def _own_error(x: Array, padded: Array, V: int, targets: Array, loss: _Loss) -> tuple[Array, Array]:
+    """The losses and the error, by any function of the logits."""
+    logits = matmul(x, padded.T, wide=True)[:, :V]
+    losses, dlogits = loss(logits, targets)
+    _sizes("NV N NV", logits, losses, dlogits)
+    error = np.zeros_like(x, shape=(len(x), len(padded)))
+    error[:, :V] = dlogits
+    return losses, error
+
+
+def _padded(table: Array) -> Array:
+    """With rows of zeros up to a multiple of 64: cuBLAS is fast on round sizes."""
+    return embed(table, cp.arange(_cdiv(len(table), 64) * 64)) if _on_gpu(table) else table
+
+
+def _chunks(x: Array, targets: Array, most: int) -> list[slice]:
+    """About equal ones, so that the last is not a few rows that leave the chip idle."""
+    if most < 1 or len(x) != len(targets):
+        raise ValueError(f"cannot cut {len(x)} rows and {len(targets)} targets into {most}s")
+    even = len(x) // max(1, _cdiv(len(x), most))
+    size = min(most, (even // 128 + 1) * 128)
     return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
@@ -1093,24 +1622,23 @@ def chunked_linear_loss_backward(
     """Returns the losses, and the gradients of x and table, with at most `chunk` rows of logits in
     memory at a time."""
     _, _, V = _sizes("N ND VD", dloss, x, table)
-    sums = np.promote_types(x.dtype, np.float32)
-    padded, losses, dx = _padded(table), np.empty_like(dloss, sums), np.empty_like(x, order="C")
-    dtable = np.zeros_like(padded, sums, order="C")
+    wide = np.promote_types(x.dtype, np.float32)
+    padded = _padded(table)
+    losses = np.empty_like(dloss, wide)
+    dx = np.empty_like(x, order="C")
+    dtable = np.zeros_like(padded, wide, order="C")
     for part in _chunks(x, targets, chunk):
         if loss is cross_entropy and _on_gpu(x):
             losses[part], error, factor = _softmax_error(x[part], table, targets[part])
             factor *= dloss[part]
         else:
-            logits = matmul(x[part], padded.T, wide=True)[:, :V]
-            own, dlogits = loss(logits, targets[part])
-            _sizes("NV N NV", logits, own, dlogits)
-            error, factor = np.zeros_like(x, shape=(len(logits), len(padded))), dloss[part]
-            losses[part], error[:, :V] = own, dlogits
-            del logits, dlogits
-        scaled = functools.partial(np.multiply, factor[:, None], casting="unsafe")
-        scaled(matmul(error, padded), out=dx[part])
-        matmul(error.T, scaled(x[part], out=np.empty_like(x[part])), add_to=dtable)
-        del error  # before the next chunk's is made
+            losses[part], error = _own_error(x[part], padded, V, targets[part], loss)
+            factor = dloss[part]
+        np.multiply(factor[:, None], matmul(error, padded), out=dx[part], casting="unsafe")
+        scaled_x = np.empty_like(x[part])
+        np.multiply(factor[:, None], x[part], out=scaled_x, casting="unsafe")
+        matmul(error.T, scaled_x, add_to=dtable)
+        del error, scaled_x  # before the next chunk's are made
     return losses, dx, dtable[:V]
 
 
@@ -1124,13 +1652,14 @@ def chunked_linear_loss_backward(
 
 @_jit
 def _gram_kernel(x: _Tiled, z: _Tiled, y: _Tiled, N: int, D: int) -> None:
-    row, col = tl.program_id(1) * x.block_shape[0], tl.program_id(0) * x.block_shape[0]
+    col = tl.program_id(0) * x.block_shape[0]
+    row = tl.program_id(1) * x.block_shape[0]
+    matrix = tl.program_id(2)
     if col <= row:
-        n = tl.program_id(2)
-        tile = _product(x, z, n * N + row, n * N + col, D).to(y.dtype)
-        y.store([n, row, col], tile.reshape(y.block_shape))
+        tile = _product(x, z, matrix * N + row, matrix * N + col, D).to(y.dtype)
+        y.store([matrix, row, col], tile.reshape(y.block_shape))
         if col < row:
-            y.store([n, col, row], tile.T.reshape(y.block_shape))
+            y.store([matrix, col, row], tile.T.reshape(y.block_shape))
 
 
 def gram(x: Array, z: Array) -> Array:
@@ -1138,9 +1667,19 @@ def gram(x: Array, z: Array) -> Array:
     X, N, D = _sizes("XND XND", x, z)
     if not _on_gpu(x):
         return x @ z.mT
-    y, (side, _, step, options) = _empty((X, N, N), x.dtype), _tile("gram")
-    arrays = *_tiled(side, step, _flat(x), _flat(z)), *_tiled(side, side, y)
-    _launch(_gram_kernel, [_cdiv(N, side), _cdiv(N, side), X], *arrays, N, D, **options)
+    y = _empty((X, N, N), x.dtype)
+    side, _, step, warps, stages = _tile("gram", large=N >= 1024)
+    launch(
+        _gram_kernel,
+        [_cdiv(N, side), _cdiv(N, side), X],
+        x=_tiled(_flat(x), side, step),
+        z=_tiled(_flat(z), side, step),
+        y=_tiled(y, side, side),
+        N=N,
+        D=D,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return y
 
 
@@ -1151,12 +1690,14 @@ def gram(x: Array, z: Array) -> Array:
 
 def selective_log_softmax(logits: Array, targets: Array) -> Array:
     """From (N, V) and (N,) to (N,)."""
-    return -_cross_entropy(logits, targets, None)[0]
+    losses, _ = _cross_entropy(logits, targets, None)
+    return -losses
 
 
 def selective_log_softmax_backward(dlogp: Array, logits: Array, targets: Array) -> Array:
     """The logits' gradient, for a loss that is built on logp, such as a policy gradient's."""
-    return _cross_entropy(logits, targets, -dlogp)[1]
+    _, dlogits = _cross_entropy(logits, targets, -dlogp)
+    return dlogits
 
 
 def chunked_linear_loss(
@@ -1165,10 +1706,15 @@ def chunked_linear_loss(
     """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
     fit in the memory that training used."""
     _, _, V = _sizes("ND VD", x, table)
-    padded, parts = _padded(table), _chunks(x, targets, _cdiv(chunk, 2))
-    score: Any = functools.partial(_cross_entropy, dloss=None) if loss is cross_entropy else loss
-    losses = [score(matmul(x[at], padded.T, wide=True)[:, :V], targets[at])[0] for at in parts]
-    return np.concatenate(losses)
+    padded = _padded(table)
+
+    def losses_of(part: slice) -> Array:
+        logits = matmul(x[part], padded.T, wide=True)[:, :V]
+        if loss is cross_entropy:  # which can skip its gradient
+            return _cross_entropy(logits, targets[part], None)[0]
+        return loss(logits, targets[part])[0]
+
+    return np.concatenate([losses_of(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
 
 
 # ---- Radix select: the places of the k largest numbers of each row, without sorting --------------
@@ -1180,65 +1726,123 @@ def _radix_select_numpy(x: Array, k: Array, most: int) -> Array:
     return np.where(np.arange(most) < k[:, None], places, -1).astype(np.int32)
 
 
-# The twin sorts. But a float's bits can be made an unsigned key that orders as the float does.
-# Count the keys by their top byte, and the counts tell the top byte of the k-th largest. Among all
-# that have it, go on to the next byte. With the whole k-th key known, a last pass picks the answer.
+# The twin sorts. But a float's bits can be made an unsigned *key* that orders as the float does.
+# Count the keys by their top byte, and the counts tell the top byte of the k-th largest. Drop all
+# below it, and go on to the next byte. What survives four bytes is the answer, in its first order,
+# apart from too many ties with the k-th.
 #
 # Counting is dear, so the kernel thins the row first: deal it into k or more heaps, and the k-th
-# largest number is at least the smallest of their tops. One program takes a row.
+# largest number is at least the smallest of their tops.
+#
+# One program takes a row. Its tiles are (32, WARPS), so that each column is one warp, whose 32
+# threads work together cheaply. Each warp has its own stretch of the row, and its own list of the
+# places that survive there. The warps meet only to add up their counts.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
     bits = value.to(tl.uint32, bitcast=True)
-    key = tl.where(value < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
-    return tl.where(inside, tl.where(value != value, 0xFFFFFFFF, key), 0)
+    key = tl.where(value < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)  # negatives order backwards
+    key = tl.where(value != value, 0xFFFFFFFF, key)  # NaN
+    return tl.where(inside, key, 0)
 
 
 @_jit
-def _append(places: _Pointer, count: int, place: _Tile, keep: _Tile) -> int:
-    tl.store(places + count + tl.cumsum(keep.to(tl.int32)) - 1, place, keep)
-    return count + tl.sum(keep.to(tl.int32))
+def _survivors(x: _Pointer, lists: _Tile, first: int, count: _Tile) -> tuple[_Tile, _Tile, _Tile]:
+    """The next 32 places of each list, their keys, and which of them exist."""
+    at = first + tl.arange(0, 32)[:, None]
+    exists = at < count
+    place = tl.load(lists + at, exists, other=0)
+    return place, _radix_key(x, place, exists), exists
+
+
+@_jit
+def _append(lists: _Tile, count: _Tile, place: _Tile, keep: _Tile) -> _Tile:
+    """Adds the places that are kept to each list, and returns the lists' new lengths."""
+    tl.store(lists + count + tl.cumsum(keep.to(tl.int32), 0) - 1, place, keep)
+    return count + tl.sum(keep.to(tl.int32), 0, keep_dims=True)
+
+
+@_jit
+def _thin(
+    x: _Pointer, lists: _Tile, start: _Tile, stretch: int, size: int, most: int,
+    HEAPS: tl.constexpr, WARPS: tl.constexpr,
+) -> _Tile:  # fmt: skip
+    """Lists the places that may be among the largest, and returns how many each warp has."""
+    lane = tl.arange(0, 32)[:, None]
+    tops = tl.zeros((32, WARPS), tl.uint32)
+    length = stretch if most <= HEAPS else 0  # with too few heaps the floor stays 0, and all pass
+    for first in tl.range(0, length, 32, loop_unroll_factor=8):
+        place = start + first + lane
+        tops = tl.maximum(tops, _radix_key(x, place, place < size))
+    floor = tl.min(tl.max(tops.T.reshape(WARPS * 32 // HEAPS, HEAPS), 0))
+
+    count = tl.zeros((1, WARPS), tl.int32)
+    for first in tl.range(0, stretch, 32, loop_unroll_factor=8):
+        place = start + first + lane
+        passes = (place < size) & (_radix_key(x, place, place < size) >= floor)
+        count = _append(lists, count, place, passes)
+    return count
 
 
 @_jit
 def _radix_select_kernel(
-    x: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, picks: _Pointer,
-    size: int, most: int, HEAPS: tl.constexpr, COLS: tl.constexpr, STRETCH: tl.constexpr,
+    xs: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, all_picks: _Pointer,
+    size: int, most: int, HEAPS: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, COLS)
-    x, survivors, picks = x + row * stride, scratch + row * size, picks + row * most
-    tops, count = tl.zeros((COLS,), tl.uint32), 0
-    for first in tl.range(0, size if most <= HEAPS else 0, COLS, loop_unroll_factor=4):
-        tops = tl.maximum(tops, _radix_key(x, first + cols, first + cols < size))
-    floor = tl.min(tl.max(tops.reshape(COLS // HEAPS, HEAPS), 0))
-    for first in range(0, size, STRETCH):
-        at = first + tl.arange(0, STRETCH)
-        count = _append(survivors, count, at, (at < size) & (_radix_key(x, at, at < size) >= floor))
-    tl.debug_barrier()  # all threads have written their survivors
+    row = tl.program_id(0).to(tl.int64)
+    x = xs + row * stride
+    picks = all_picks + row * most
+    k = tl.load(ks + row)
+    stretch = tl.cdiv(size, WARPS * 32) * 32
+    start = tl.arange(0, WARPS)[None, :] * stretch
+    lists = scratch + row * size + start
+    count = _thin(x, lists, start, stretch, size, most, HEAPS, WARPS)
 
-    need, prefix = tl.load(ks + row), tl.zeros((), tl.uint32)
+    prefix = tl.zeros((), tl.uint32)  # the bytes of the k-th key that are known
+    ties = tl.zeros((1, WARPS), tl.int32)  # how many survivors begin with just those
+    need = k  # and how many of those ties are wanted
     for level in range(4):
+        tl.debug_barrier()  # the lists are written
+        shift = 24 - 8 * level
+        longest = tl.max(count)
         counts = tl.zeros((256,), tl.int32)
-        for first in range(0, count, COLS):
-            exists = first + cols < count
-            key = _radix_key(x, tl.load(survivors + first + cols, exists), exists) >> 24 - 8 * level
-            counts += tl.histogram((key & 255).to(tl.int32), 256, exists & (key >> 8 == prefix))
+        for first in range(0, longest, 32):
+            place, key, exists = _survivors(x, lists, first, count)
+            is_tied = exists & (key >> shift >> 8 == prefix)
+            counts += tl.histogram((key >> shift & 255).to(tl.int32).ravel(), 256, is_tied.ravel())
         byte = tl.sum((tl.cumsum(counts, reverse=True) >= need).to(tl.int32)) - 1
-        need -= tl.sum(tl.where(tl.arange(0, 256) > byte, counts, 0))
         prefix = prefix << 8 | byte.to(tl.uint32)
+        need -= tl.sum(tl.where(tl.arange(0, 256) > byte, counts, 0))
 
-    filled = 0  # with all above the k-th largest key, and the first `need` that equal it
-    for first in range(0, count, COLS):
-        place = tl.load(survivors + first + cols, first + cols < count)
-        key = _radix_key(x, place, first + cols < count)
-        tied = (key == prefix).to(tl.int32)
-        keep = tl.where(tied > 0, tl.cumsum(tied) <= need, key > prefix)
-        filled, need = _append(picks, filled, place, keep), need - tl.sum(tied)
-    for first in range(filled, most, COLS):
-        tl.store(picks + first + cols, -1, first + cols < most)
+        kept = tl.zeros((1, WARPS), tl.int32)
+        ties = tl.zeros((1, WARPS), tl.int32)
+        for first in range(0, longest, 32):
+            place, key, exists = _survivors(x, lists, first, count)
+            tl.debug_barrier()  # the lists are read before they are overwritten
+            kept = _append(lists, kept, place, exists & (key >> shift >= prefix))
+            ties += tl.sum((exists & (key >> shift == prefix)).to(tl.int32), 0, keep_dims=True)
+        count = kept
+
+    # Earlier warps get their ties in first. Each then writes its picks after those of the others.
+    tl.debug_barrier()
+    ties_before = tl.cumsum(ties, 1) - ties
+    allowed = tl.minimum(tl.maximum(need - ties_before, 0), ties)
+    own_picks = count - ties + allowed
+    filled = tl.cumsum(own_picks, 1) - own_picks
+    for first in range(0, tl.max(count), 32):
+        place, key, exists = _survivors(x, lists, first, count)
+        tied = (exists & (key == prefix)).to(tl.int32)
+        keep = exists & ((tied == 0) | (tl.cumsum(tied, 0) <= allowed))
+        filled = _append(picks, filled, place, keep)
+        allowed -= tl.sum(tied, 0, keep_dims=True)
+    for first in range(k, most, 32):
+        slot = first + tl.arange(0, 32)
+        tl.store(picks + slot, -1, slot < most)
 
 
-def radix_select(x: Array, k: Any, wide: bool | None = None, most: int | None = None) -> Array:
+def radix_select(
+    x: Array, k: int | Array, wide: bool | None = None, most: int | None = None
+) -> Array:
     """Places in ascending order, (N, largest k), padded with -1. `k` is a number, or an array with
     one for each row. If that is on the GPU, `most` is the largest that it can hold. A tie goes to
     the lower place, -0 equals +0, and NaN is above infinity.
@@ -1246,18 +1850,38 @@ def radix_select(x: Array, k: Any, wide: bool | None = None, most: int | None = 
     A `wide` block has 1,024 threads and a narrow one 128. They give the same result.
     """
     N, size = _sizes("NV", x)
-    least, most = (int(np.min(k)), int(np.max(k))) if most is None else (0, most)
-    if least < 0 or most > size or x.dtype.kind in "iub" or (_on_gpu(x) and x.itemsize > 4):
+    least = 0
+    if most is None:
+        least = int(np.min(k))
+        most = int(np.max(k))
+    has_keys = x.dtype.kind not in "iub" and not (_on_gpu(x) and x.itemsize > 4)
+    if least < 0 or most > size or not has_keys:
         raise ValueError(f"cannot pick {least} to {most} of {size} {x.dtype} numbers")
-    ks = array_module(x).empty(N, np.int32)
-    ks[...] = k if np.isscalar(k) else array_module(x).asarray(k)
+    xp = array_module(x)
+    ks = xp.empty(N, np.int32)
+    ks[...] = k if np.isscalar(k) else xp.asarray(k)
     if not _on_gpu(x):
         return _radix_select_numpy(x, ks, most)
-    wide = size >= 8192 and N <= 256 if wide is None else wide  # as measured on an H100
-    scratch, picks = _empty((N, size), np.int32), _empty((N, most), np.int32)
-    warps, cols, stretch = (32, 2048, 16_384) if wide else (4, 512, 512)
-    sizes = size, most, min(triton.next_power_of_2(max(most, 32)), cols), cols, stretch
-    _launch(_radix_select_kernel, [N], *_strided(x), ks, scratch, picks, *sizes, num_warps=warps)
+
+    if wide is None:
+        wide = size >= 8192 or most > 128  # as measured on an H100
+    warps = 32 if wide else 4
+    scratch = _empty((N, size), np.int32)
+    picks = _empty((N, most), np.int32)
+    launch(
+        _radix_select_kernel,
+        [N],
+        xs=_view(x),
+        stride=_stride(x),
+        ks=ks,
+        scratch=scratch,
+        all_picks=picks,
+        size=size,
+        most=most,
+        HEAPS=min(triton.next_power_of_2(max(most, 32)), warps * 32),
+        WARPS=warps,
+        num_warps=warps,
+    )
     return picks
 
 
@@ -1267,9 +1891,9 @@ def radix_select(x: Array, k: Any, wide: bool | None = None, most: int | None = 
 # float64, since float32 would starve unlikely tokens. A row with a NaN gives -1.
 
 
-def scramble(*numbers: Any) -> Array:
+def scramble(*numbers: Array) -> Array:
     """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
-    x: Any = 0
+    x: Array = 0
     for number in numbers:
         x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
         x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -1280,12 +1904,14 @@ def scramble(*numbers: Any) -> Array:
 
 def _draw_numpy(logits: Array, keys: Array, temperature: float, top_p: float) -> Array:
     logits = logits.astype(np.float64)
-    if top_p < 1:  # keep the fewest that have this much probability together
+    if top_p < 1:  # nucleus sampling: keep the fewest that have this much probability together
         falling = -np.sort(-logits, axis=1)
-        last = (softmax(falling / temperature).cumsum(1)[:, :-1] < top_p).sum(1, keepdims=True)
+        so_far = softmax(falling / temperature).cumsum(1)
+        last = (so_far[:, :-1] < top_p).sum(1, keepdims=True)
         logits[logits < np.take_along_axis(falling, last, 1)] = -np.inf
     bits = scramble(keys[:, None], np.arange(logits.shape[1], dtype=np.uint64)) >> np.uint64(12)
-    best = (logits - temperature * np.log(-np.log((bits + 0.5) / 2.0**52))).argmax(1)
+    uniform = (bits + 0.5) / 2.0**52
+    best = (logits - temperature * np.log(-np.log(uniform))).argmax(1)
     return np.where(np.isnan(logits).any(1), -1, best).astype(np.int32)
 
 
@@ -1297,33 +1923,62 @@ def _scramble_once(x: _Tile) -> _Tile:
     return x ^ x >> 31
 
 
-# The twin sorts for top_p, which a CUDA graph cannot record. The kernel draws, and adds up what is
-# likelier than the winner. If that is top_p already, it draws again among those, by the same noise.
+@_jit
+def _gumbel_max(
+    logits: _Pointer, key: _Tile, floor: _Tile, V: int, temperature: float, COLS: tl.constexpr
+) -> int:
+    """A draw among the tokens whose logits are above the floor. A NaN always wins."""
+    best = tl.full((), -float("inf"), tl.float64)
+    winner = 0
+    for first in range(0, V, COLS):
+        col = first + tl.arange(0, COLS)
+        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+        bits = (_scramble_once(key ^ col.to(tl.uint64)) >> 12).to(tl.float64)
+        noisy = x - temperature * tl.log(-tl.log((bits + 0.5) / 2.0**52))
+        noisy = tl.where(x > floor, noisy, -float("inf"))
+        noisy = tl.where(x != x, float("inf"), noisy)
+        top, place = tl.max(noisy, 0, return_indices=True)
+        winner = tl.where(top > best, first + place, winner)
+        best = tl.maximum(best, top)
+    return winner
+
+
+# The twin sorts for top_p, which a CUDA graph cannot record. The kernel uses rejection instead: it
+# draws, and adds up what is likelier than the winner. If that is top_p already, the winner is
+# outside the nucleus, and it draws again among those likelier tokens, by the same noise.
 @_jit
 def _draw_kernel(
-    logits: _Pointer, stride: int, keys: _Pointer, tokens: _Pointer, V: int,
+    all_logits: _Pointer, stride: int, keys: _Pointer, tokens: _Pointer, V: int,
     temperature: float, top_p: float, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, COLS)
-    logits, key = logits + row * stride, _scramble_once(tl.load(keys + row))
-    own, again = tl.full((), -float("inf"), tl.float32), row >= 0
+    row = tl.program_id(0).to(tl.int64)
+    logits = all_logits + row * stride
+    key = _scramble_once(tl.load(keys + row))
+    own = tl.full((), -float("inf"), tl.float32)  # the last winner's logit
+    again = tl.full((), True, tl.int1)
     while again:
-        best, winner = tl.full((), -float("inf"), tl.float64), 0
-        for first in range(0, V, COLS):
-            col = first + cols
-            x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
-            bits = (_scramble_once(key ^ col.to(tl.uint64)) >> 12).to(tl.float64)
-            noisy = x - temperature * tl.log(-tl.log((bits + 0.5) / 2.0**52))
-            noisy = tl.where(x != x, float("inf"), tl.where(x > own, noisy, -float("inf")))
-            top, place = tl.max(noisy, 0, return_indices=True)
-            best, winner = tl.maximum(best, top), tl.where(top > best, first + place, winner)
-        own, likelier, total = tl.load(logits + winner).to(tl.float32), 0.0, 0.0
-        for first in range(0, tl.where(top_p < 1, V, 0), COLS):
-            x = tl.load(logits + first + cols, first + cols < V, other=-float("inf")).to(tl.float32)
-            p = tl.exp((x - own) / temperature)
-            likelier, total = likelier + tl.sum(tl.where(x > own, p, 0.0)), total + tl.sum(p)
-        again = (likelier > 0) & (likelier >= top_p * total)
+        winner = _gumbel_max(logits, key, own, V, temperature, COLS)
+        own = tl.load(logits + winner).to(tl.float32)
         tl.store(tokens + row, tl.where(own == own, winner, -1))
+
+        likelier = 0.0
+        total = 0.0
+        for first in range(0, tl.where(top_p < 1, V, 0), COLS):
+            col = first + tl.arange(0, COLS)
+            x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+            p = tl.exp((x - own) / temperature)
+            likelier += tl.sum(tl.where(x > own, p, 0.0))
+            total += tl.sum(p)
+        again = (likelier > 0) & (likelier >= top_p * total)
+
+
+def _only_top(logits: Array, k: int) -> Array:
+    """Minus infinity in the place of all but each row's k largest."""
+    rows = array_module(logits).arange(len(logits))[:, None]
+    best = radix_select(logits, k)
+    kept = np.full_like(logits, -np.inf)
+    kept[rows, best] = logits[rows, best]
+    return kept
 
 
 def draw(
@@ -1333,14 +1988,23 @@ def draw(
     N, V = _sizes("NV N", logits, keys)
     top_p = top_p if temperature > 1e-30 else 1  # or the division could overflow
     if top_k and top_k < V:
-        best = array_module(logits).arange(N)[:, None], radix_select(logits, top_k)
-        kept, logits = logits[best], np.full_like(logits, -np.inf)
-        logits[best] = kept
+        logits = _only_top(logits, top_k)
     if not _on_gpu(logits):
         return _draw_numpy(logits, keys, temperature, top_p)
-    tokens, cols = _empty((N,), np.int32), min(triton.next_power_of_2(V), 2048)
-    args = *_strided(logits), keys, tokens, V, float(temperature), float(top_p), cols
-    _launch(_draw_kernel, [N], *args, num_warps=16)
+    tokens = _empty((N,), np.int32)
+    launch(
+        _draw_kernel,
+        [N],
+        all_logits=_view(logits),
+        stride=_stride(logits),
+        keys=keys,
+        tokens=tokens,
+        V=V,
+        temperature=float(temperature),
+        top_p=float(top_p),
+        COLS=min(triton.next_power_of_2(V), 2048),
+        num_warps=16,
+    )
     return tokens
 
 
@@ -1348,10 +2012,20 @@ def draw(
 #
 # Each query sees two ranges of keys. That is enough for a window with global tokens, and for block
 # diffusion. The kernels also get a list, for each tile of 64 queries, of the tiles of 64 keys that
-# it meets. A tile that is not listed costs nothing, and one that is wholly seen needs no test.
+# it meets: block-sparse attention. A tile that is not listed costs nothing, and one that is wholly
+# seen needs no test.
+#
+#                    tiles of keys ->
+#                   +---+---+---+---+
+#      tiles of     | # | / |   |   |       #  wholly seen
+#      queries      +---+---+---+---+       /  partly seen: each score is tested
+#                   | / | # | / |   |          not listed
+#                   +---+---+---+---+
 #
 # With `owners`, an ascending list, q[s] reads k[owners[s]]. So a sequence of keys can serve any
 # number of short sequences of queries.
+
+_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of queries, some tiles of keys
 
 
 class Mask(NamedTuple):
@@ -1359,70 +2033,97 @@ class Mask(NamedTuple):
 
     shape: tuple[int, int]  # queries, keys
     ranges: np.ndarray
-    tiles: Any
+    tiles: _TileLists | None
     by_query: Array
     by_key: Array
 
 
-def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: Any = None) -> Mask:
+def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: _TileLists | None = None) -> Mask:
     """ranges is (queries, 2, 2): query i sees start <= j < stop for each such pair in ranges[i].
     If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
     The mask is made on the device of the array `like`."""
-    ranges, meetings = np.asarray(ranges).clip(0, keys), []
+    ranges = np.asarray(ranges).clip(0, keys)
+    meetings = []  # rows of (a tile of queries, a tile of keys, whether they need a test)
     for own in range(_cdiv(len(ranges), 64)):
         spans = ranges[64 * own : 64 * own + 64]
-        used = spans[spans[..., 0] < spans[..., 1]]
-        edges = np.zeros(_cdiv(keys, 64) + 1, int)
-        np.add.at(edges, used[:, 0] // 64, 1)
-        np.add.at(edges, _cdiv(used[:, 1], 64), -1)
-        met = np.flatnonzero(edges.cumsum())
-        met = met if tiles is None else np.intersect1d(met, tiles[own]).astype(int)
-        whole = (spans[..., :1] <= 64 * met) & (64 * met + 64 <= spans[..., 1:])  # (64, 2, met)
-        meetings.append(np.stack([0 * met + own, met, ~whole.any(1).all(0)], axis=1))
-    pairs, xp = np.concatenate(meetings), array_module(like)
-    by_query = _pack(pairs, len(meetings), ranges)
-    by_key = _pack(pairs[:, [1, 0, 2]], _cdiv(keys, 64), ranges)
+        met = _tiles_met(spans, keys)
+        if tiles is not None:
+            met = np.intersect1d(met, tiles[own]).astype(int)
+        covers = (spans[..., :1] <= 64 * met) & (64 * met + 64 <= spans[..., 1:])  # (64, 2, met)
+        wholly_seen = covers.any(1).all(0)
+        meetings.append(np.stack([np.full_like(met, own), met, ~wholly_seen], axis=1))
+    query_tiles, key_tiles, tests = np.concatenate(meetings).T
+    by_query = _pack(query_tiles, 2 * key_tiles + tests, len(meetings), ranges)
+    by_key = _pack(key_tiles, 2 * query_tiles + tests, _cdiv(keys, 64), ranges)
+    xp = array_module(like)
     return Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
 
 
-def _pack(pairs: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
-    """From rows of (own tile, other tile, needs a test), one array: where each own tile's list
-    begins, then the lists as 2 * other + test, and then the ranges, where the last list ends."""
-    own, other, test = pairs[np.argsort(pairs[:, 0], kind="stable")].T
-    starts = count + 1 + np.searchsorted(own, np.arange(count + 1))
+def _tiles_met(spans: np.ndarray, keys: int) -> np.ndarray:
+    """The tiles of keys that any span touches. Count +1 where one opens, and -1 where it closes."""
+    starts, stops = spans[spans[..., 0] < spans[..., 1]].T
+    changes = np.zeros(_cdiv(keys, 64) + 1, int)
+    np.add.at(changes, starts // 64, 1)
+    np.add.at(changes, _cdiv(stops, 64), -1)
+    return np.flatnonzero(changes.cumsum())
+
+
+def _pack(own: np.ndarray, entries: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
+    """One array, for `count` programs. An entry, 2 * the other tile + test, is in its `own` list.
+
+    [where each list begins, and where the last ends] [the lists] [four numbers for each query]
+    """
+    order = np.argsort(own, kind="stable")
+    starts = count + 1 + np.searchsorted(own[order], np.arange(count + 1))
     padded = np.pad(ranges.reshape(-1, 4), ((0, -len(ranges) % 64), (0, 0)))
-    return np.concatenate([starts, 2 * other + test, padded.ravel()]).astype(np.int32)
+    return np.concatenate([starts, entries[order], padded.ravel()]).astype(np.int32)
+
+
+def _of_owners(x: Array, owners: Array | None) -> Array:
+    return x if owners is None else x[owners]
 
 
 def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
     q, k = _by_head(q.shape[2], q, k)
-    scores, key = q @ k.mT / math.sqrt(q.shape[-1]), np.arange(k.shape[2])
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
     if mask is None:
         return scores
+    key = np.arange(k.shape[2])
     seen: Array = ((mask.ranges[..., :1] <= key) & (key < mask.ranges[..., 1:])).any(1)
-    for own, listed in enumerate(() if mask.tiles is None else mask.tiles):
-        seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
+    if mask.tiles is not None:
+        for own, listed in enumerate(mask.tiles):
+            seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
     return np.where(seen, scores, -np.inf)
 
 
 def _masked_attention_numpy(
-    q: Array, k: Array, v: Array, mask: Mask | None, lengths: Array | None = None
+    q: Array, k: Array, v: Array, owners: Array | None, mask: Mask | None, lengths: Array | None
 ) -> tuple[Array, Array]:
-    scores = _scores_numpy(q, k, mask)
+    scores = _scores_numpy(q, _of_owners(k, owners), mask)
     if lengths is not None:
-        real = np.arange(k.shape[1]) < lengths[:, None]  # (B, keys)
+        real = np.arange(k.shape[1]) < _of_owners(lengths, owners)[:, None]  # (B, keys)
         scores = np.where(real[:, None, None], scores, -np.inf)
     lse = _logsumexp(scores)
-    return (_exp_minus(scores, lse) @ _by_head(q.shape[2], v)[0]).swapaxes(1, 2), lse
+    (v,) = _by_head(q.shape[2], _of_owners(v, owners))
+    return (_exp_minus(scores, lse) @ v).swapaxes(1, 2), lse
 
 
-def _masked_attention_backward_numpy(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array, owners: Array, mask: Any
+def _probabilities_numpy(
+    q: Array, k: Array, lse: Array, owners: Array | None, mask: Mask | None
+) -> Array:
+    return _exp_minus(_scores_numpy(q, _of_owners(k, owners), mask), lse)
+
+
+def _shared_attention_backward_numpy(
+    dout: Array, q: Array, k: Array, v: Array, out: Array, p: Array, owners: Array | None
 ) -> list[Array]:
-    """The plain backward, with p made anew. An owner collects its queries' dk and dv."""
-    p = _exp_minus(_scores_numpy(q, k[owners], mask), lse)
-    dq, *dkv = attention_backward_numpy(dout, q, k[owners], v[owners], out, p)
-    return [dq, *(np.stack([d[owners == b].sum(0) for b in range(len(k))]) for d in dkv)]
+    """The plain backward, after which an owner collects the dk and dv of its queries."""
+    if owners is None:
+        return attention_backward_numpy(dout, q, k, v, out, p)
+    dq, dk, dv = attention_backward_numpy(dout, q, k[owners], v[owners], out, p)
+    dk = np.stack([dk[owners == owner].sum(0) for owner in range(len(k))])
+    dv = np.stack([dv[owners == owner].sum(0) for owner in range(len(k))])
+    return [dq, dk, dv]
 
 
 @_jit
@@ -1435,6 +2136,7 @@ def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
 
 @_jit
 def _corner(mask: _Pointer, step: int, unmasked: int) -> int:
+    """The first token of this step's tile."""
     return unmasked if mask is None else tl.load(mask + step) // 2 * 64
 
 
@@ -1446,8 +2148,9 @@ def _hide(mask: _Pointer, step: int, scores: _Tile, TURNED: tl.constexpr = False
         if entry % 2 == 1:
             own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
             other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
+            query = other if TURNED else own
             key = own if TURNED else other
-            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * (other if TURNED else own)
+            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * query
             seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
             seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
             scores = tl.where(seen, scores, -float("inf"))
@@ -1461,27 +2164,38 @@ def _hide(mask: _Pointer, step: int, scores: _Tile, TURNED: tl.constexpr = False
 
 
 def _merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
-    lse = _logsumexp(np.moveaxis(lses, 0, -1))
-    return np.einsum("bhlp,pblhe->blhe", _exp_minus(np.moveaxis(lses, 0, -1), lse), outs), lse
+    lses = np.moveaxis(lses, 0, -1)  # (B, H, L, P)
+    lse = _logsumexp(lses)
+    return np.einsum("bhlp,pblhe->blhe", _exp_minus(lses, lse), outs), lse
 
 
-# The twin writes out the shares. The kernel reads each part once, with attention's running peak.
+# The twin writes out the shares. The kernel reads each part once: an online softmax over the parts.
 @_jit
 def _merge_attention_kernel(
     outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,
     P: int, N: int, L: int, H: int, E: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # through (B, L, H)
-    col, at = tl.arange(0, E)[None, :], (row // (L * H) * H + row % H) * L + row // H % L
-    out, total = tl.zeros((ROWS, E), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    peak, first = total - 1e30, tl.zeros((), tl.int64)
+    col = tl.arange(0, E)[None, :]
+    seq = row // (L * H)
+    token = row // H % L
+    head = row % H
+    at = (seq * H + head) * L + token  # in (B, H, L)
+
+    peak = tl.full((ROWS, 1), -1e30, tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
+    mixed = tl.zeros((ROWS, E), tl.float32)
+    first = tl.zeros((), tl.int64)  # row of this part
     for _ in range(P):
         lse = _load(lses + first + at, row < N)
         new_peak = tl.maximum(peak, lse)
-        shrink, share = tl.exp(peak - new_peak), tl.exp(lse - new_peak)
-        out = out * shrink + share * _load(outs + (first + row) * E + col, row < N)
-        total, peak, first = total * shrink + share, new_peak, first + N
-    tl.store(merged + row * E + col, out / tl.where(total == 0, 1.0, total), row < N)
+        shrink = tl.exp(peak - new_peak)
+        share = tl.exp(lse - new_peak)
+        mixed = mixed * shrink + share * _load(outs + (first + row) * E + col, row < N)
+        total = total * shrink + share
+        peak = new_peak
+        first += N
+    tl.store(merged + row * E + col, mixed / tl.where(total == 0, 1.0, total), row < N)
     tl.store(merged_lse + at, peak + tl.log(total), row < N)
 
 
@@ -1490,13 +2204,15 @@ def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
     P, B, L, H, E = _sizes("PBLHE PBHL", outs, lses)
     if not _on_gpu(outs):
         return _merge_attention_numpy(outs, lses)
-    out, lse = _empty((B, L, H, E), outs.dtype), _empty((B, H, L), np.float32)
-    N, rows = B * L * H, 1024 // _head_size(E)
-    _launch(_merge_attention_kernel, [_cdiv(N, rows)], outs, lses, out, lse, P, N, L, H, E, rows)
+    out = _empty((B, L, H, E), outs.dtype)
+    lse = _empty((B, H, L), np.float32)
+    N = B * L * H
+    rows = 1024 // _head_size(E)
+    launch(_merge_attention_kernel, [_cdiv(N, rows)], outs, lses, out, lse, P, N, L, H, E, rows)
     return out, lse
 
 
-# ---- Decode attention: a few new queries against many cached keys --------------------------------
+# ---- Decode attention: a few new queries against a paged KV cache --------------------------------
 #
 # The cache is `pages`, (pages, page size, 2G, E), with the heads of k and then of v. Key j of
 # sequence b is in page table[b, j // page size]. Query i sees spans[i, 0] <= j < spans[i, 1]. The
@@ -1506,51 +2222,84 @@ def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
 def _decode_attention_numpy(
     q: Array, gain: Array, rope: Array, pages: Array, table: Array, spans: Array, eps: float
 ) -> Array:
-    first, last = spans.min(), spans.max()  # pages outside these may be anybody's
-    k, v = np.split(pages[table].reshape(len(q), -1, *pages.shape[2:])[:, first:last], 2, axis=2)
-    mask = make_mask(np.stack([spans - first] * 2, axis=1), last - first, q)
-    q = q if gain is None else q / _rms(q, eps) * gain
-    return _masked_attention_numpy(_rope_numpy(q, rope), k, v, mask)[0]
+    first = spans.min()  # pages outside first..stop may be anybody's
+    stop = spans.max()
+    cached = pages[table].reshape(len(q), -1, *pages.shape[2:])
+    k, v = np.split(cached[:, first:stop], 2, axis=2)
+    mask = make_mask(np.stack([spans - first] * 2, axis=1), stop - first, q)
+    if gain is not None:
+        q = q / _rms(q, eps) * gain
+    out, _ = _masked_attention_numpy(_rope_numpy(q, rope), k, v, None, mask, None)
+    return out
+
+
+@_jit
+def _turned_queries(
+    heads: _Tile, gain: _Pointer, angles: _Tile, inside: _Tile, E: tl.constexpr, EPS: tl.constexpr
+) -> _Tile:
+    """QK-norm and RoPE. A product needs a head in one tile, so it is loaded twice: as it is, and
+    with its halves swapped, which puts each element's partner in the same place."""
+    col = tl.arange(0, E)[None, :]
+    partner = col ^ (E // 2)
+    q = _load(heads + col, inside)
+    swapped = _load(heads + partner, inside)
+    if gain is not None:
+        inv_rms = tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) / E + EPS)
+        q = q * inv_rms * tl.load(gain + col)
+        swapped = swapped * inv_rms * tl.load(gain + partner)
+    cos, sin = _halves(angles + col % (E // 2), inside, E)
+    return q * cos + tl.where(col < E // 2, -swapped, swapped) * sin
 
 
 # The twin copies the pages out, and the kernel reads them where they lie. So few queries would
-# leave most of the chip idle, so programs split the keys between them too.
+# leave most of the chip idle, so programs split the keys between them too (split-K, also called
+# flash decoding), and `merge_attention` joins their results.
 @_jit
 def _decode_attention_kernel(
     qs: _Pointer, stride: int, gain: _Pointer, rope: _Pointer, pages: _Pointer, tables: _Pointer,
     spans: _Pointer, outs: _Pointer, lses: _Pointer, L: int, WIDTH: int, PAGE: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    seq, head, split = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H, tl.program_id(2)
-    row, col = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, E)[None, :]
-    at, partner, half = qs + (seq * L + row) * stride + head * E, col ^ (E // 2), col % (E // 2)
-    q, turned = _load(at + col, row < L), _load(at + partner, row < L)
-    if gain is not None:
-        inv_rms = tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) / E + EPS)
-        q, turned = q * inv_rms * tl.load(gain + col), turned * inv_rms * tl.load(gain + partner)
-    cos, sin = _halves(rope + row * E + half, row < L, E)
-    q = (q * cos + tl.where(col < E // 2, -turned, turned) * sin) * E**-0.5
-    q, limits = q.to(pages.dtype.element_ty), spans + 2 * tl.minimum(row, L - 1)
-    start, stop = tl.load(limits), tl.load(limits + 1)
+    seq = (tl.program_id(0) // H).to(tl.int64)
+    head = tl.program_id(0) % H
+    row = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
+    split = tl.program_id(2)
+    col = tl.arange(0, E)[None, :]
+    heads = qs + (seq * L + row) * stride + head * E
+    q = _turned_queries(heads, gain, rope + row * E, row < L, E, EPS)
+    q = (q * E**-0.5).to(pages.dtype.element_ty)
 
-    first, last = tl.min(start), tl.max(stop)
+    # Each query sees the keys start..stop. This program takes its share of all that any sees.
+    span = spans + 2 * tl.minimum(row, L - 1)
+    start = tl.load(span)
+    stop = tl.load(span + 1)
+    first = tl.min(start)
+    last = tl.max(stop)
     share = tl.cdiv(last - first, 64 * tl.num_programs(2)) * 64
-    out, total = tl.zeros((16, E), tl.float32), tl.zeros((16, 1), tl.float32)
-    peak = total - 1e30
-    for corner in range(first + split * share, tl.minimum(first + split * share + share, last), 64):
+    own_first = first + split * share
+
+    peak = tl.full((16, 1), -1e30, tl.float32)
+    total = tl.zeros((16, 1), tl.float32)
+    mixed = tl.zeros((16, E), tl.float32)
+    for corner in range(own_first, tl.minimum(own_first + share, last), 64):
         key = corner + tl.arange(0, 64)
         page = tl.load(tables + seq * WIDTH + key // PAGE, key < last, other=0).to(tl.int64)
-        slot = (((page * PAGE + key % PAGE) * 2 * G + head // (H // G)) * E)[:, None] + col
-        k = tl.load(pages + slot, key[:, None] < last, other=0.0)
-        v = tl.load(pages + slot + G * E, key[:, None] < last, other=0.0)
+        slot = page * PAGE + key % PAGE
+        at = ((slot * 2 * G + head // (H // G)) * E)[:, None] + col
+        k = tl.load(pages + at, key[:, None] < last, other=0.0)
+        v = tl.load(pages + at + G * E, key[:, None] < last, other=0.0)
         seen = (start <= key[None, :]) & (key[None, :] < stop)
         scores = tl.where(seen, tl.dot(q, k.T), -float("inf"))
+
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        shrink, p, peak = tl.exp(peak - new_peak), tl.exp(scores - new_peak), new_peak
-        out = tl.dot(p.to(v.dtype), v, out * shrink)
-        total = total * shrink + tl.sum(p, 1, keep_dims=True)
-    part = split * (tl.num_programs(0) // H) + seq
-    out /= tl.where(total == 0, 1.0, total)
+        shrink = tl.exp(peak - new_peak)
+        exps = tl.exp(scores - new_peak)
+        mixed = tl.dot(exps.to(v.dtype), v, mixed * shrink)
+        total = total * shrink + tl.sum(exps, 1, keep_dims=True)
+        peak = new_peak
+
+    part = split * (tl.num_programs(0) // H) + seq  # in (splits, B)
+    out = mixed / tl.where(total == 0, 1.0, total)
     tl.store(outs + ((part * L + row) * H + head) * E + col, out, row < L)
     tl.store(lses + (part * H + head) * L + row, peak + tl.log(total), row < L)
 
@@ -1559,18 +2308,41 @@ def decode_attention(
     q: Array, gain: Array, rope: Array, pages: Array, table: Array, spans: Array, eps: float = _EPS
 ) -> Array:
     """Returns out (B, L, H, E). q may be the first heads of a wider array."""
-    inputs = q, gain, rope, pages, table, spans
-    B, L, H, E, _, page, both, width, _ = _sizes("BLHE E LE PSAE BW LT", *inputs)
-    if both % 2 or H % (both // 2) or pages.dtype != q.dtype:
+    B, L, H, E = _sizes("BLHE E LE", q, gain, rope)
+    _sizes("BLHE PSAE BW L2", q, pages, table, spans)
+    _, page_size, kv_heads, _ = pages.shape
+    G = kv_heads // 2
+    if kv_heads % 2 or H % G or pages.dtype != q.dtype:
         raise ValueError(f"{q.dtype} queries {q.shape} cannot read {pages.dtype} {pages.shape}")
     if not _on_gpu(q):
-        return _decode_attention_numpy(*inputs, eps)
-    splits = min(_cdiv(width * page, 128), _cdiv(1024, B * H), 16)
-    outs, lses = _empty((splits, *q.shape), q.dtype), _empty((splits, B, H, L), np.float32)
-    arrays = *_strided(q.reshape(B * L, H * E)), gain, rope, pages, table, spans, outs, lses
-    sizes = L, width, page, H, both // 2, _head_size(E), eps
-    _launch(_decode_attention_kernel, [B * H, _cdiv(L, 16), splits], *arrays, *sizes)
-    return merge_attention(outs, lses)[0]
+        return _decode_attention_numpy(q, gain, rope, pages, table, spans, eps)
+    width = table.shape[1]
+    splits = min(_cdiv(width * page_size, 128), _cdiv(1024, B * H), 16)
+    outs = _empty((splits, B, L, H, E), q.dtype)
+    lses = _empty((splits, B, H, L), np.float32)
+    rows = q.reshape(B * L, H * E)
+    launch(
+        _decode_attention_kernel,
+        [B * H, _cdiv(L, 16), splits],
+        qs=_view(rows),
+        stride=_stride(rows),
+        gain=gain,
+        rope=rope,
+        pages=pages,
+        tables=table,
+        spans=spans,
+        outs=outs,
+        lses=lses,
+        L=L,
+        WIDTH=width,
+        PAGE=page_size,
+        H=H,
+        G=G,
+        E=_head_size(E),
+        EPS=eps,
+    )
+    out, _ = merge_attention(outs, lses)
+    return out
 
 
 # ---- Depthwise causal convolution: y[l] = bias + sum_i taps[i] * x[l - i] ------------------------
@@ -1585,62 +2357,119 @@ def _delayed(x: Array, lag: int) -> Array:
     return np.where((source >= 0) & (source < x.shape[1]), np.roll(x, lag, axis=1), 0)
 
 
-def _causal_conv_numpy(x: Array, taps: Array, bias: Array | None, with_silu: bool) -> Array:
-    y = sum(tap * _delayed(x, lag) for lag, tap in enumerate(taps)) + (0 if bias is None else bias)
-    return silu(y) if with_silu else y
+def _causal_conv_numpy(x: Array, taps: Array, bias: Array | None) -> Array:
+    y = sum(tap * _delayed(x, lag) for lag, tap in enumerate(taps))
+    return y if bias is None else y + bias
 
 
 def _causal_conv_backward_numpy(dy: Array, x: Array, taps: Array) -> tuple[Array, Array, Array]:
     """From before the SiLU. x[l] went to y[l + i] through taps[i], so it and that tap each get
     dy[l + i] times the other."""
     later = np.stack([_delayed(dy, -lag) for lag in range(len(taps))])  # (W, B, L, D)
-    return (later * taps[:, None, None]).sum(0), (later * x).sum((1, 2)), dy.sum((0, 1))
+    dx = (later * taps[:, None, None]).sum(0)
+    dtaps = (later * x).sum((1, 2))
+    return dx, dtaps, dy.sum((0, 1))
 
 
-# The twins copy x once for each tap. The kernel's W loads overlap, so all but one hit the cache.
-# The backward is the same convolution, of dy and with a STEP of -1, so that it looks ahead. Given
-# the forward's input as `other`, the kernel also leaves its parts of the sums for taps and bias.
+# The twin copies x once for each tap. The kernel's W loads overlap, so all but one hit the cache.
 @_jit
-def _causal_conv_kernel(
-    x: _Pointer, taps: _Pointer, out: _Pointer, bias: _Pointer, other: _Pointer, parts: _Pointer,
-    SILU: tl.constexpr, STEP: tl.constexpr, L: int, D: tl.constexpr, W: tl.constexpr,
-) -> None:  # fmt: skip
-    span, seq = tl.program_id(0) // tl.cdiv(D, 64), tl.program_id(1).to(tl.int64)
-    token = span * 32 + tl.arange(0, 32)[:, None]
+def _convolve(
+    x: _Pointer, taps: _Pointer, bias: _Pointer, L: int, D: tl.constexpr, W: tl.constexpr
+) -> tuple[_Tile, _Tile, _Tile]:
+    """This program's tile of y, 32 tokens by 64 channels, its offsets, and which are inside."""
+    token = tl.program_id(0) // tl.cdiv(D, 64) * 32 + tl.arange(0, 32)[:, None]
     col = tl.program_id(0) % tl.cdiv(D, 64) * 64 + tl.arange(0, 64)[None, :]
-    at, inside = (seq * L + token) * D + col, (token < L) & (col < D)
-    y, part = tl.zeros((32, 64), tl.float32), (seq * tl.cdiv(L, 32) + span) * (W + 1) * D + col
+    seq = tl.program_id(1).to(tl.int64)
+    at = (seq * L + token) * D + col
+    inside = (token < L) & (col < D)
+    y = tl.zeros((32, 64), tl.float32)
     for lag in tl.static_range(W):
-        source = token - STEP * lag
-        tile = _load(x + at - STEP * lag * D, inside & (source >= 0) & (source < L))
-        y += _load(taps + lag * D + col, col < D) * tile
-        if parts is not None:
-            dtap = tl.sum(tile * _load(other + at, inside), 0, keep_dims=True)
-            tl.store(parts + part + lag * D, dtap, col < D)
-    if parts is not None:
-        tl.store(parts + part + W * D, tl.sum(_load(x + at, inside), 0, keep_dims=True), col < D)
+        y += _load(taps + lag * D + col, col < D) * _load(x + at - lag * D, inside & (token >= lag))
     if bias is not None:
         y += _load(bias + col, col < D)
-    if SILU:  # given dy as `other`, it takes that back through the SiLU instead
-        s = _fast_sigmoid(y)
-        y = y * s if other is None else _load(other + at, inside) * s * (1 + y - y * s)
+    return y, at, inside
+
+
+@_jit
+def _causal_conv_kernel(
+    x: _Pointer, taps: _Pointer, bias: _Pointer, out: _Pointer,
+    L: int, D: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr,
+) -> None:  # fmt: skip
+    y, at, inside = _convolve(x, taps, bias, L, D, W)
+    if SILU:
+        y *= _fast_sigmoid(y)
     tl.store(out + at, y, inside)
 
 
-def _launch_conv(x: Array, taps: Array, *args: Any, warps: int = 4) -> Array:
-    (B, L, D), y = x.shape, _empty(x.shape, x.dtype)
-    grid = [_cdiv(L, 32) * _cdiv(D, 64), B]
-    _launch(_causal_conv_kernel, grid, x, taps, y, *args, L, D, len(taps), num_warps=warps)
-    return y
+def _conv_grid(x: Array) -> list[int]:
+    B, L, D = x.shape
+    return [_cdiv(L, 32) * _cdiv(D, 64), B]
 
 
 def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False) -> Array:
     """taps[0] weighs a token itself. There may be up to four."""
-    if not 1 <= _sizes("BLD WD D", x, taps, bias)[3] <= 4:
-        raise ValueError(f"the convolution takes 1 to 4 taps, not {len(taps)}")
+    _, L, D, W = _sizes("BLD WD D", x, taps, bias)
+    if not 1 <= W <= 4:
+        raise ValueError(f"the convolution takes 1 to 4 taps, not {W}")
     if not _on_gpu(x):
-        return _causal_conv_numpy(x, taps, bias, with_silu)
-    return _launch_conv(x, taps, bias, None, None, with_silu, 1)
+        y = _causal_conv_numpy(x, taps, bias)
+        return silu(y) if with_silu else y
+    y = _empty(x.shape, x.dtype)
+    launch(_causal_conv_kernel, _conv_grid(x), x, taps, bias, y, L, D, W, with_silu)
+    return y
+
+
+# Back through the SiLU. Its input was never stored, and is made again.
+@_jit
+def _conv_silu_backward_kernel(
+    dout: _Pointer, x: _Pointer, taps: _Pointer, bias: _Pointer, dy: _Pointer,
+    L: int, D: tl.constexpr, W: tl.constexpr,
+) -> None:  # fmt: skip
+    y, at, inside = _convolve(x, taps, bias, L, D, W)
+    sigmoid = _fast_sigmoid(y)
+    tl.store(dy + at, _load(dout + at, inside) * sigmoid * (1 + y * (1 - sigmoid)), inside)
+
+
+# The twin copies dy W times. Here a program walks along SPAN tokens, one at a time, with a sliding
+# window of the next W rows of dy in its registers. So it reads each row once.
+#
+# A kernel has tuples, but cannot assign to one element. So `t = t[1:] + (new,)` drops the first and
+# appends a new one, and W such turns renew them all.
+@_jit
+def _causal_conv_backward_kernel(
+    dy: _Pointer, xs: _Pointer, taps: _Pointer, dxs: _Pointer, parts: _Pointer,
+    L: int, D: tl.constexpr, W: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    span = tl.program_id(0) // tl.cdiv(D, COLS)
+    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)
+    seq = tl.program_id(1).to(tl.int64)
+    at = (seq * L + span * SPAN) * D + col
+    left = L - span * SPAN  # tokens, from this span's first on
+
+    zeros = tl.zeros((COLS,), tl.float32)
+    dbias = zeros
+    dtaps = (zeros, zeros, zeros, zeros)[:W]
+    window = dtaps
+    weights = dtaps
+    for lag in tl.static_range(W):
+        window = window[1:] + (_load(dy + at + lag * D, (lag < left) & (col < D)),)
+        weights = weights[1:] + (_load(taps + lag * D + col, col < D),)
+
+    for i in tl.range(SPAN, num_stages=3, loop_unroll_factor=2):
+        inside = (i < left) & (col < D)
+        x = _load(xs + at + i * D, inside)
+        dx = zeros
+        for lag in tl.static_range(W):
+            dx += window[lag] * weights[lag]
+            dtaps = dtaps[1:] + (dtaps[0] + window[lag] * x,)
+        dbias += window[0]
+        window = window[1:] + (_load(dy + at + (i + W) * D, (i + W < left) & (col < D)),)
+        tl.store(dxs + at + i * D, dx, inside)
+
+    part = parts + (seq * tl.cdiv(L, SPAN) + span) * (W + 1) * D + col  # the taps', then the bias's
+    for lag in tl.static_range(W):
+        tl.store(part + lag * D, dtaps[lag], col < D)
+    tl.store(part + W * D, dbias, col < D)
 
 
 def causal_conv_backward(
@@ -1649,11 +2478,20 @@ def causal_conv_backward(
     """Returns the gradients of x, taps and bias."""
     B, L, D, W = _sizes("BLD BLD WD D", dy, x, taps, bias)
     if not _on_gpu(x):
-        dy = silu_backward(dy, _causal_conv_numpy(x, taps, bias, False)) if with_silu else dy
+        if with_silu:
+            dy = silu_backward(dy, _causal_conv_numpy(x, taps, bias))
         return _causal_conv_backward_numpy(dy, x, taps)
-    dy = _launch_conv(x, taps, bias, dy, None, True, 1) if with_silu else dy
-    parts = _empty((B * _cdiv(L, 32), W + 1, D), np.float32)
-    dx, sums = _launch_conv(dy, taps, None, x, parts, False, -1, warps=1), _sum_parts(parts)
+    if with_silu:
+        dout = dy
+        dy = _empty(x.shape, x.dtype)
+        launch(_conv_silu_backward_kernel, _conv_grid(x), dout, x, taps, bias, dy, L, D, W)
+    span = 64
+    cols = 512
+    dx = _empty(x.shape, x.dtype)
+    parts = _empty((B * _cdiv(L, span), W + 1, D), np.float32)
+    grid = [_cdiv(L, span) * _cdiv(D, cols), B]
+    launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, L, D, W, span, cols)
+    sums = _sum_parts(parts)
     return dx, sums[:W], sums[W]
 
 
@@ -1665,7 +2503,8 @@ def causal_conv_backward(
 
 def _grouped_matmul_numpy(x: Array, w: Array, ends: Array, relu2: bool) -> Array:
     *groups, rest = np.split(x, ends)
-    y = np.concatenate([*map(np.matmul, groups, w), rest @ np.zeros_like(w[0])])
+    products = [rows @ matrix for rows, matrix in zip(groups, w, strict=True)]
+    y = np.concatenate([*products, rest @ np.zeros_like(w[0])])
     return np.maximum(y, 0) ** 2 if relu2 else y
 
 
@@ -1674,14 +2513,19 @@ def _grouped_matmul_backward_numpy(
 ) -> tuple[Array, Array]:
     """`matmul_backward` for each group. If x = relu(z)^2, its slope 2 relu(z) is 2 sqrt(x)."""
     dx = _grouped_matmul_numpy(dy, w.mT, ends, relu2=False)
-    dw = np.stack([a.T @ b for a, b in zip(np.split(x, ends), np.split(dy, ends), strict=True)])
-    return dx * 2 * np.sqrt(x) if after_relu2 else dx, dw[:-1]
+    if after_relu2:
+        dx = dx * 2 * np.sqrt(x)
+    groups = zip(np.split(x, ends)[:-1], np.split(dy, ends)[:-1], strict=True)
+    return dx, np.stack([rows.T @ drows for rows, drows in groups])
 
 
 # The twin loops over the groups. Here one launch serves all, and the host never learns their sizes.
 # It starts as many programs as any sizes could need, and each works out from `ends` whose tile it
 # is. A tile holds rows of one group only. Every sum runs over D from first to last, 16 terms at a
 # time, whatever the tile's shape. So a row gets the same bits in any batch.
+#
+#     rows      | group 0           | group 1 | group 2     |
+#     tiles     [   0   ][   1   ][ 2 ][  3  ][   4   ][ 5 ]      programs 6 and on have no work
 @_jit
 def _group_edges(ends: _Pointer, group: _Tile, X: int, N: int) -> tuple[_Tile, _Tile]:
     """A group's first row, and the row after its last. Group X is the rows that are left."""
@@ -1697,52 +2541,85 @@ def _grouped_matmul_kernel(
     F: tl.constexpr, X: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     OUT_IN: tl.constexpr, RELU2: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, left = tl.program_id(0) // tl.cdiv(F, COLS), tl.program_id(0) % tl.cdiv(F, COLS) * COLS
+    tile = tl.program_id(0) // tl.cdiv(F, COLS)
+    left = tl.program_id(0) % tl.cdiv(F, COLS) * COLS
     starts, stops = _group_edges(ends, tl.arange(0, GROUPS), X, N)
     tiles = tl.cdiv(stops - starts, ROWS)
     earlier = tl.cumsum(tiles) <= tile  # the groups whose tiles all come before this one
     group = tl.sum(earlier.to(tl.int32))
     start, stop = _group_edges(ends, group, X, N)
-    first = start + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
-    if first >= stop:
+    top = start + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
+    if top >= stop:
         return
+
     y = tl.zeros((ROWS, COLS), tl.float32)
     for depth in range(0, D, x.block_shape[1]):
-        if OUT_IN:
+        if OUT_IN:  # the matrices are stored transposed
             weights = w.load([group, left, depth]).reshape(COLS, x.block_shape[1]).T
         else:
             weights = w.load([group, depth, left]).reshape(x.block_shape[1], COLS)
-        y = tl.dot(x.load([first, depth]), weights, y)
+        y = tl.dot(x.load([top, depth]), weights, y)
     if RELU2:
         y = tl.where(y < 0, 0.0, y * y)
     y = y.to(out.dtype.element_ty)
-    row, col = tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLS)[None, :]
-    corner, inside = first.to(tl.int64) * F, (row < stop - first) & (col < F)
-    if acts is not None:
+
+    row = tl.arange(0, ROWS)[:, None]
+    col = left + tl.arange(0, COLS)[None, :]
+    corner = top.to(tl.int64) * F
+    inside = (row < stop - top) & (col < F)
+    if acts is not None:  # times the slope of the relu2 that made these
         y = y * (2 * tl.sqrt(_load(acts + corner + (row * F + col), inside)))
     tl.store(out + corner + (row * F + col), y, inside)
 
 
 def _launch_grouped(
-    x: Array, w: Array, ends: Array, relu2: bool, wide: bool, decode: bool | None, acts: Any = None
+    x: Array,
+    w: Array,
+    ends: Array,
+    *,
+    relu2: bool = False,
+    wide: bool = False,
+    decode: bool | None = None,
+    acts: Array | None = None,
 ) -> Array:
     N, D, X, F = _sizes("ND XDF", x, w)
     out_in = w.strides[2] != w.itemsize
-    decode = N <= 16 * X if decode is None else decode
-    rows, cols, step, options = _tile("grouped_decode" if decode else "grouped")
-    weights = _tiled(cols, step, w.mT) if out_in else _tiled(step, cols, w)
+    if decode is None:
+        decode = N <= 16 * X
+    rows, cols, step, warps, stages = _tile("grouped_decode" if decode else "grouped")
+    most_tiles = min(N, N // rows + X + 1)  # each group may have one that is not full
     y = _empty((N, F), np.float32 if wide else x.dtype)
-    grid = [min(N, N // rows + X + 1) * _cdiv(F, cols)]
-    sizes = N, D, F, X, triton.next_power_of_2(X + 1), rows, cols, out_in, relu2
-    args = *_tiled(rows, step, x), *weights, ends, acts, y, *sizes
-    _launch(_grouped_matmul_kernel, grid, *args, **options)
+    launch(
+        _grouped_matmul_kernel,
+        [most_tiles * _cdiv(F, cols)],
+        x=_tiled(x, rows, step),
+        w=_tiled(w.mT, cols, step) if out_in else _tiled(w, step, cols),
+        ends=ends,
+        acts=acts,
+        out=y,
+        N=N,
+        D=D,
+        F=F,
+        X=X,
+        GROUPS=triton.next_power_of_2(X + 1),
+        ROWS=rows,
+        COLS=cols,
+        OUT_IN=out_in,
+        RELU2=relu2,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return y
 
 
 def grouped_matmul(
-    x: Array, w: Array, ends: Array,
-    relu2: bool = False, wide: bool = False, decode: bool | None = None,
-) -> Array:  # fmt: skip
+    x: Array,
+    w: Array,
+    ends: Array,
+    relu2: bool = False,
+    wide: bool = False,
+    decode: bool | None = None,
+) -> Array:
     """For weights that are stored (X, out, in), pass the view `w.mT`: nothing is copied.
 
     `wide` gives float32. The `decode` form has tiles of 16 rows, and the other of 128. They give
@@ -1751,10 +2628,11 @@ def grouped_matmul(
     _sizes("ND XDF X", x, w, ends)
     if not _on_gpu(x):
         return _grouped_matmul_numpy(x, w, ends, relu2)
-    return _launch_grouped(x, w, ends, relu2, wide, decode)
+    return _launch_grouped(x, w, ends, relu2=relu2, wide=wide, decode=decode)
 
 
-# dw sums over a group's rows, and one group may have them all. So several programs share each run.
+# dw sums over a group's rows, and one group may have them all. So several programs take turns at
+# those rows, and each stores a part (split-K).
 @_jit
 def _grouped_dw_kernel(
     x: _Tiled, dy: _Tiled, ends: _Pointer, parts: _Pointer,
@@ -1762,16 +2640,21 @@ def _grouped_dw_kernel(
 ) -> None:  # fmt: skip
     top = tl.program_id(0) // tl.cdiv(F, dy.block_shape[1]) * x.block_shape[1]
     left = tl.program_id(0) % tl.cdiv(F, dy.block_shape[1]) * dy.block_shape[1]
-    part, group, step = tl.program_id(1), tl.program_id(2), x.block_shape[0]
+    part = tl.program_id(1)
+    group = tl.program_id(2)
+    step = x.block_shape[0]
     start, stop = _group_edges(ends, group, X, N)
-    last = stop - (stop - start) % step
+    last = stop - (stop - start) % step  # where the full tiles end
+
     total = tl.full((x.block_shape[1], dy.block_shape[1]), 0, tl.float32)
     for row in range(start + part * step, last, tl.num_programs(1) * step):
         total = tl.dot(x.load([row, top]).T, dy.load([row, left]), total)
-    if (part == 0) & (last < stop):  # these tiles reach into the next group
+    if (part == 0) & (last < stop):  # this tile reaches into the next group
         own = last + tl.arange(0, x.block_shape[0])[:, None] < stop
-        a, b = tl.where(own, x.load([last, top]), 0.0), tl.where(own, dy.load([last, left]), 0.0)
-        total = tl.dot(a.to(x.dtype).T, b.to(x.dtype), total)
+        x_tile = tl.where(own, x.load([last, top]), 0.0).to(x.dtype)
+        dy_tile = tl.where(own, dy.load([last, left]), 0.0).to(x.dtype)
+        total = tl.dot(x_tile.T, dy_tile, total)
+
     row = top + tl.arange(0, x.block_shape[1])[:, None]
     col = left + tl.arange(0, dy.block_shape[1])[None, :]
     matrix = parts + (part * X + group).to(tl.int64) * D * F
@@ -1786,12 +2669,24 @@ def grouped_matmul_backward(
     N, F, D, X = _sizes("NF ND XDF X", dy, x, w, ends)
     if not _on_gpu(x):
         return _grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
-    dx = _launch_grouped(dy, w.mT, ends, False, False, None, acts=x if after_relu2 else None)
-    rows, cols, step, options = _tile("grouped_dw")
-    parts = _empty((min(_cdiv(N, 4096 * X), 4), X, D, F), np.float32)
-    grid = [_cdiv(D, rows) * _cdiv(F, cols), len(parts), X]
-    args = *_tiled(step, rows, x), *_tiled(step, cols, dy), ends, parts, N, D, F, X
-    _launch(_grouped_dw_kernel, grid, *args, **options)
+    dx = _launch_grouped(dy, w.mT, ends, acts=x if after_relu2 else None)
+    rows, cols, step, warps, stages = _tile("grouped_dw")
+    splits = min(_cdiv(N, 4096 * X), 4)
+    parts = _empty((splits, X, D, F), np.float32)
+    launch(
+        _grouped_dw_kernel,
+        [_cdiv(D, rows) * _cdiv(F, cols), splits, X],
+        x=_tiled(x, step, rows),
+        dy=_tiled(dy, step, cols),
+        ends=ends,
+        parts=parts,
+        N=N,
+        D=D,
+        F=F,
+        X=X,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return dx, _sum_parts(parts)
 
 
@@ -1807,20 +2702,24 @@ def route(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
     if not 1 <= k <= X:
         raise ValueError(f"a token cannot choose {k} of {X} experts")
     scores = _sigmoid(logits.astype(np.promote_types(logits.dtype, np.float32)))
-    merit = np.fmin(np.maximum(scores + bias, -3e38), np.inf)  # NaN becomes infinity
-    ids, bests = array_module(logits).arange(X), []
+    merit = np.maximum(scores + bias, -3e38)  # minus infinity is kept for those that are taken
+    merit = np.fmin(merit, np.inf)  # NaN becomes infinity
+    ids = array_module(logits).arange(X)
+    choices = []
     for _ in range(k):  # a CUDA graph could not record a sort
-        bests.append(merit.argmax(1))
-        merit = np.where(ids == bests[-1][:, None], -np.inf, merit)
-    chosen = np.stack(bests, axis=1).astype(np.int32)
+        best = merit.argmax(1)
+        choices.append(best)
+        merit = np.where(ids == best[:, None], -np.inf, merit)
+    chosen = np.stack(choices, axis=1).astype(np.int32)
     return np.take_along_axis(scores, chosen, 1), chosen
 
 
 def route_backward(dscores: Array, scores: Array, chosen: Array, experts: int) -> Array:
     """A small change of the logits changes no choice, so only the chosen sigmoids have a slope."""
     _sizes("NK NK NK", dscores, scores, chosen)
+    dchosen = dscores * scores * (1 - scores)  # (N, K)
     one_hot = chosen.T[..., None] == array_module(chosen).arange(experts, dtype=np.int32)
-    return sum(one_hot * (dscores * scores * (1 - scores)).T[..., None])  # over the K choices
+    return sum(one_hot * dchosen.T[..., None])  # from (K, N, X), over the K choices
 
 
 # ---- Experts: y[n] = sum_j scores[n, j] * relu(x[n] @ w_up[e])^2 @ w_down[e], e = chosen[n, j] ---
@@ -1831,8 +2730,8 @@ def route_backward(dscores: Array, scores: Array, chosen: Array, experts: int) -
 
 
 def _sort_by_expert(chosen: Array, X: int) -> tuple[Array, Array, Array]:
-    """Returns the slots, each slot's token, and `ends`. With an expert to a row of the table of who
-    chose whom, a running count through that table numbers the copies."""
+    """Returns the slots, each slot's token, and `ends`. It is a counting sort: with an expert to a
+    row of the table of who chose whom, a running count through that table numbers the copies."""
     xp = array_module(chosen)
     chose = chosen.ravel() == xp.arange(X, dtype=np.int32)[:, None]  # (X, N * K)
     count = chose.cumsum(dtype=np.int32).reshape(X, -1)
@@ -1842,76 +2741,151 @@ def _sort_by_expert(chosen: Array, X: int) -> tuple[Array, Array, Array]:
     return slots, tokens[:-1], count[:, -1].copy()
 
 
-# The twins write all (N, K, D) gathered numbers, and the kernel uses each as it arrives. The
-# backward is the same walk, so given `dcopies` it reads dy from `ys` and does that instead.
+def _combine_numpy(copies: Array, slots: Array, scores: Array) -> Array:
+    return (scores[..., None] * _embed_numpy(copies, slots)).sum(1)
+
+
+def _combine_backward_numpy(
+    dy: Array, copies: Array, slots: Array, scores: Array
+) -> tuple[Array, Array]:
+    """A copy gets its token's dy times its score, and a score gets dy . copy."""
+    dcopies = embed_backward_numpy(scores[..., None] * dy[:, None], slots, len(copies))
+    dscores = (dy[:, None] * _embed_numpy(copies, slots)).sum(2)
+    return dcopies, dscores
+
+
+# The twins write all (N, K, D) gathered numbers, and the kernels use each as it arrives.
 @_jit
 def _combine_kernel(
-    copies: _Pointer, slots: _Pointer, scores: _Pointer, ys: _Pointer, dcopies: _Pointer,
-    dscores: _Pointer, N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    copies: _Pointer, slots: _Pointer, scores: _Pointer, ys: _Pointer,
+    N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, COLS)[None, :]
-    ys, whole = ys + row * D + col, (row < N) & (col < D)
-    y = tl.zeros((ROWS, COLS), tl.float32) if dcopies is None else _load(ys, whole)
+    y = tl.zeros((ROWS, COLS), tl.float32)
     for j in tl.static_range(K):
         slot = tl.load(slots + row * K + j, row < N, other=-1).to(tl.int64)
-        at, inside = slot * D + col, (slot >= 0) & (col < D)
-        copy, score = _load(copies + at, inside), _load(scores + row * K + j, row < N)
-        if dcopies is None:
-            y = tl.fma(score, copy, y)
-        else:
-            tl.store(dscores + row * K + j, tl.sum(y * copy, 1, keep_dims=True), row < N)
-            tl.store(dcopies + at, y * score, inside)
-    if dcopies is None:
-        tl.store(ys, y, whole)
+        copy = _load(copies + slot * D + col, (slot >= 0) & (col < D))
+        y = tl.fma(_load(scores + row * K + j, row < N), copy, y)
+    tl.store(ys + row * D + col, y, (row < N) & (col < D))
 
 
 def _combine(copies: Array, slots: Array, scores: Array) -> Array:
-    if not _on_gpu(copies):
-        return (scores[..., None] * _embed_numpy(copies, slots)).sum(1)
     N, K, _, D = _sizes("NK CD", slots, copies)
-    y, tile = _empty((N, D), copies.dtype), _row_tile(D, 2048)
-    args = copies, slots, scores, y, None, None, N, K, D, *tile
-    _launch(_combine_kernel, [_cdiv(N, tile[0])], *args)
+    if not _on_gpu(copies):
+        return _combine_numpy(copies, slots, scores)
+    y = _empty((N, D), copies.dtype)
+    rows, cols = _row_tile(D, 2048)
+    launch(_combine_kernel, [_cdiv(N, rows)], copies, slots, scores, y, N, K, D, rows, cols)
     return y
 
 
+@_jit
+def _combine_backward_kernel(
+    dys: _Pointer, copies: _Pointer, slots: _Pointer, scores: _Pointer,
+    dcopies: _Pointer, dscores: _Pointer,
+    N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.arange(0, COLS)[None, :]
+    dy = _load(dys + row * D + col, (row < N) & (col < D))
+    for j in tl.static_range(K):
+        slot = tl.load(slots + row * K + j, row < N, other=-1).to(tl.int64)
+        inside = (slot >= 0) & (col < D)
+        copy = _load(copies + slot * D + col, inside)
+        score = _load(scores + row * K + j, row < N)
+        tl.store(dscores + row * K + j, tl.sum(dy * copy, 1, keep_dims=True), row < N)
+        tl.store(dcopies + slot * D + col, dy * score, inside)
+
+
+def _combine_backward(dy: Array, copies: Array, slots: Array, scores: Array) -> tuple[Array, Array]:
+    N, D, K, _ = _sizes("ND NK NK CD", dy, scores, slots, copies)
+    if not _on_gpu(dy):
+        return _combine_backward_numpy(dy, copies, slots, scores)
+    dcopies = _empty(copies.shape, ml_dtypes.bfloat16)
+    dscores = _empty((N, K), np.float32)
+    rows, cols = _row_tile(D, 2048)
+    grid = [_cdiv(N, rows)]
+    launch(
+        _combine_backward_kernel,
+        grid,
+        dy,
+        copies,
+        slots,
+        scores,
+        dcopies,
+        dscores,
+        N,
+        K,
+        D,
+        rows,
+        cols,
+    )
+    return dcopies, dscores
+
+
+class _ExpertsSaved(NamedTuple):
+    slots: Array  # (N, K)
+    ends: Array  # (X,)
+    copies: Array  # (N * K, D)
+    act: Array  # (N * K, F)
+    outs: Array  # (N * K, D)
+
+
 def experts(
-    x: Array, scores: Array, chosen: Array, w_up: Array, w_down: Array,
-    wide: bool = False, decode: bool | None = None,
-) -> tuple[Array, Array, Any]:  # fmt: skip
+    x: Array,
+    scores: Array,
+    chosen: Array,
+    w_up: Array,
+    w_down: Array,
+    wide: bool = False,
+    decode: bool | None = None,
+) -> tuple[Array, Array, _ExpertsSaved]:
     """Returns y, the number of tokens that each expert got, and what the backward wants. The
     weights, `wide` and `decode` are as in `grouped_matmul`."""
-    *_, X, _ = _sizes("ND NK NK XDF XFD", x, scores, chosen, w_up, w_down)
-    slots, tokens, ends = _sort_by_expert(chosen, X)
-    copies = embed(x, tokens)  # (N * K, D)
-    act = grouped_matmul(copies, w_up, ends, relu2=True, decode=decode)  # (N * K, F)
-    outs = grouped_matmul(act, w_down, ends, wide=wide, decode=decode)  # (N * K, D)
+    _sizes("ND NK NK XDF XFD", x, scores, chosen, w_up, w_down)
+    slots, tokens, ends = _sort_by_expert(chosen, len(w_up))
+    copies = embed(x, tokens)
+    act = grouped_matmul(copies, w_up, ends, relu2=True, decode=decode)
+    outs = grouped_matmul(act, w_down, ends, wide=wide, decode=decode)
     load = np.concatenate([ends[:1], ends[1:] - ends[:-1]])
-    return _combine(outs, slots, scores), load, (slots, ends, copies, act, outs)
+    return _combine(outs, slots, scores), load, _ExpertsSaved(slots, ends, copies, act, outs)
 
 
 def experts_backward(
-    dy: Array, scores: Array, w_up: Array, w_down: Array, saved: Any
+    dy: Array, scores: Array, w_up: Array, w_down: Array, saved: _ExpertsSaved
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the gradients of x, scores, w_up and w_down. The backward of copying a token is to
     add up its copies' gradients, which is `_combine` with scores of one."""
     slots, ends, copies, act, outs = saved
-    N, D, K, _ = _sizes("ND NK NK CD", dy, scores, slots, outs)
-    if not _on_gpu(dy):  # a copy gets its token's dy times its score, and a score gets dy . copy
-        douts = embed_backward_numpy(scores[..., None] * dy[:, None], slots, len(outs))
-        dscores = (dy[:, None] * _embed_numpy(outs, slots)).sum(2)
-    else:
-        douts, dscores = _empty(outs.shape, ml_dtypes.bfloat16), _empty((N, K), np.float32)
-        arrays, (rows, cols) = (outs, slots, scores, dy, douts, dscores), _row_tile(D, 2048)
-        _launch(_combine_kernel, [_cdiv(N, rows)], *arrays, N, K, D, rows, cols)
+    douts, dscores = _combine_backward(dy, outs, slots, scores)
     dup, dw_down = grouped_matmul_backward(douts, act, w_down, ends, after_relu2=True)
     dcopies, dw_up = grouped_matmul_backward(dup, copies, w_up, ends)
-    return _combine(dcopies, slots, np.ones_like(scores)), dscores, dw_up, dw_down
+    dx = _combine(dcopies, slots, np.ones_like(scores))
+    return dx, dscores, dw_up, dw_down
 
 
-# ---- Triton, cuBLAS and CUDA graphs on CuPy's arrays ---------------------------------------------
+# ==== The plumbing: checks, and Triton, cuBLAS and CUDA graphs on CuPy's arrays ===================
+
+
+def _check_types(*arrays: Array) -> None:
+    for x in arrays:
+        _on_gpu(x)  # which refuses anything but an array
+
+
+def _sizes(pattern: str, *arrays: Array | None) -> list[int]:
+    """Checks shapes against a pattern such as "ND 2F", and returns the letters' sizes: [N, D, F].
+    None, for an optional array, fits any."""
+    sizes = {"2": 2}
+    for letters, x in zip(pattern.split(), arrays, strict=True):
+        if x is None:
+            continue
+        _check_types(x)
+        expected = tuple(sizes.setdefault(*axis) for axis in zip(letters, x.shape, strict=False))
+        if x.ndim != len(letters) or x.shape != expected:
+            shapes = [getattr(array, "shape", None) for array in arrays]
+            raise ValueError(f"expected shapes {pattern}, got {shapes}")
+    return list(sizes.values())[1:]
 
 
 def _chip() -> int:
@@ -1919,40 +2893,43 @@ def _chip() -> int:
     return int(cp.cuda.Device().compute_capability)
 
 
-def _pointer(x: Array) -> Any:
+def _pointer(x: Array) -> SimpleNamespace:
     """All that Triton asks of an array."""
     return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
 
 
-def _strided(x: Array) -> tuple[Any, int]:
-    """A matrix as a pointer, and the distance from one row to the next."""
+def _view(x: Array) -> SimpleNamespace:
+    """A matrix whose rows may lie apart, for a kernel that also takes its `_stride`."""
     if x.strides[1] != x.itemsize and x.shape[1] > 1:
         raise ValueError(f"rows must be dense, and the strides are {x.strides}")
-    return _pointer(x), x.strides[0] // x.itemsize
+    return _pointer(x)
 
 
-def _tiled(rows: int, cols: int, *arrays: Array) -> list[Any]:
-    """Triton's tensor descriptors, for tiles of rows x cols in the last two axes."""
-    descriptors = []
-    for x in arrays:
-        base, strides = _pointer(x), [stride // x.itemsize for stride in x.strides]
-        if x.dtype not in (ml_dtypes.bfloat16, np.float16) and rows > 1:
-            raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
-        if base.data_ptr() % 16 or strides[-1] != 1 or any(s % 8 or s < 0 for s in strides[:-1]):
-            raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")
-        block = [1] * (x.ndim - 2) + [rows, cols]
-        descriptors.append(_Descriptor(base, list(x.shape), strides, block))
-    return descriptors
+def _stride(x: Array) -> int:
+    return x.strides[0] // x.itemsize
+
+
+def _tiled(x: Array, rows: int, cols: int) -> _Descriptor:
+    """Triton's tensor descriptor, for tiles of rows x cols in the last two axes."""
+    if x.dtype not in (ml_dtypes.bfloat16, np.float16) and rows > 1:
+        raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
+    base = _pointer(x)
+    strides = [stride // x.itemsize for stride in x.strides]
+    aligned = base.data_ptr() % 16 == 0 and all(s >= 0 and s % 8 == 0 for s in strides[:-1])
+    if strides[-1] != 1 or not aligned:
+        raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")
+    return _Descriptor(base, list(x.shape), strides, [1] * (x.ndim - 2) + [rows, cols])
 
 
 @functools.cache
-def _driver() -> Any:
+def _driver() -> object:
     """Triton asks PyTorch for the device and the stream. This driver asks CuPy."""
     from triton.backends.nvidia import driver
 
     class CupyDriver(driver.CudaDriver):
         def __init__(self) -> None:
-            self.utils, self.launcher_cls = driver.CudaUtils(), driver.CudaLauncher
+            self.utils = driver.CudaUtils()
+            self.launcher_cls = driver.CudaLauncher
             self.get_current_device = cp.cuda.runtime.getDevice
             self.get_current_stream = lambda device: cp.cuda.get_current_stream().ptr
             self.get_device_capability = lambda device: divmod(_chip(), 10)
@@ -1960,68 +2937,127 @@ def _driver() -> Any:
     return CupyDriver()
 
 
-def _launch(kernel: Any, grid: list[int], *args: Any, **options: int) -> None:
-    if any(hasattr(x, "flags") and not x.flags.c_contiguous for x in args):
-        raise ValueError(f"{kernel.__name__} takes contiguous arrays: pass a copy of the view")
+def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **named: object) -> None:
+    """Runs a Triton kernel on CuPy's current stream, with a program for each point of the grid.
+    A contiguous CuPy array goes in as a pointer. `named` may also set `num_warps` or `num_stages`.
+    """
+
+    def for_triton(x: Array) -> object:
+        if isinstance(x, np.generic):
+            return x.item()
+        if not hasattr(x, "flags"):  # it is no array
+            return x
+        if not _on_gpu(x):
+            raise TypeError(f"{kernel.__name__} takes CuPy's arrays: convert with cupy.asarray")
+        if not x.flags.c_contiguous:
+            raise ValueError(f"{kernel.__name__} takes contiguous arrays: pass a copy of the view")
+        return _pointer(x)
+
+    args = tuple(for_triton(x) for x in args)
+    named = {name: for_triton(x) for name, x in named.items()}
     drivers = triton.runtime.driver
     previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
     drivers.set_active(_driver())
     try:
-        kernel[tuple(grid)](*(_pointer(x) if hasattr(x, "flags") else x for x in args), **options)
+        kernel[tuple(grid)](*args, **named)
     finally:
         drivers.set_active(previous)
 
 
-@functools.cache
-def _cublas(device: int) -> Callable[..., None]:
+# The numbers by which cuBLAS's header names types and modes.
+_CUDA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_SUMS_IN_FLOAT32 = 68
+_SUMS_IN_FLOAT32_OF_TF32 = 77
+_PARTIAL_SUMS_IN_FLOAT32 = 16
+_DEFAULT_ALGORITHM = -1
+
+
+class _Cublas:
     """Calls into cuBLAS on a handle of our own. CuPy's cannot be recorded in a graph."""
-    from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    library, handle = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path), ctypes.c_void_p()
-    workspace, size = cp.cuda.Memory(32 << 20), ctypes.c_size_t(32 << 20)
+    def __init__(self) -> None:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    def check(status: int) -> None:
+        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        self._handle = ctypes.c_void_p()
+        self._call("cublasCreate_v2", ctypes.byref(self._handle))
+        self._call("cublasSetMathMode", self._handle, _PARTIAL_SUMS_IN_FLOAT32)
+
+    def _call(self, name: str, *args: object) -> None:
+        status = getattr(self._library, name)(*args)
         if status:
-            raise RuntimeError(f"cuBLAS failed with status {status}")
+            raise RuntimeError(f"{name} failed with status {status}")
 
-    def call(name: str, *args: Any) -> None:
-        check(library.cublasSetStream_v2(handle, ctypes.c_void_p(cp.cuda.get_current_stream().ptr)))
-        check(library.cublasSetWorkspace_v2(handle, ctypes.c_void_p(workspace.ptr), size))
-        check(getattr(library, name)(handle, *args))
+    def gemm(self, *args: object) -> None:
+        stream = ctypes.c_void_p(cp.cuda.get_current_stream().ptr)
+        size = ctypes.c_size_t(32 << 20)
+        scratch = cp.cuda.alloc(size.value)  # from this stream's pool, so no other stream has it
+        workspace = ctypes.c_void_p(scratch.ptr)
+        self._call("cublasSetStream_v2", self._handle, stream)
+        self._call("cublasSetWorkspace_v2", self._handle, workspace, size)
+        self._call("cublasGemmStridedBatchedEx", self._handle, *args)
 
-    check(library.cublasCreate_v2(ctypes.byref(handle)))
-    check(library.cublasSetMathMode(handle, 16))  # partial sums stay in float32 too
-    return call
+
+@functools.cache
+def _cublas(device: int) -> _Cublas:
+    return _Cublas()
 
 
-def _cublas_matrix(x: Array) -> tuple[bool, tuple[Any, ...]]:
-    """Whether x is stored transposed, and its address, type, row stride and stack stride. The last
-    is 0 for a single matrix, which then serves a whole stack."""
-    kinds = {"float32": 0, "float16": 2, "bfloat16": 14}
-    (rows, cols), (down, across) = x.shape[-2:], (s // x.itemsize for s in x.strides[-2:])
-    plain = (across == 1 or cols == 1) and (down >= cols or rows == 1)
-    transposed = (down == 1 or rows == 1) and across >= rows
-    if x.dtype.name not in kinds or x.ndim > 3 or not (plain or transposed):
+class _Operand(NamedTuple):
+    """The four arguments by which cuBLAS knows a matrix, or a stack of them."""
+
+    address: ctypes.c_void_p
+    kind: int
+    row_stride: int
+    stack_stride: ctypes.c_longlong  # 0 for a single matrix, which then serves a whole stack
+
+
+def _cublas_matrix(x: Array) -> tuple[bool, _Operand]:
+    """Whether x is stored transposed, and how to find it."""
+    rows, cols = x.shape[-2:]
+    down, across = (stride // x.itemsize for stride in x.strides[-2:])
+    is_plain = (across == 1 or cols == 1) and (down >= cols or rows == 1)
+    is_transposed = (down == 1 or rows == 1) and across >= rows
+    if x.dtype.name not in _CUDA_TYPES or x.ndim > 3 or not (is_plain or is_transposed):
         raise ValueError(f"cuBLAS cannot take {x.dtype} of shape {x.shape}, strides {x.strides}")
-    lead = max(down, cols) if plain else across
-    stack = ctypes.c_longlong(x.strides[0] // x.itemsize if x.shape[:-2] > (1,) else 0)
-    return not plain, (ctypes.c_void_p(x.data.ptr), kinds[x.dtype.name], lead, stack)
+    row_stride = max(down, cols) if is_plain else across
+    if max(row_stride, *x.shape) >= 2**31:  # ctypes would silently drop the upper bits
+        raise ValueError(f"cuBLAS takes sizes below 2^31, not {x.shape} with strides {x.strides}")
+    is_stack = x.ndim == 3 and x.shape[0] > 1
+    stack_stride = ctypes.c_longlong(_stride(x) if is_stack else 0)
+    address = ctypes.c_void_p(x.data.ptr)
+    return not is_plain, _Operand(address, _CUDA_TYPES[x.dtype.name], row_stride, stack_stride)
 
 
 def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Array:
     """cuBLAS stores columns where we store rows, so it is asked for y.T = w.T @ x.T."""
     stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
-    shape = (*stack, x.shape[-2], w.shape[-1])
-    y = _empty(shape, np.float32 if wide else x.dtype) if add_to is None else add_to
-    (flip_w, w_args), (flip_x, x_args), (flip_y, y_args) = map(_cublas_matrix, (w, x, y))
-    if x.shape[-1] != w.shape[-2] or y.shape != shape or flip_y or x.dtype != w.dtype:
+    N, D = x.shape[-2:]
+    F = w.shape[-1]
+    y = _empty((*stack, N, F), np.float32 if wide else x.dtype) if add_to is None else add_to
+    flip_x, x_operand = _cublas_matrix(x)
+    flip_w, w_operand = _cublas_matrix(w)
+    flip_y, y_operand = _cublas_matrix(y)
+    if w.shape[-2] != D or y.shape != (*stack, N, F) or flip_y or x.dtype != w.dtype:
         raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {w.dtype} {w.shape}")
-    one, keep = (ctypes.byref(ctypes.c_float(value)) for value in (1, add_to is not None))
-    float32_sums, default_algorithm = 77 if x.dtype == np.float32 else 68, -1  # 77 allows TF32
-    _cublas(x.device.id)(
-        "cublasGemmStridedBatchedEx", flip_w, flip_x, shape[-1], shape[-2], x.shape[-1],
-        one, *w_args, *x_args, keep, *y_args, math.prod(stack), float32_sums, default_algorithm,
-    )  # fmt: skip
+    alpha = ctypes.byref(ctypes.c_float(1))  # y = alpha * the product + beta * y
+    beta = ctypes.byref(ctypes.c_float(0 if add_to is None else 1))
+    sums = _SUMS_IN_FLOAT32_OF_TF32 if x.dtype == np.float32 else _SUMS_IN_FLOAT32
+    _cublas(x.device.id).gemm(
+        flip_w,
+        flip_x,
+        F,
+        N,
+        D,
+        alpha,
+        *w_operand,
+        *x_operand,
+        beta,
+        *y_operand,
+        math.prod(stack),
+        sums,
+        _DEFAULT_ALGORITHM,
+    )
     return y
 
 

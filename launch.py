@@ -43,15 +43,18 @@ import itertools
 import json
 import math
 import numbers
+import platform
 import re
 import shlex
 import shutil
 import socket
 import subprocess
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,6 +77,7 @@ _Array: TypeAlias = kernels.Array
 _Values: TypeAlias = dict[str, Any]  # settings by name, or what goes into JSON
 _Prompt: TypeAlias = str | list[dict[str, str]]  # a text, or the turns of a chat
 _Loss: TypeAlias = Callable[[_Array, _Array], tuple[_Array, _Array]]  # like `kernels.cross_entropy`
+_Task: TypeAlias = Callable[[], None]
 _T = TypeVar("_T")
 
 
@@ -222,7 +226,10 @@ class _Settings:
     muon_lr: float = 0.01  # for the layers' matrices. With 0, AdamW takes those too
     adamw_lr: float = 0.003  # for all other weights
     weight_decay: float = 0.1  # for matrices only
+    cooldown: float = 0.0  # see `optim.schedule`
+    bell: float = 1.0  # see `mdlm.micro_batches`
     tilt: float = 0.5  # see `mdlm.corrupt`
+    threads: int = 0  # on a CPU. 0 is one for each core, up to 8
     cce_chunk_size: int = 16_384  # rows of logits at a time
 
 
@@ -254,6 +261,8 @@ class Trainer:
 
         self.steps_taken = 0
         self._buffer = _GradientBuffer(model)
+        self._threads = _Threads(self)
+        self._streams = _Streams() if model.device == "cuda" and self._buffer.is_small else None
         self.grads = self._buffer.by_name  # of the last step, named as `mdlm.select_band` names
         self.grad_norm = model._xp.zeros((), np.float32)  # before clipping
         self._loss = model._xp.zeros((), np.float32)
@@ -274,12 +283,9 @@ class Trainer:
         band = self.steps_taken % len(self._bands)  # the bands take turns
         self._buffer.flat.fill(0)
         self._loss.fill(0)
-        self._find_gradients(band, clean)
-
-        settings = self._settings
-        share = optim.schedule(self.steps_taken, settings.total_steps, settings.warmup_steps)
-        rates = np.array([settings.muon_lr, settings.adamw_lr], np.float32) * share
-        self._call(self._update, band, rates)
+        with self._threads.at_work(clean):
+            self._find_gradients(band, clean)
+            self._call(self._update, band, self._rates())
         self.steps_taken += 1
         self.model._history["step"] = self.steps_taken
         return self._loss.copy()
@@ -287,20 +293,36 @@ class Trainer:
     def _find_gradients(self, band: int, clean: _CleanRows) -> None:
         """Mask the rows, and add up their gradients a micro-batch at a time."""
         mix = self._mix(clean.config)
+        if self._threads.count > 1:
+            self._threads.share_gradients(band, mix, clean)
+            return
         for batch in _micro_batches(self._settings, clean, band, self.steps_taken):
             self._call(self._add_gradients, band, mix, *batch)
 
     def _add_gradients(self, band: int, mix: mdlm.Mix, *batch: _Array) -> None:
-        self._loss += mdlm.loss_and_grads(
+        self._loss += self._loss_and_grads(band, mix, mdlm.Batch(*batch), self.grads)
+
+    def _loss_and_grads(
+        self, band: int, mix: mdlm.Mix, batch: mdlm.Batch, grads: mdlm.Weights
+    ) -> _Array:
+        return mdlm.loss_and_grads(
             mdlm.for_products(self._bands[band]),
-            self.grads,
+            grads,
             self.model.config,
-            mdlm.Batch(*batch),
+            batch,
             mix,
             self._settings.cce_chunk_size,
             layer_done=self._layer_done,
             loss=self._loss_function,
         )
+
+    def _rates(self) -> np.ndarray:
+        """Muon's and AdamW's, for this step."""
+        settings = self._settings
+        share = optim.schedule(
+            self.steps_taken, settings.total_steps, settings.warmup_steps, settings.cooldown
+        )
+        return np.array([settings.muon_lr, settings.adamw_lr], np.float32) * share
 
     def _update(self, band: int, rates: _Array) -> None:
         """Clip the gradient, and move each weight by its optimizer."""
@@ -313,11 +335,17 @@ class Trainer:
         for_muon, for_matrices, for_vectors = self._by_optimizer(band, self.grads)
         muon_lr, adamw_lr = rates
         decay = self._settings.weight_decay
-        optim.muon_step(
-            on_muon, for_muon, self._state, muon_lr, decay, scale, orthogonalise=self._orthogonalise
-        )
-        optim.adamw_step(matrices, for_matrices, self._state, adamw_lr, decay, scale)
-        optim.adamw_step(vectors, for_vectors, self._state, adamw_lr, 0.0, scale)
+        state = self._state
+        muon = functools.partial(optim.muon_step, orthogonalise=self._orthogonalise)
+        tasks = [
+            functools.partial(muon, alike, for_muon, state, muon_lr, decay, scale)
+            for alike in _by_shape(on_muon)
+        ]
+        for weights, grads, shrink in (matrices, for_matrices, decay), (vectors, for_vectors, 0.0):
+            tasks += [
+                functools.partial(optim.adamw_step, weights, grads, state, adamw_lr, shrink, scale)
+            ]
+        self._side_by_side(tasks)  # no two touch one weight
 
     def _by_optimizer(self, band: int, arrays: mdlm.Weights) -> list[mdlm.Weights]:
         """Muon's matrices, AdamW's matrices and AdamW's vectors, under names with their band."""
@@ -340,7 +368,7 @@ class Trainer:
             graphs.clear()
         graphs.replay(function, *args)
 
-    # Several ranks do these four differently: see `_RankTrainer`.
+    # Several ranks do these five differently: see `_RankTrainer`.
 
     def _may_replay(self) -> bool:
         return self._loss_function is kernels.cross_entropy  # another may need its Python to run
@@ -350,6 +378,12 @@ class Trainer:
 
     def _orthogonalise(self, stack: _Array) -> _Array:
         return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
+
+    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
+        if self._streams:
+            self._streams.run(tasks)
+        else:
+            self._threads.run(tasks)
 
     def _layer_done(self, index: int) -> None:
         """The backward has just finished this layer's gradients."""
@@ -395,10 +429,17 @@ class _GradientBuffer:
         shared = {name: w.shape for name, w in band.items() if name in model.weights}
         layer = {name: w.shape[1:] for name, w in band.items() if name not in shared}
         self.flat = model._xp.zeros(sum(w.size for w in band.values()), band["embedding"].dtype)
+        self.is_small = self.flat.size <= 1 << 25  # then its products leave most of a machine idle
         edge = sum(map(math.prod, shared.values()))
         self.shared = self.flat[:edge]
         self.layers = self.flat[edge:].reshape(model.config.layers_per_block, -1)
         self.by_name = _carve(self.shared, shared) | _carve(self.layers, layer)
+
+
+def _by_shape(matrices: mdlm.Weights) -> list[mdlm.Weights]:
+    """The stacks that Muon takes one at a time."""
+    shapes = dict.fromkeys(w.shape[-2:] for w in matrices.values())
+    return [{name: w for name, w in matrices.items() if w.shape[-2:] == x} for x in shapes]
 
 
 def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
@@ -478,6 +519,7 @@ def _micro_batches(
         ring=ranks.ring if ranks else None,
         given=clean.given,
         tilt=settings.tilt,
+        bell=settings.bell,
         row_weights=clean.row_weights,
     )
 
@@ -486,6 +528,117 @@ def _call_directly(model: Model, function: Callable[..., _T], *args: object) -> 
     """`Trainer._call` with no recording. It borrows the recordings' memory, which is idle."""
     with model._graphs.scratch() if model._graphs else contextlib.nullcontext():
         return function(*(model._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
+
+
+# ---- Keeping a machine busy with a small model ---------------------------------------------------
+
+
+class _Streams:
+    """The update of a small model is some hundred kernels, each far too small to fill a GPU.
+    Kernels on different *streams* may run at once, and a graph records that as branches."""
+
+    def __init__(self) -> None:
+        self._streams = [cp.cuda.Stream(non_blocking=True) for _ in range(6)]
+
+    def run(self, tasks: Sequence[_Task]) -> None:
+        main = cp.cuda.get_current_stream()
+        ready = main.record()
+        for task, stream in zip(tasks, itertools.cycle(self._streams)):
+            with stream:
+                stream.wait_event(ready)
+                task()
+            main.wait_event(stream.record())
+
+
+# NumPy gives a product all cores, and everything else one. In a small model, everything else is
+# most of a step. But NumPy lets other threads run while it works. So each thread takes a part of
+# every micro-batch, with one core for its products, and with gradients of its own. Those are added
+# up in a fixed order, so that a run still repeats bit for bit.
+
+
+class _Threads:
+    def __init__(self, trainer: Trainer) -> None:
+        self.count = 1  # in this step
+        self._trainer = weakref.proxy(trainer)  # so that a dropped trainer is freed at once
+        self._buffers: list[_GradientBuffer] = []  # of all threads but the first
+
+    def _worth_having(self, clean: _CleanRows) -> int:
+        trainer = self._trainer
+        if trainer.model.device == "cuda" or trainer._loss_function is not kernels.cross_entropy:
+            return 1  # a user's loss may not expect threads
+        rows = min(len(clean.ids), _rows_at_a_time(trainer._settings, clean))
+        if trainer._settings.threads:
+            return min(trainer._settings.threads, rows)
+        if not trainer._buffer.is_small:
+            return 1
+        parts = clean.ids[:rows].size * clean.config.dim // 32_768  # in smaller ones, Python rules
+        return max(1, min(_cores(), 8, rows, parts))
+
+    @contextlib.contextmanager
+    def at_work(self, clean: _CleanRows) -> Iterator[None]:
+        self.count = self._worth_having(clean)
+        with _products_on_one_core() if self.count > 1 else contextlib.nullcontext():
+            yield
+
+    def run(self, tasks: Sequence[Callable[[], _T]]) -> list[_T]:
+        """Their results, in order. NumPy's error settings go along into the threads."""
+        if self.count == 1:
+            return [task() for task in tasks]
+        with ThreadPoolExecutor(self.count) as pool:
+            futures = [pool.submit(copy_context().run, task) for task in tasks]
+            return [future.result() for future in futures]
+
+    def share_gradients(self, band: int, mix: mdlm.Mix, clean: _CleanRows) -> None:
+        trainer = self._trainer
+        rows = min(len(clean.ids), _rows_at_a_time(trainer._settings, clean))
+        size = math.ceil(rows / self.count * clean.stretch)
+        settings = dataclasses.replace(trainer._settings, micro_batch_size=size)
+        batches = list(_micro_batches(settings, clean, band, trainer.steps_taken))
+        while len(self._buffers) < self.count - 1:
+            self._buffers.append(_GradientBuffer(trainer.model))
+        buffers = [trainer._buffer, *self._buffers[: self.count - 1]]
+
+        def work(thread: int) -> _Array:
+            buffers[thread].flat.fill(0)
+            grads = buffers[thread].by_name
+            mine = batches[thread :: self.count]
+            return sum(trainer._loss_and_grads(band, mix, batch, grads) for batch in mine)
+
+        trainer._loss += sum(self.run([functools.partial(work, n) for n in range(self.count)]))
+        for buffer in buffers[1:]:
+            trainer._buffer.flat += buffer.flat
+
+
+def _cores() -> int:
+    """That this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _products_on_one_core() -> Iterator[None]:
+    """NumPy has no setting for this, so its OpenBLAS is asked. Any other library is left alone."""
+    blas = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
+    for name in "scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads":  # pip's, or another
+        if hasattr(blas, name.format("set")):
+            before = blas[name.format("get")]()
+            blas[name.format("set")](1)
+            try:
+                yield
+            finally:
+                blas[name.format("set")](before)
+            return
+    yield
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large array that is freed back to the kernel, and the next one then costs a
+    page fault for every 4 KiB: a quarter of a step. Only the command may change that."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # their numbers in malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(arena_max, 1)  # a thread's own arena would not keep to those
 
 
 # ---- Checking arguments --------------------------------------------------------------------------
@@ -919,6 +1072,9 @@ class _Run:
     batch_size: int = _flag(_MODELS, "rows in a step, or samples at a time", most=1 << 20)
     micro_batch_size: int = _flag(_BATCHES, "rows at a time (default: 131,072 tokens; CPU 8,192)")
     cce_chunk_size: int = _flag(_BATCHES, "rows of logits held at a time", _Settings.cce_chunk_size)
+    threads: int = _flag(
+        _STEPS, "of a lone CPU process (default: its cores, to 8)", 0, least=0, most=256
+    )
     log_interval: int = _flag("train", "steps between lines of metrics.jsonl", 10)
     eval_interval: int = _flag("train", "between validations (default: a fifth, 100 to 2,500)")
     tensorboard: bool = _flag("train", "log the metrics and samples for TensorBoard too", False)
@@ -927,6 +1083,12 @@ class _Run:
     adamw_lr: float = _flag(_STEPS, "AdamW's peak rate", _Settings.adamw_lr, least=0)
     weight_decay: float = _flag(_STEPS, "for matrices only", least=0)
     tilt: float = _flag(_STEPS, "weigh rows by (2 * masked share)^X", 0.5, least=0, most=9)
+    bell: float = _flag(
+        _STEPS, "draw masked shares by Beta(X, X); 1 is even", least=1e-3, most=1_000
+    )
+    cooldown: float = _flag(
+        "train", "last share, in which rates fall; 0: a cosine", least=0, most=1
+    )
     warmup_steps: int = _flag("train", "default: a twentieth, to 2,000", least=0)
 
     data: str = _flag(_READS, "default: the built-in corpus", alias="--data_dir", group="Data")
@@ -1035,6 +1197,7 @@ def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None)
     defaults = dict(_SCHEDULES[run.preset or "small"])
     total_steps = said.get("total_steps", defaults["total_steps"])
     defaults |= _default_settings(model, total_steps, run.context_parallel)
+    defaults |= {"bell": 1.0, "cooldown": 0.0}
     defaults["eval_interval"] = min(max(total_steps // 5, 100), 2_500)
     defaults["long_context_from"] = 75 / 85 if is_base and not model.pairs else 1.0
     defaults["bench_steps"] = 21 if is_base else 100
@@ -1142,8 +1305,13 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
 # each step sees, and cannot change.
 _FIXED = "preset seed batch_size sft_share long_context_from".split()
 _KEPT = _FIXED + "total_steps muon_lr adamw_lr weight_decay warmup_steps".split()
-_KEPT += "tilt log_interval eval_interval checkpoint_interval".split()
-_BEFORE_THE_FLAG = {"tilt": 0.0}  # what a run did, if its checkpoint lacks the flag
+_KEPT += "tilt bell cooldown threads log_interval eval_interval checkpoint_interval".split()
+_BEFORE_THE_FLAG = {
+    "tilt": 0.0,
+    "bell": 1.0,
+    "cooldown": 0.0,
+    "threads": 1,
+}  # if a checkpoint lacks it
 
 
 class _Job:
@@ -1717,15 +1885,21 @@ class _RankTrainer(Trainer):
         self._ranks = ranks
         self._overlap = False  # whether this step talks to other ranks while it computes,
         self._sending = False  # and whether the function that is running does so
-        super().__init__(model, **run.fields_of(_Settings))
+        settings = run.fields_of(_Settings)
+        if ranks.size > 1:  # then the ranks are what uses a CPU's cores
+            settings["threads"] = 1
+        super().__init__(model, **settings)
 
     def _find_gradients(self, band: int, clean: _CleanRows) -> None:
         """A layer's gradients can travel while earlier layers are still at work. But our graphs
         hold no communication, so that only pays where kernels are long enough to need no graph."""
         ranks = self._ranks
+        if ranks.size == 1:
+            super()._find_gradients(band, clean)
+            return
         size = _rows_at_a_time(self._settings, clean)
         is_long = clean.ids[:size].size >= 32_768
-        self._overlap = ranks.size > 1 and not ranks.ring and is_long
+        self._overlap = is_long and not ranks.ring
         mix = self._mix(clean.config)
         batches = _micro_batches(self._settings, clean, band, self.steps_taken, ranks)
         for number, batch in enumerate(batches, 1):
@@ -1738,6 +1912,13 @@ class _RankTrainer(Trainer):
     def _layer_done(self, index: int) -> None:
         if self._sending:
             self._ranks.sum(self._buffer.layers[index])
+
+    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
+        if not self._overlap:
+            super()._side_by_side(tasks)
+            return
+        for task in tasks:  # all ranks must send Muon's matrices in one order
+            task()
 
     def _may_replay(self) -> bool:
         return not (self._sending or self._ranks.ring)
@@ -2345,6 +2526,7 @@ class _TimedTrainer(_RankTrainer):
         per_byte = copy / (2 * x.nbytes)
 
         self.model._graphs = kernels.Graphs()
+        self._streams = None  # ops that overlap have no times of their own
         self._watching = True
         rounds = 8  # a hot chip's clock wanders, so take a mean
         steps = 4 * len(self._bands)
@@ -2399,7 +2581,7 @@ def _with_flags(message: str) -> str:
 
     def spell(name: re.Match[str]) -> str:
         flag = "allow" if name[1] == "allowed" else name[1]
-        return f"--{flag}" if flag in _flags() else name[0]
+        return f"--{flag}" if flag in _flags() or flag == "data_dir" else name[0]
 
     return re.sub(r"`(\w+)`", spell, message)
 
@@ -2542,6 +2724,10 @@ def _run(run: _Run, rank: int, size: int) -> None:
     run = dataclasses.replace(run, device=_take_device(run, rank))
     for name in {"share_gpu", "profile"} & set(run.given):
         _require(run.device == "cuda", f"--{name} has no effect on a CPU: leave it out")
+    is_lone_cpu = run.device == "cpu" and size == 1
+    _require(is_lone_cpu or "threads" not in run.given, "--threads is for a lone CPU process")
+    if run.device == "cpu" and run.mode in _MODELS.split():
+        _keep_freed_memory()
     ranks = _Ranks(run, rank, size)
     # The Hub's library would draw over our bar, and its log can quote a token.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="critical")

@@ -87,7 +87,7 @@ class Config:
             if not hasattr(Config, name):  # it has no default, so it is no option
                 least = 3 if name == "vocab_size" else 1
                 _require(least <= size < math.inf, f"`{name}` is {size}: make it {least} or more")
-        _require(self.seq_len >= self.diff_blocks_num, "`seq_len` leaves a band empty: raise it")
+        _require(self.seq_len >= self.diff_blocks_num, "`seq_len` is less than the bands: raise it")
         _require(self.heads % self.kv_heads == 0, f"`kv_heads` must divide the {self.heads} heads")
         _require(self.dim % 2 == self.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
         if _options(self):

@@ -24,8 +24,10 @@ import numpy as np
 
 _Array: TypeAlias = Any  # a NumPy or a CuPy array
 _Arrays: TypeAlias = dict[str, _Array]
+_Number: TypeAlias = float | _Array  # an array with one element, if it is on the GPU
 _Matmul: TypeAlias = Callable[[_Array, _Array], _Array]  # for stacks: on a GPU, pass a fast one
-_fused = functools.cache(lambda formula: import_module("cupy").fuse(formula))
+
+_LONGEST_SUM = 1 << 30  # a BLAS counts a product's terms in 32 bits
 
 
 def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float:
@@ -46,16 +48,26 @@ def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float
     return 0.55 + 0.45 * math.cos(math.pi * progress)
 
 
-def clipping(flat: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul) -> tuple[Any, Any]:
+def clipping(
+    flat: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul
+) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
     The steps below apply that as they read the gradients, which saves a pass over them."""
-    norm = np.sqrt(matmul(flat[None, :], flat[:, None])[0])
+    pieces = np.split(flat, list(range(_LONGEST_SUM, len(flat), _LONGEST_SUM)))
+    squares = [matmul(piece[None, :], piece[:, None])[0] for piece in pieces]
+    norm = np.sqrt(functools.reduce(np.add, squares))
     return norm, 1 / np.maximum(norm / limit, 1)
 
 
-def _elementwise(formula: Callable[..., Any], *args: Any) -> Any:
+def _elementwise(formula: Callable[..., None], *args: _Number) -> None:
     """formula(*args). On a GPU, CuPy makes one kernel of it, so each array is read only once."""
-    return (formula if isinstance(args[0], np.ndarray) else _fused(formula))(*args)
+    on_cpu = isinstance(args[0], np.ndarray)
+    (formula if on_cpu else _fused(formula))(*args)
+
+
+@functools.cache
+def _fused(formula: Callable[..., None]) -> Callable[..., None]:
+    return import_module("cupy").fuse(formula)
 
 
 def _check_shapes(weights: _Arrays, grads: _Arrays) -> None:
@@ -71,28 +83,47 @@ def adamw_state(weights: _Arrays) -> _Arrays:
     """Each weight counts its own steps, since a step may train only some of them."""
     state = {}
     for name, w in weights.items():
-        state[f"{name}.mean"], state[f"{name}.square"] = np.zeros_like(w), np.zeros_like(w)
+        state[f"{name}.mean"] = np.zeros_like(w)
+        state[f"{name}.square"] = np.zeros_like(w)
         state[f"{name}.steps"] = np.zeros_like(w, shape=(1,))
     return state
 
 
-def _adamw(w: _Array, grad: _Array, mean: _Array, square: _Array, *numbers: Any) -> None:
-    scale, fill1, fill2, lr, decay = numbers
+def _adamw(
+    w: _Array,
+    grad: _Array,
+    mean: _Array,
+    square: _Array,
+    mean_fill: _Array,
+    square_fill: _Array,
+    scale: _Number,
+    lr: _Number,
+    decay: float,
+) -> None:
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
-    w -= lr * (mean / fill1 / ((square / fill2) ** 0.5 + 1e-8) + decay * w)
+    direction = mean / mean_fill / ((square / square_fill) ** 0.5 + 1e-8)
+    w -= lr * (direction + decay * w)
 
 
 def adamw_step(
-    weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any, decay: float = 0.0, scale: Any = 1.0
+    weights: _Arrays,
+    grads: _Arrays,
+    state: _Arrays,
+    lr: _Number,
+    decay: float = 0.0,
+    scale: _Number = 1.0,
 ) -> None:
     """Weights shrink by lr * decay (Loshchilov and Hutter, 2019). `scale` is from `clipping`."""
     _check_shapes(weights, grads)
     for name, w in weights.items():
-        mean, square, steps = (state[f"{name}.{part}"] for part in ("mean", "square", "steps"))
+        mean = state[f"{name}.mean"]
+        square = state[f"{name}.square"]
+        steps = state[f"{name}.steps"]
         steps += 1
-        fills = 1 - 0.9**steps, 1 - 0.95**steps  # the averages began at zero, and are this full
-        _elementwise(_adamw, w, grads[name], mean, square, scale, *fills, lr, decay)
+        mean_fill = 1 - 0.9**steps  # bias correction: the averages began at 0, and are this full
+        square_fill = 1 - 0.95**steps
+        _elementwise(_adamw, w, grads[name], mean, square, mean_fill, square_fill, scale, lr, decay)
 
 
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
@@ -104,41 +135,91 @@ def adamw_step(
 # times, so all above 0.002 end between 0.68 and 1.21. That is near enough to 1 for a step.
 
 
+_A = 3.4445
+_B = -4.7750
+_C = 2.0315
+
+
 def plain_newton_schulz(x: _Array) -> _Array:
     """For one matrix U S V^T, roughly U V^T."""
     x = x / (np.linalg.norm(x) + 1e-12)  # the Frobenius norm, which no singular value exceeds
     for _ in range(5):
         gram = x @ x.T
-        x = 3.4445 * x - 4.7750 * gram @ x + 2.0315 * gram @ gram @ x
+        x = _A * x + _B * gram @ x + _C * gram @ gram @ x
     return x
 
 
-def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: Any = None) -> _Array:
-    """The same, faster, for a stack (matrices, rows, columns). `gram(x, z)` is a faster x @ z.mT,
-    where that is symmetric. A GPU works in float16: as fast as bfloat16, with three more bits.
+# The first speed-up: no sums of matrices. Each is a pass over memory, and on a GPU costs about what
+# a product does. With G = X X^T, complete the square:
+#
+#     A + B G + C G^2  =  C ((G + B / 2C)^2 + A / C - (B / 2C)^2)
+#
+# Adding a number to a matrix touches only its diagonal. The factor C would be one more pass, so it
+# is left out, and we keep track of how far off we are: y = size * X. For that y, with G = y y^T,
+#
+#     P = (G + size^2 B / 2C)^2 + size^4 (A / C - (B / 2C)^2)
+#
+# and P y is the next X times size^5 / C. Start at the one size that five rounds bring to 1.
 
-    A round is (a + b XX^T + c (XX^T)^2) X. For y = size * X, completing the square makes it P y,
-    with P = (yy^T + shift)^2 + rest: three products, and no other pass over a matrix. That is the
-    next X times size^5 / c. The next yy^T is P yy^T P, which needs no y. So a long y sits out some
-    rounds, and then takes the product of their Ps. Rounding errors pile up meanwhile, so it sits
-    out three rounds, and then two.
-    """
-    a, b, c = 3.4445, -4.7750, 2.0315
-    size, gram = c ** ((1 - 5**-5) / 4), gram or (lambda x, z: matmul(x, z.mT))  # size ends at 1
+_FIRST_SIZE = _C ** ((1 - 5**-5) / 4)
+
+
+def _size_before(round_number: int) -> float:
+    size = _FIRST_SIZE
+    for _ in range(round_number):
+        size = size**5 / _C
+    return size
+
+
+def _round_matrix(G: _Array, round_number: int, gram: _Matmul) -> _Array:
+    """P, for a stack. It overwrites G."""
+    size = _size_before(round_number)
+    _add_to_diagonals(G, size**2 * _B / (2 * _C))
+    P = gram(G, G)
+    _add_to_diagonals(P, size**4 * (_A / _C - (_B / (2 * _C)) ** 2))
+    return P
+
+
+def _add_to_diagonals(stack: _Array, number: float) -> None:
+    diagonals = np.einsum("nii->ni", stack)  # a view
+    diagonals += number
+
+
+# The second speed-up: let a long y sit out. G and P are small and square, and only the products
+# with y are large. But the next G is (P y)(P y)^T = P G P, which needs no y. So several rounds can
+# run on the small matrices alone, and y then takes the product of their Ps. All of these are
+# polynomials of the first G, so they commute, and any product of two is symmetric.
+
+
+def _rounds_matrix(G: _Array, rounds: list[int], gram: _Matmul) -> _Array:
+    """The product of these rounds' Ps."""
+    product = None
+    for number in rounds:
+        is_last = number == rounds[-1]
+        P = _round_matrix(G if is_last else G.copy(), number, gram)
+        product = P if product is None else gram(P, product)
+        if not is_last:
+            G = gram(gram(P, G), P)  # equal on paper, (P P) G rounds far worse
+    return product
+
+
+def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: _Matmul | None = None) -> _Array:
+    """`plain_newton_schulz` with both speed-ups, for a stack (matrices, rows, columns).
+    `gram(x, z)` is a faster x @ z.mT, where that is symmetric."""
+    gram = gram or (lambda x, z: matmul(x, z.mT))
     norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
-    y = np.empty_like(x, x.dtype if isinstance(x, np.ndarray) else np.float16, order="C")
-    np.multiply(x, (size / (norms + 1e-12))[:, None, None], out=y)
-    tall = x.shape[1] > x.shape[2]  # then the same from the right, where the square is smaller
-    for rounds in [3, 2] if max(x.shape[1:]) >= 2 * min(x.shape[1:]) else [1] * 5:
-        square, product = matmul(y.mT, y) if tall else gram(y, y), None
-        for left in reversed(range(rounds)):
-            root = square.copy() if left else square
-            np.einsum("nii->ni", root)[...] += size**2 * b / (2 * c)  # shift, on the diagonals
-            P = gram(root, root)  # these are all polynomials of yy^T, so any product is symmetric
-            np.einsum("nii->ni", P)[...] += size**4 * (a / c - (b / (2 * c)) ** 2)  # rest
-            product, size = P if product is None else gram(P, product), size**5 / c
-            square = gram(gram(P, square), P) if left else None  # other orders round far worse
-        y = matmul(y, product) if tall else matmul(product, y)
+    dtype = x.dtype if isinstance(x, np.ndarray) else np.float16  # three more bits than bfloat16
+    y = np.empty_like(x, dtype, order="C")
+    np.multiply(x, (_FIRST_SIZE / (norms + 1e-12))[:, None, None], out=y)
+
+    # Rounding errors pile up while y sits out, so it comes back in once on the way.
+    _, rows, columns = x.shape
+    is_long = max(rows, columns) >= 2 * min(rows, columns)
+    for rounds in [[0, 1, 2], [3, 4]] if is_long else [[0], [1], [2], [3], [4]]:
+        if rows > columns:  # the same from the right, where G is smaller
+            y = matmul(y, _rounds_matrix(matmul(y.mT, y), rounds, gram))
+        else:
+            y = matmul(_rounds_matrix(gram(y, y), rounds, gram), y)
     return y
 
 
@@ -147,33 +228,53 @@ def muon_state(weights: _Arrays) -> _Arrays:
     return {f"{name}.momentum": np.zeros_like(w, order="C") for name, w in weights.items()}
 
 
-def _nesterov(momentum: _Array, grad: _Array, scale: Any, ahead: _Array) -> None:
+def _nesterov(momentum: _Array, grad: _Array, scale: _Number, ahead: _Array) -> None:
     """Updates the running average. `ahead` is where that will be if this gradient comes again."""
     momentum += 0.05 * (scale * grad - momentum)
     ahead[...] = momentum + 0.05 * (scale * grad - momentum)
 
 
-def _descend(w: _Array, direction: _Array, stretch: Any, lr: Any, decay: Any) -> None:
+def _descend(w: _Array, direction: _Array, stretch: float, lr: _Number, decay: float) -> None:
     w -= lr * (stretch * direction + decay * w)
 
 
+def _views(stack: _Array, weights: _Arrays) -> _Arrays:
+    """Each weight's part of a stack that has all their matrices in turn."""
+    views = {}
+    start = 0
+    for name, w in weights.items():
+        stop = start + math.prod(w.shape[:-2])
+        views[name] = stack[start:stop].reshape(w.shape)
+        start = stop
+    return views
+
+
 def muon_step(
-    weights: _Arrays, grads: _Arrays, state: _Arrays, lr: Any,
-    decay: float = 0.0, scale: Any = 1.0, matmul: _Matmul = np.matmul, orthogonalise: Any = None,
-) -> None:  # fmt: skip
+    weights: _Arrays,
+    grads: _Arrays,
+    state: _Arrays,
+    lr: _Number,
+    decay: float = 0.0,
+    scale: _Number = 1.0,
+    matmul: _Matmul = np.matmul,
+    orthogonalise: Callable[[_Array], _Array] | None = None,
+) -> None:
     """The last two axes of a weight are a matrix (in, out), and any others stack such matrices.
-    U V^T keeps a vector's length, which a widening matrix spreads thin. `stretch` makes up for it.
-    `orthogonalise(stack)` may take the place of `newton_schulz`, say to share it out over GPUs.
-    """
+    `orthogonalise(stack)` may take the place of `newton_schulz`, say to share it out over GPUs."""
     _check_shapes(weights, grads)
-    for fan_in, fan_out in dict.fromkeys(w.shape[-2:] for w in weights.values()):  # a stack of each
-        names = [name for name, w in weights.items() if w.shape[-2:] == (fan_in, fan_out)]
-        edges = np.cumsum([math.prod(weights[name].shape[:-2]) for name in names]).tolist()
-        stack = np.empty_like(weights[names[0]], shape=(edges.pop(), fan_in, fan_out), order="C")
-        for name, part in zip(names, np.split(stack, edges), strict=True):
-            ahead = part.reshape(weights[name].shape)
+    by_shape: dict[tuple[int, int], _Arrays] = {}  # matrices of one shape go as one stack
+    for name, w in weights.items():
+        by_shape.setdefault(w.shape[-2:], {})[name] = w
+
+    for (fan_in, fan_out), alike in by_shape.items():
+        count = sum(math.prod(w.shape[:-2]) for w in alike.values())
+        stack = np.empty_like(next(iter(alike.values())), shape=(count, fan_in, fan_out), order="C")
+        for name, ahead in _views(stack, alike).items():
             _elementwise(_nesterov, state[f"{name}.momentum"], grads[name], scale, ahead)
+
         directions = orthogonalise(stack) if orthogonalise else newton_schulz(stack, matmul)
-        for name, part in zip(names, np.split(directions, edges), strict=True):
-            w, stretch = weights[name], math.sqrt(max(1, fan_out / fan_in))
-            _elementwise(_descend, w, part.reshape(w.shape), stretch, lr, decay)
+
+        # U V^T keeps a vector's length, which a widening matrix spreads thin. Make up for that.
+        stretch = math.sqrt(max(1, fan_out / fan_in))
+        for name, direction in _views(directions, alike).items():
+            _elementwise(_descend, alike[name], direction, stretch, lr, decay)

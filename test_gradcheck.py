@@ -2,21 +2,28 @@
 
     python test_gradcheck.py             # all that this machine can run
     python test_gradcheck.py gradients   # or some parts: gradients maths contract limits
+    python test_gradcheck.py swiglu      # or the checks that have a word in their names
 
 gradients  Every backward against central differences, for every element of every input.
 maths      The objective is the bound that it claims to be, and the optimizers are their formulas.
 contract   Every kernel against its twin: on a GPU, or else in Triton's interpreter.
 limits     Every kernel compiles for six chips and fits them. This needs Triton, but no GPU.
 
-The lesson is the first section, up to `check_silu`. A check that cannot fail proves nothing, so
-each part also plants faults that it must catch. A new op needs one row in `OPS`, and the run fails
-until it has one.
+The first reading is two functions, `check` and `check_kernel`, which take an op of your own too:
+
+    import numpy as np, test_gradcheck
+    x = np.linspace(-2, 2, 9)
+    print(test_gradcheck.check(np.sin, lambda dy, x: dy * np.cos(x), x))
+
+A check that cannot fail proves nothing, so each part also plants faults that it must catch. A new
+op in kernels.py needs one row in `OPS`, and the run fails until it has one.
 """
 
 import ast
 import contextlib
 import functools
 import gc
+import inspect
 import itertools
 import math
 import multiprocessing
@@ -50,48 +57,165 @@ else:
 
 
 def differences(loss, x, h=1e-5):
+    """The slope of loss() along each element of x. The loss may come as terms that are yet to be
+    summed. Those that did not move then cancel exactly, and add no rounding."""
     slopes = np.empty_like(x)
     for at in np.ndindex(x.shape):
         value = x[at]
         x[at] = value + h
         above = loss()
         x[at] = value - h
-        slopes[at] = (above - loss()) / (2 * h)
+        below = loss()
         x[at] = value
+        slopes[at] = np.sum(above - below) / (2 * h)
     return slopes
 
 
-def worst_error(got, want):
-    """The largest error, as a share of the tensor's largest element. NaN passes no bound."""
-    assert got.shape == want.shape, f"shape {got.shape}, expected {want.shape}"
-    assert want.any(), "the reference is all zero, so it would pass a dead gradient"
-    return np.abs(got - want).max() / np.abs(want).max()
+def check(forward, backward, *inputs):
+    """Holds a backward to its forward's slopes. Raises AssertionError, or returns the worst error.
+
+    `forward(*inputs)` returns an array or a tuple. `backward(*output_gradients, *inputs)` returns a
+    gradient for each float array among the inputs. Both get float64, and should keep to it.
+
+    An op has many outputs. Weighting them at random makes one loss of them, and those weights are
+    then the outputs' gradients. Weights of one would hide errors that cancel in a sum.
+    """
+    inputs = [np.array(x, np.float64) if is_float(x) else x for x in inputs]
+
+    def outputs():
+        return [y for y in as_list(forward(*copies(inputs))) if is_float(y)]
+
+    rng = np.random.default_rng(1)
+    douts = [rng.normal(size=y.shape) for y in outputs()]
+    require(douts, "the forward returns no float array")
+    require(all(y.dtype == float for y in outputs()), "the forward must keep its inputs' float64")
+
+    def loss():
+        return np.concatenate([np.ravel(y * dy) for y, dy in zip(outputs(), douts, strict=True)])
+
+    places = [place for place, x in enumerate(inputs) if is_float(x)]
+    grads = as_list(backward(*copies(douts), *copies(inputs)))
+    require(len(grads) == len(places) > 0, f"{len(grads)} gradients for {len(places)} float inputs")
+    errors = []
+    any_slope = False
+    for place, grad in zip(places, grads, strict=True):
+        slopes = differences(loss, inputs[place])
+        any_slope = any_slope or slopes.any()
+        # Each element is held to its own size, unless it is so small that rounding would rule.
+        sizes = np.abs(slopes) + 0.02 * np.abs(slopes).max()
+        errors.append(
+            compare(f"the gradient of {name_of(forward, place)}", grad, slopes, sizes, 1e-6)
+        )
+    require(any_slope, "no input moves the output, so any dead backward would pass")
+    return max(errors)
+
+
+def compare(name, got, want, sizes, bound):
+    """The worst error, as a share of `sizes`. If that is over the bound, it names the element."""
+    require(np.shape(got) == want.shape, f"{name} has shape {np.shape(got)}, not {want.shape}")
+    got = np.asarray(got, np.float64)
+    with np.errstate(all="ignore"):
+        errors = np.where(got == want, 0, np.abs(got - want) / sizes)
+    at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))  # a NaN is the largest
+    found = f"{name}, at element {at}, is {got[at]:.9g} and should be {want[at]:.9g}"
+    require(errors[at] <= bound, found)
+    return float(errors[at])
+
+
+def check_silu():
+    """The whole method, on the smallest op."""
+    x = np.random.default_rng(0).normal(size=9)
+    yield "x", x.size, check(K.silu, K.silu_backward, x)
+
+
+# ---- How to check a kernel -----------------------------------------------------------------------
+#
+# Once a twin is known to be right, a kernel need only agree with it. But a kernel has ways of its
+# own to go wrong, and most are at the edges. It may leave an element unwritten, where old memory
+# can happen to hold the right number. So each new array starts out as NaN. Or it may write past the
+# end. So each lies between two guard bands, which must come back untouched. `Device` does both.
+
+
+def check_kernel(kernel_op, twin, *inputs, bound=None):
+    """Holds an op that calls `kernels.launch` to its twin: on a GPU, or else in Triton's
+    interpreter. Raises AssertionError, or returns the worst error, as a share of the output's
+    largest element. Give it sizes that are no multiples of the tile's.
+
+    The inputs are NumPy arrays. Those in float64 reach the kernel as float32, and so do bfloat16
+    and float16 in the interpreter. The default `bound` follows from the narrowest type.
+    """
+    device = Device()
+    inputs = [in_kernel_type(x) if is_float(x) else x for x in inputs]
+    if bound is None:
+        is_narrow = any(is_float(x) and x.itemsize < 4 for x in inputs)
+        bound = BFLOAT16_BOUND if is_narrow else FLOAT32_BOUND
+
+    with device.running(), device.making_all_new_arrays():
+        results = as_list(kernel_op(*map(device.copy, inputs)))
+        results = [device.get(y) for y in results]
+    require(device.launched, "the op launched no kernel: it must call kernels.launch")
+    wanted = as_list(twin(*(x.astype(np.float64) if is_float(x) else x for x in copies(inputs))))
+    require(len(results) == len(wanted), f"{len(results)} outputs, and the twin has {len(wanted)}")
+    errors = []
+    for number, (got, want) in enumerate(zip(results, map(np.asarray, wanted), strict=True)):
+        size = np.abs(want[np.isfinite(want)]).max(initial=0)
+        errors.append(compare(f"output {number}", got, want, size, bound if is_float(want) else 0))
+    return max(errors)
+
+
+# ==== The first reading ends here. Next are its helpers, and then the same for every op. ==========
+
+
+def require(holds, message):
+    """An `assert` that `python -O` cannot turn off."""
+    if not holds:
+        raise AssertionError(message)
+
+
+def is_float(x):
+    return isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype.kind not in "iub"
+
+
+def as_list(results):
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def copies(values):
+    """For an op that works in place."""
+    return [x.copy() if isinstance(x, np.ndarray) else x for x in values]
+
+
+def name_of(function, place):
+    """Such as "input 1 (gain)", if the function says what it calls that argument."""
+    names = []
+    with contextlib.suppress(ValueError, TypeError):  # a built-in may have no signature
+        parameters = inspect.signature(function).parameters.values()
+        names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return f"input {place} ({names[place]})" if place < len(names) else f"input {place}"
+
+
+def in_kernel_type(x):
+    return x if has_gpu() and x.itemsize < 4 else x.astype(np.float32)
 
 
 def within(bound, name, got, want):
-    """One row of the table: what, how many elements, and the worst error."""
-    error = worst_error(np.asarray(got, np.float64), np.asarray(want, np.float64))
-    assert error <= bound, f"{name}: error {error:.1e} is over {bound:.1e}"
-    return name, np.size(want), error
+    """One row of the table: what, how many elements, and the worst error as a share of the
+    tensor's largest element."""
+    want = np.asarray(want, np.float64)
+    assert want.any(), "the reference is all zero, so it would pass a dead gradient"
+    return name, want.size, compare(name, got, want, np.abs(want).max(), bound)
 
 
 def summary(name, rows):
     return name, sum(row[1] for row in rows), max(row[2] for row in rows)
 
 
-def check_silu():
-    """The whole method, on the smallest op. All that follows is this, for more inputs."""
-    x, dy = np.random.default_rng(0).normal(size=(2, 9))
-    slopes = differences(lambda: (K.silu(x) * dy).sum(), x)
-    yield within(1e-6, "x", K.silu_backward(dy, x), slopes)
-
-
-def caught(check, *args):
+def caught(rows_of, *args):
     """A planted fault: the check has to fail."""
     try:
-        list(check(*args))
+        list(rows_of(*args))
     except AssertionError as error:
-        return [(f"caught: {str(error).splitlines()[0][:44]}", 0, 0.0)]
+        return [(f"caught: {str(error).splitlines()[0][:45]}", 0, 0.0)]
     raise AssertionError("the planted fault went unnoticed")
 
 
@@ -121,23 +245,19 @@ class Op(NamedTuple):
 CONSTANTS = {"rope", "router_bias"}  # float inputs that have no gradient
 
 
-def is_float(x):
-    return hasattr(x, "dtype") and x.dtype.kind not in "iub"
-
-
 def variables(inputs):
     return [name for name, x in inputs.items() if is_float(x) and name not in CONSTANTS]
 
 
 def upstream(op, inputs):
     """A random gradient for each float output. An op lists those before any others."""
-    rng, outputs = np.random.default_rng(1), op.forward(*inputs.values())
+    rng = np.random.default_rng(1)
+    outputs = op.forward(*inputs.values())
     return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
 
 
 def check_op(op, case=None):
-    """An op has many outputs. Weighting them at random makes one loss of them, and those weights
-    are then the upstream gradient. Weights of one would hide errors that cancel in a sum."""
+    """`check`, with a row of the table for each input."""
     inputs = op.make(case or op.each_case()[0])
     douts = upstream(op, inputs)
 
@@ -182,7 +302,8 @@ def swiglu_backward(dy, *inputs):
 
 
 def rope_inputs(draw, B, L, H, G, E, eps=6, norm=1):
-    qkv, rope = draw.normal(B, L, H + 2 * G, E), K.rope_table(np.arange(L) * 7, E)
+    qkv = draw.normal(B, L, H + 2 * G, E)
+    rope = K.rope_table(np.arange(L) * 7, E)
     gains = draw.normal(2, E) if norm else None
     return {"qkv": qkv, "gains": gains, "rope": rope, "heads": H, "eps": 10.0**-eps}
 
@@ -193,11 +314,17 @@ def rope_backward(dq, dk, dv, *inputs):
 
 
 def attention_inputs(draw, B, L, H, G, E, keys=0, offset=0, groups=0):
-    q, k, v = draw.normal(groups or B, L, H, E), *draw.normal(2, B, keys or L, G, E)
+    q = draw.normal(groups or B, L, H, E)
+    k, v = draw.normal(2, B, keys or L, G, E)
     owners = np.sort(draw.ids(B, size=groups)).astype(np.int32) if groups else None
     if offset:  # moves every score by this much: too far for exp without the running peak
-        q[..., 0], k[..., 0] = offset * E**0.5, 1
+        q[..., 0] = offset * E**0.5
+        k[..., 0] = 1
     return {"q": q, "k": k, "v": v, "owners": owners}
+
+
+def only(names, inputs):
+    return {name: inputs[name] for name in names}
 
 
 def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
@@ -206,11 +333,11 @@ def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
     ranges = draw.ids(-9, (keys or L) + 9, (L, 2, 2))
     if kind:
         doubled = "block_size" in kind
-        length = L // (1 + doubled)
+        length = L // 2 if doubled else L
         config = sized(seq_len=length, diff_blocks_num=1, **kind)
         ranges = mdlm._key_ranges(config, length, doubled)
     listed = [draw.ids(4, size=2) for _ in range(0, L, 64)] if tiles else None
-    return {name: inputs[name] for name in "qkv"} | {"pattern": (ranges, listed)}
+    return only("qkv", inputs) | {"pattern": (ranges, listed)}
 
 
 def masked_both_ways(dout, q, k, v, pattern):
@@ -221,7 +348,8 @@ def masked_both_ways(dout, q, k, v, pattern):
 
 def padded_inputs(draw, B, L, H, G, E, keys=0, groups=0, offset=0, window=0):
     """Sequences that end early, are whole, are empty, and end at a tile's edge."""
-    inputs, keys = attention_inputs(draw, B, L, H, G, E, keys, offset, groups), keys or L
+    inputs = attention_inputs(draw, B, L, H, G, E, keys, offset, groups)
+    keys = keys or L
     lengths = np.resize([keys // 3 + 1, keys, 0, min(keys, 64)], B).astype(np.int32)
     return inputs | {"window": window, "lengths": lengths}
 
@@ -239,7 +367,8 @@ def merge_inputs(draw, P, B, L, H, E):
 
 
 def decode_inputs(draw, B, L, H, G, E, page, keys, eps=6, norm=1):
-    width, stop = -(-keys // page), keys - draw.ids(min(keys, 9), size=L)
+    width = -(-keys // page)
+    stop = keys - draw.ids(min(keys, 9), size=L)
     table = np.append(draw.ids(2 * width, size=B * width - 1), 0).reshape(B, width)
     spans = np.stack([draw.ids(stop // 3 + 1), stop], axis=1).astype(np.int32)
     arrays = {"query": draw.normal(B, L, H, E), "q_gain": 1 + draw.normal(E) / 4 if norm else None}
@@ -283,12 +412,14 @@ def conv_inputs(draw, B, L, D, W, plain=0):
 
 
 def conv_backward(dy, x, taps, bias, with_silu):
-    return K.causal_conv_backward(dy, x, taps, bias, with_silu)[: 2 + (bias is not None)]
+    dx, dtaps, dbias = K.causal_conv_backward(dy, x, taps, bias, with_silu)
+    return (dx, dtaps) if bias is None else (dx, dtaps, dbias)
 
 
 def grouped_inputs(draw, N, X, D, F, left=0):
     """The first group is empty, if there are several. `left` rows belong to no group."""
-    ends = np.sort([0, *draw.ids(N - left + 1, size=X), N - left])[[0, *range(2, X), -1][-X:]]
+    cuts = np.sort(draw.ids(N - left + 1, size=X))
+    ends = np.array([0, *cuts[1:-1], N - left] if X > 1 else [N - left])
     return {"x": draw.normal(N, D), "w": draw.normal(X, D, F), "ends": ends.astype(np.int32)}
 
 
@@ -306,25 +437,29 @@ def experts_inputs(draw, N, X, K, D, F, used=0, padding=0, out_in=0, wide=0, dec
     chosen = X - 1 - draw.ids(used or X, size=(N, K)).astype(np.int32)
     chosen[1 : 1 + padding] = -1
     inputs = {"x": draw.normal(N, D), "scores": draw.normal(N, K), "chosen": chosen}
-    up, down = draw.normal(X, D, F) / D**0.5, draw.normal(X, F, D) / F**0.5
+    up = draw.normal(X, D, F) / D**0.5
+    down = draw.normal(X, F, D) / F**0.5
     up, down = (w.mT.copy() if out_in else w for w in (up, down))
     return inputs | {"w_up": up, "w_down": down, "how": (out_in, bool(wide), bool(decode))}
 
 
 def experts_both_ways(dy, x, scores, chosen, w_up, w_down, how):
-    weights = [w.mT if how[0] else w for w in (w_up, w_down)]
-    y, _, saved = K.experts(x, scores, chosen, *weights, *how[1:])
+    out_in, wide, decode = how
+    weights = [w.mT if out_in else w for w in (w_up, w_down)]
+    y, _, saved = K.experts(x, scores, chosen, *weights, wide, decode)
     if dy is None:
         return (y,)
     dx, dscores, *dweights = K.experts_backward(dy, scores, *weights, saved)
-    return dx, dscores, *(dw.mT if how[0] else dw for dw in dweights)
+    return dx, dscores, *(dw.mT if out_in else dw for dw in dweights)
 
 
 def select_inputs(draw, N, V, ties=0, wide=0, most=0):
-    scores, k = draw.normal(N, V), [most or V, 0, *draw.ids(1, most or V, N).tolist()][:N]
+    scores = draw.normal(N, V)
+    k = [most or V, 0, *draw.ids(1, most or V, N).tolist()][:N]
     if ties:
         awkward = np.array([-np.inf, -1, -1e-42, -0.0, 0.0, 1e-42, 1, np.inf, np.nan, -np.nan])
-        scores, k = awkward[draw.ids(10, size=(N, V))], [V * 3 // 5, V // 10, V - 1][:N]
+        scores = awkward[draw.ids(10, size=(N, V))]
+        k = [V * 3 // 5, V // 10, V - 1][:N]
     return {"scores": scores, "k": k, "wide": bool(wide)}
 
 
@@ -347,11 +482,21 @@ OPS = [
         huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
     ),
     Op(
+        "textbook_matmul",
+        lambda draw, N, D, F: {"x": draw.normal(N, D), "w": draw.normal(D, F)},
+        lambda x, w: (K.textbook_matmul(x, w),),
+        None,
+        kernels="textbook_matmul",
+        cases="N=5 D=3 F=7 | N=1 D=1 F=1 | N=128 D=128 F=64 | N=131 D=70 F=65",
+        long=("N=64 D=4096 F=72", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
         "embed",
         embed_inputs,
         lambda table, ids: (K.embed(table, ids),),
         embed_backward,
-        kernels="embed embed_backward",
+        kernels="embed embed_pieces embed_backward",
         cases="N=11 V=5 D=3 | N=1 V=1 D=1 | N=256 V=3 D=64 masks=100 | N=1001 V=37 D=100",
         long=("N=64 V=300 D=64", {"ids": 0}),
         huge=("N=67 V=300 D=2048", {"ids": 0}, 67 * 2048),
@@ -361,7 +506,7 @@ OPS = [
         adaln_inputs,
         lambda *inputs: K.adaln_norm(*inputs),
         adaln_backward,
-        kernels="adaln_norm adaln_norm_backward",
+        kernels="adaln_norm adaln_norm_backward sum_parts",
         cases="B=2 L=3 D=5 | B=1 L=1 D=8 | B=2 L=64 D=128 eps=0 | B=3 L=65 D=100",
         long=("B=1 L=64 D=128", {"x": 1, "branch": 1}),
         huge=("B=2 L=67 D=512", {"x": 1, "branch": 1}, 2 * 67 * 512),
@@ -382,11 +527,22 @@ OPS = [
         rope_inputs,
         lambda *inputs: K.qk_norm_rope(*inputs),
         rope_backward,
-        kernels="qk_norm_rope qk_norm_rope_backward",
+        kernels="qk_norm_rope qk_norm_rope_backward sum_parts",
         cases="B=2 L=3 H=4 G=2 E=6 | B=1 L=1 H=1 G=1 E=16 | B=2 L=32 H=2 G=2 E=64"
         "| B=3 L=23 H=3 G=1 E=32 eps=0 | B=2 L=9 H=3 G=1 E=64 norm=0 | B=1 L=17 H=4 G=2 E=128",
         long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 0}),
         huge=("B=1 L=67 H=4 G=2 E=128", {"qkv": 0}, 67 * 6 * 128),
+    ),
+    Op(
+        "textbook_attention",
+        lambda draw, H, **sizes: only("qkv", attention_inputs(draw, H=H, G=H, **sizes)),
+        lambda q, k, v: (K.textbook_attention(q, k, v),),
+        None,
+        kernels="textbook_attention",
+        cases="B=1 L=5 H=2 E=3 | B=1 L=1 H=1 E=16 | B=1 L=128 H=1 E=128"
+        "| B=1 L=150 H=1 E=64 offset=100 | B=1 L=150 H=1 E=64 offset=-100 | B=2 L=67 H=2 E=32",
+        long=("B=1 L=64 H=2 E=64", {"q": 1, "k": 1, "v": 1}),
+        huge=("B=3 L=67 H=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
     ),
     Op(
         "attention",
@@ -520,7 +676,7 @@ OPS = [
         conv_inputs,
         lambda *inputs: (K.causal_conv(*inputs),),
         conv_backward,
-        kernels="causal_conv",
+        kernels="causal_conv conv_silu_backward causal_conv_backward sum_parts",
         cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
         "| B=1 L=9 D=600 W=1 plain=1 | B=2 L=133 D=130 W=3",
         long=("B=1 L=64 D=128 W=4", {"x": 0}),
@@ -531,7 +687,7 @@ OPS = [
         grouped_inputs,
         lambda *inputs: (K.grouped_matmul(*inputs),),
         lambda *args: K.grouped_matmul_backward(*args),
-        kernels="grouped_matmul grouped_dw",
+        kernels="grouped_matmul grouped_dw sum_parts",
         cases="N=7 X=4 D=3 F=2 left=1 | N=1 X=1 D=8 F=8 | N=256 X=2 D=64 F=128"
         "| N=40 X=9 D=16 F=8 | N=301 X=4 D=72 F=136 left=9",
         long=("N=64 X=1 D=64 F=72", {"x": 0}),
@@ -552,7 +708,7 @@ OPS = [
         experts_inputs,
         lambda *inputs: experts_both_ways(None, *inputs),
         experts_both_ways,
-        kernels="embed grouped_matmul grouped_dw combine",
+        kernels="embed grouped_matmul grouped_dw sum_parts combine combine_backward",
         cases="N=5 X=3 K=2 D=3 F=4 padding=1 | N=1 X=1 K=1 D=8 F=8 decode=1"
         "| N=128 X=4 K=1 D=64 F=128 used=1 | N=17 X=5 K=2 D=72 F=40 decode=1 out_in=1 wide=1"
         "| N=70 X=3 K=3 D=16 F=136 out_in=1 | N=131 X=5 K=2 D=72 F=136 used=4 padding=9",
@@ -606,10 +762,12 @@ def model_grads(config, weights, batch, ring=None):
 def check_model(band, config=SMALLEST, pairs=False):
     weights, batch = model_case(config, band)
     if pairs:  # with prompts of 0, 1 and 3 tokens
-        rows, given = np.arange(18).reshape(3, 6) % 5, np.arange(6) < np.array([[0], [1], [3]])
+        rows = np.arange(18).reshape(3, 6) % 5
+        given = np.arange(6) < np.array([[0], [1], [3]])
         (batch,) = mdlm.micro_batches(config, rows, band, 0, 0, given=given)
         batch = batch._replace(t=batch.t.astype(float), shares=batch.shares.astype(float))
-    (loss, grads), mix = model_grads(config, weights, batch), mdlm.make_mix(config, weights)
+    loss, grads = model_grads(config, weights, batch)
+    mix = mdlm.make_mix(config, weights)
 
     def forward_only():
         return mdlm.loss_terms(weights, config, batch, mix).sum()
@@ -652,7 +810,8 @@ def check_lesson(config, lesson=None):
 
 def check_fast_is_plain():
     for bands, kv_heads in itertools.product([1, 3], [2, 4]):
-        config, rows = sized(seq_len=19, diff_blocks_num=bands, kv_heads=kv_heads), []
+        config = sized(seq_len=19, diff_blocks_num=bands, kv_heads=kv_heads)
+        rows = []
         for band in range(bands):
             weights, clean, masked = lesson_case(config, band)
             loss, want = mdlm.plain_loss_and_grads(weights, config, clean, masked)
@@ -665,7 +824,8 @@ def check_fast_is_plain():
 def check_load(config):
     """Every token counts once for each of its experts, and in the last layer only the masks do."""
     weights, batch = model_case(config, 0)
-    grads, before = model_grads(config, weights, batch)[1], weights["router_bias"].copy()
+    grads = model_grads(config, weights, batch)[1]
+    before = weights["router_bias"].copy()
     load = grads["router_bias"].copy()
     tokens = [batch.tokens.size, (batch.places >= 0).sum()]
     assert load.sum(1).tolist() == [config.experts_per_token * n for n in tokens], load
@@ -790,7 +950,8 @@ class Dealt(np.random.Generator):
 
     def __init__(self, integer=0, order=None):
         super().__init__(np.random.PCG64(0))
-        self.integer, self.order = integer, order
+        self.integer = integer
+        self.order = order
 
     def integers(self, n):
         return self.integer % n
@@ -807,7 +968,8 @@ class Dealt(np.random.Generator):
 
 def check_uniform_counts():
     for L, bands, B in itertools.product([3, 7, 12], [1, 3], [1, 2, 3, 4, 7, 16]):
-        config, seen = sized(seq_len=L, diff_blocks_num=bands), np.zeros(L + 1)
+        config = sized(seq_len=L, diff_blocks_num=bands)
+        seen = np.zeros(L + 1)
         for band in range(bands):
             ks = [k for k in range(1, L + 1) if (L - k) * bands // L == band]
             for r in range(len(ks)):
@@ -822,12 +984,14 @@ def check_uniform_counts():
 def check_bound_is_tight(text):
     """Give the real objective a denoiser that knows a joint distribution, and average over every k
     and every order of the places. The result must be -log p(text). Id 3 pads a short row."""
-    L, config = len(text), sized(vocab_size=4, seq_len=len(text), dim=4)
+    L = len(text)
+    config = sized(vocab_size=4, seq_len=len(text), dim=4)
     real = sum(token != 3 for token in text)
     joint = np.random.default_rng(0).dirichlet(np.ones(3**real)).reshape((3,) * real)
 
     def oracle(weights, config, tokens, t, mix, wanted):
-        given, states = joint, np.zeros((1, L, 4))
+        given = joint
+        states = np.zeros((1, L, 4))
         for place, token in enumerate(tokens[0, :real]):
             if token != 3:
                 given = given * (np.indices(joint.shape)[place] == token)
@@ -846,13 +1010,16 @@ def check_bound_is_tight(text):
 
 def exact_bound(weights, config, row, given):
     """-log p(the rest | given) in every order of revealing, block by block, and their mean."""
-    L, size, total = len(row), config.block_size or len(row), 0
+    L = len(row)
+    size = config.block_size or len(row)
+    total = 0
     mix = mdlm._mix(config, mdlm._positions(config, weights, L))  # blocks have no clean copy here
     for start in range(0, L, size):
         orders = list(itertools.permutations(start + np.flatnonzero(~given[start : start + size])))
         for order in orders:
             for done, place in enumerate(order):
-                tokens, k = row.copy(), len(order) - done
+                tokens = row.copy()
+                k = len(order) - done
                 tokens[list(order[done:])] = config.mask_id
                 w = mdlm.select_band(weights, (L - k) * config.diff_blocks_num // L)
                 t = np.array([1.0 if config.block_size else k / L])
@@ -866,9 +1033,13 @@ def check_bound_given(config):
     levels set the bound."""
     weights = {name: w.astype(float) for name, w in mdlm.init_weights(config, 0, True).items()}
     weights["embedding"] *= 20
-    row, given, L = np.array([3, 1, 4, 1, 5, 2]), np.array([1, 0, 1, 0, 0, 1], bool), 6
-    want, mix = exact_bound(weights, config, row, given), mdlm.make_mix(config, weights)
-    trained, scored = [], []
+    row = np.array([3, 1, 4, 1, 5, 2])
+    given = np.array([1, 0, 1, 0, 0, 1], bool)
+    L = 6
+    want = exact_bound(weights, config, row, given)
+    mix = mdlm.make_mix(config, weights)
+    trained = []
+    scored = []
     for places, draw in itertools.product(itertools.permutations([1, 3, 4]), range(6)):
         noise = np.argsort([0, 2, 5, *places]).reshape(1, -1, config.block_size or L)
         with (
@@ -888,7 +1059,8 @@ def check_bound_given(config):
 
 def check_tilt(config):
     """It weights each mask's gradient by its block's masked share, and leaves the loss alone."""
-    weights, rows = model_case(config, 0)[0], np.arange(18).reshape(3, 6) % 5
+    weights = model_case(config, 0)[0]
+    rows = np.arange(18).reshape(3, 6) % 5
     given = np.arange(6) < np.array([[0], [1], [3]])
     (plain,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given)
     (tilted,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given, tilt=0.5)
@@ -905,8 +1077,10 @@ def check_tilt(config):
 
 def check_zero_logits():
     for vocab in (258, 50_258):
-        config, counts = sized(vocab_size=vocab), np.array([1, 6, 3])
-        weights, rows = model_case(config, 0)[0], np.arange(18).reshape(3, 6)
+        config = sized(vocab_size=vocab)
+        counts = np.array([1, 6, 3])
+        weights = model_case(config, 0)[0]
+        rows = np.arange(18).reshape(3, 6)
         weights["final_gain"][:] = 0
         batch = mdlm.corrupt(config, rows, counts, [0] * 3, 3, float)
         loss, _ = model_grads(config, weights, batch)
@@ -923,14 +1097,16 @@ def check_nothing_to_score():
 
 def check_any_split(config=SMALLEST):
     """Compare the gradients themselves: Muon and AdamW would hide a wrong scale."""
-    weights, rows = model_case(config, 1)[0], np.random.default_rng(0).integers(7, size=(7, 6))
+    weights = model_case(config, 1)[0]
+    rows = np.random.default_rng(0).integers(7, size=(7, 6))
     counts = mdlm.mask_counts(config, 1, 7, seed=0, step=0)
 
     def grads(start, stop):
         part = rows[start:stop], counts[start:stop], range(start, stop)
         return model_grads(config, weights, mdlm.corrupt(config, *part, 7, float))[1]
 
-    whole, parts = grads(0, 7), [grads(0, 1), grads(1, 4), grads(4, 7)]
+    whole = grads(0, 7)
+    parts = [grads(0, 1), grads(1, 4), grads(4, 7)]
     rows = [within(1e-12, name, sum(p[name] for p in parts), whole[name]) for name in whole]
     yield summary("7 rows as 1 + 3 + 3", rows)
 
@@ -945,7 +1121,8 @@ def check_positions():
     turned = (unit[:, :4] + 1j * unit[:, 4:]) * np.exp(1j * angles)
     yield within(1e-12, "the rotation", q[0, :, 0], np.hstack([turned.real, turned.imag]))
 
-    tokens, t = np.array([[0, 1, 2, 3, 4, 5], [0, 2, 1, 3, 4, 5]]), np.ones(2)
+    tokens = np.array([[0, 1, 2, 3, 4, 5], [0, 2, 1, 3, 4, 5]])
+    t = np.ones(2)
     weights = model_case(SMALLEST, 0)[0]
     lesson = mdlm.plain_forward(weights, SMALLEST, tokens, t)[0]
     assert np.abs(lesson[0, 0] - lesson[1, 0]).max() > 1e-4, "the model cannot tell an order"
@@ -953,10 +1130,10 @@ def check_positions():
     yield within(1e-10, "77 places on", mdlm.forward(weights, SMALLEST, tokens, t, shifted), lesson)
 
 
-def without_positions(check):
+def without_positions(rows_of):
     real = K.rope_table
     with mock.patch.object(K, "rope_table", lambda positions, *rest: real(0 * positions, *rest)):
-        yield from check()
+        yield from rows_of()
 
 
 def quintic_by_svd(x):
@@ -992,7 +1169,9 @@ def check_newton_schulz():
 
 def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
     """Five steps beside the formulas as they are usually written. Compare how far a weight went."""
-    rng, lr, decay = np.random.default_rng(0), 0.02, 0.1
+    rng = np.random.default_rng(0)
+    lr = 0.02
+    decay = 0.1
     start = {"wide": rng.normal(size=(2, 16, 48)), "tall": rng.normal(size=(48, 16))}
     start["twin"] = rng.normal(size=(48, 16))
     muon, adamw = ({name: put(w) for name, w in start.items()} for _ in range(2))
@@ -1003,9 +1182,15 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
         optim.muon_step(muon, grads, state, lr, decay, 1 / n, K.matmul)
         optim.adamw_step(adamw, grads, state, lr, decay, 1 / n)
     for name, w in start.items():
-        by_muon, by_adamw, buffer, m, v = w, w, 0, 0, 0
+        by_muon = w
+        by_adamw = w
+        buffer = 0
+        m = 0
+        v = 0
         for n, grad in enumerate((grads[name] for grads in history), 1):
-            buffer, m, v = 0.95 * buffer + grad, 0.9 * m + 0.1 * grad, 0.95 * v + 0.05 * grad**2
+            buffer = 0.95 * buffer + grad
+            m = 0.9 * m + 0.1 * grad
+            v = 0.95 * v + 0.05 * grad**2
             ahead = (grad + 0.95 * buffer).reshape(-1, *w.shape[-2:])
             update = np.reshape([quintic_by_svd(x) for x in ahead], w.shape)
             by_muon = by_muon * (1 - lr * decay) - lr * update * (3**0.5 if name == "wide" else 1)
@@ -1019,6 +1204,8 @@ def check_clip_and_schedule():
     yield within(1e-15, "too long", optim.clipping(np.array([3.0, 4.0])), [[5], [0.2]])
     yield within(1e-15, "short enough", optim.clipping(np.array([0.3, 0.4])), [[0.5], [1]])
     yield within(1e-15, "no limit", optim.clipping(np.array([3.0, 4.0]), np.inf), [[5], [1]])
+    rates = [optim.schedule(step, 100, 4, cooldown=0.5) for step in (0, 3, 50, 75, 99, 100)]
+    yield within(1e-15, "with a cooldown", rates, [0.25, 1, 1, 0.5, 0.02, 0])
     rates = [optim.schedule(step, 105, warmup=4) for step in (0, 3, 4, 54, 104, 200)]
     yield within(1e-15, "schedule", rates, [0.25, 1, 1, 0.55, 0.1, 0.1])
 
@@ -1078,7 +1265,9 @@ def maths():
 # a number by up to 2^-8 of itself, and no op rounds more than four times on the way to a result.
 # The interpreter cannot do bfloat16. It runs in float32, where long sums set the bound.
 
-BFLOAT16_BOUND, FLOAT32_BOUND, GUARD = 4 * 2.0**-8, 1024 * 2.0**-24, 256
+BFLOAT16_BOUND = 4 * 2.0**-8
+FLOAT32_BOUND = 1024 * 2.0**-24
+GUARD = 256
 WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
 WIDE |= {"taps", "router_logits"}
 
@@ -1117,33 +1306,37 @@ def without_a_gpu(chip, narrow, **more):
 
 @functools.cache
 def start_interpreter():
-    """Triton's interpreter expects PyTorch's tensors, and a NumPy before 2.4."""
-    from triton.runtime import interpreter
+    """From here on, this process interprets every kernel, whenever it was defined. The interpreter
+    expects PyTorch's tensors, and a NumPy before 2.4, so it needs some patches."""
+    from triton.runtime import JITFunction, interpreter
 
-    assert isinstance(K._embed_kernel, interpreter.InterpretedFunction), "set TRITON_INTERPRET=1"
+    interpreted = functools.cache(interpreter.InterpretedFunction)
+    patched_modules = set()
+
+    def run(kernel, *args, **options):
+        return interpreted(kernel.fn).run(*args, **options)
+
+    def call_helper(helper, *args, **options):
+        if helper.fn.__module__ not in patched_modules:  # once is enough, and much faster
+            patched_modules.add(helper.fn.__module__)
+            interpreter._patch_lang(helper.fn)
+        return interpreted(helper.fn).rewrite()(*args, **options)
+
+    def as_method(helper, tile, _):
+        return helper if tile is None else functools.partial(helper, tile)  # such as x.sum()
+
+    JITFunction.run = run
+    JITFunction.__get__ = as_method
+    JITFunction.__call__ = call_helper
     interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *args: None
-    patch = interpreter._patch_lang_tensor
 
-    def patch_index_too(tensor, scope):
+    def patch_index_too(tensor, scope, patch=interpreter._patch_lang_tensor):
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    def call_helper(helper, *args, **options):
-        if helper.fn.__module__ not in ready:
-            ready.add(helper.fn.__module__)
-            interpreter._patch_lang(helper.fn)
-        return helper.rewrite()(*args, **options)
-
     interpreter._patch_lang_tensor = patch_index_too
-    # It would also spend most of its time on setting itself up again for each call of a helper, on
-    # tests for overflow whose results it then drops, on a table of types, and on its garbage.
-    interpreter.InterpretedFunction.__call__, ready = call_helper, set()
-    real, scalar = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
-    interpreter._get_np_dtype = lambda t: real(t) if t.scalar.is_ptr() else scalar(t.scalar)
-    gc.set_threshold(100_000)
     builder = interpreter.interpreter_builder
-    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
     def binary_op(*args, real=builder.binary_op):
         """It gives a comparison its operands' type, and 3.9 then refuses that as a mask."""
@@ -1153,18 +1346,31 @@ def start_interpreter():
 
     builder.binary_op = binary_op
 
+    # It would also spend most of its time on a table of types, on tests for overflow whose results
+    # it then drops, and on its garbage.
+    any_type = interpreter._get_np_dtype
+    scalar_type = functools.cache(any_type)
+    interpreter._get_np_dtype = lambda t: (
+        any_type(t) if t.scalar.is_ptr() else scalar_type(t.scalar)
+    )
+    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    gc.set_threshold(100_000)
+
 
 class Device:
     """Runs kernels with every array between two guard bands, and every output full of NaN."""
 
     def __init__(self, chip=90):
         need("Triton", find_spec("triton"))
-        self.xp, self.narrow = (K.cp, ml_dtypes.bfloat16) if has_gpu() else (np, np.float32)
+        self.xp = K.cp if has_gpu() else np
+        self.narrow = ml_dtypes.bfloat16 if has_gpu() else np.float32
         self.bound = BFLOAT16_BOUND if has_gpu() else FLOAT32_BOUND
-        self.chip, self.guards, self.launched = chip, [], set()
+        self.chip = chip
+        self.guards = []
+        self.launched = set()
 
     def empty(self, shape, dtype):
-        memory = self.xp.empty(math.prod(shape) + 2 * GUARD, dtype)
+        memory = self.xp.ndarray(math.prod(shape) + 2 * GUARD, dtype)
         memory.view(np.uint8).fill(255)  # NaN in any float type
         self.guards += [memory[:GUARD], memory[-GUARD:]]
         return memory[GUARD:-GUARD].reshape(shape)
@@ -1176,17 +1382,32 @@ class Device:
     def put(self, name, x):
         if not isinstance(x, np.ndarray):
             return x
-        x = self.round(name, x) if is_float(x) else x
+        return self.copy(self.round(name, x) if is_float(x) else x)
+
+    def copy(self, x):
+        if not isinstance(x, np.ndarray):
+            return x
         array = self.empty(x.shape, x.dtype)
         array[...] = self.xp.asarray(x)
         return array
 
+    def making_all_new_arrays(self):
+        """A user's op gets its outputs from NumPy or CuPy, and not from kernels.py."""
+
+        def empty(shape, dtype=float, order="C"):
+            return self.empty(np.ravel(shape).astype(int).tolist(), dtype)
+
+        def empty_like(x, dtype=None, order="K", shape=None):
+            return empty(x.shape if shape is None else shape, dtype or x.dtype)
+
+        return mock.patch.multiple(self.xp, empty=empty, empty_like=empty_like)
+
     def get(self, x):
-        return (x.get() if has_gpu() else x).astype(np.float64)
+        return (x.get() if hasattr(x, "get") else np.asarray(x)).astype(np.float64)
 
     @contextlib.contextmanager
     def running(self):
-        def launch(kernel, *args, real=K._launch, **options):
+        def launch(kernel, *args, real=K.launch, **options):
             self.launched.add(kernel.__name__)
             real(kernel, *args, **options)
 
@@ -1197,11 +1418,11 @@ class Device:
                 stack.enter_context(warnings.catch_warnings(action="ignore"))  # of NaNs
             elif self.chip != 90:  # the tiles of the other chips, on this one
                 stack.enter_context(mock.patch.object(K, "_tile", other_tiles))
-            stack.enter_context(mock.patch.multiple(K, _empty=self.empty, _launch=launch))
+            stack.enter_context(mock.patch.multiple(K, _empty=self.empty, launch=launch))
             yield
         intact = all(self.get(guard.view(np.uint8)).min() == 255 for guard in self.guards)
         self.guards.clear()
-        assert intact, "a kernel wrote outside its array"
+        require(intact, "a kernel wrote outside its array")
 
     def case(self, op, case):
         """Inputs and upstream gradients in float64, at values that the device can hold."""
@@ -1232,7 +1453,9 @@ def both_ways(op, args):
 
 def agree(bound, name, got, want):
     """Integers must be exact."""
-    rows = [within(bound * is_float(want[k]), f"{k} at {name}", got[k], want[k]) for k in want]
+    rows = []
+    for key, y in want.items():
+        rows.append(within(bound if is_float(y) else 0, f"{key} at {name}", got[key], y))
     return summary(name, rows)
 
 
@@ -1245,17 +1468,20 @@ def gate_non_finite(op):
     device = Device()
     args = device.case(op, op.each_case()[-1])
     clean = device.run(op, args)
+    hides_keys = args.keys() & {"pattern", "spans", "lengths"}
     for name in floats(args):
         spoilt = args | {name: args[name].copy()}
         spoilt[name].flat[0 if name == "pages" else 2 * args[name].size // 3 - 1] = np.nan
-        got, want = device.run(op, spoilt), both_ways(op, spoilt)
+        got = device.run(op, spoilt)
+        want = both_ways(op, spoilt)
         for key, y in want.items():
-            pair = (np.isfinite(got[key]), np.isfinite(y)) if is_float(y) else (got[key], y)
-            if {"pattern", "spans", "lengths"} & set(
-                args
-            ):  # the twin multiplies hidden values by zero
-                pair = pair[0] | pair[1], pair[0]
-            assert np.array_equal(*pair), f"a NaN in {name} spoils other parts of {key}"
+            if not is_float(y):
+                agrees = got[key] == y
+            elif hides_keys:  # whose values the twin multiplies by zero, so it may spoil more
+                agrees = np.isfinite(got[key]) | ~np.isfinite(y)
+            else:
+                agrees = np.isfinite(got[key]) == np.isfinite(y)
+            assert agrees.all(), f"a NaN in {name} spoils other parts of {key}"
         assert any((got[key] != clean[key]).any() for key in got), f"a NaN in {name} vanished"
     yield "a NaN in each input", len(floats(args)), 0.0
 
@@ -1267,7 +1493,8 @@ def gate_repeat(op):
     runs = [(device.case(op, op.each_case()[-1]), lambda name, x: x)]
     runs.append((device.case(op, op.long[0]), repeater(op, op.long, 64)))
     for args, change in runs:
-        first, second = device.run(op, args, change), device.run(op, args, change)
+        first = device.run(op, args, change)
+        second = device.run(op, args, change)
         assert all(first[key].tobytes() == second[key].tobytes() for key in first), "bits differ"
     yield "the same bits twice", sum(y.size for y in first.values()), 0.0
 
@@ -1298,8 +1525,10 @@ def gate_shapes(op, chip=90):
             return x
         return x.repeat(2, axis)[(slice(None),) * (axis % x.ndim) + (slice(0, None, 2),)]
 
+    if chip != 90:  # strides do not depend on the tiles
+        return
     # To refuse a stride is right too. But what the model itself passes as a view must be taken.
-    for name, axis in itertools.product(floats(args) * (chip == 90), (0, -1)):
+    for name, axis in itertools.product(floats(args), (0, -1)):
         try:
             got = device.run(op, args, functools.partial(every_other, axis, name))
         except ValueError as error:
@@ -1311,7 +1540,8 @@ def gate_shapes(op, chip=90):
 
 def repeater(op, spec, times):
     """Repeats a case along the axes in `spec`, and its upstream gradients with it."""
-    axes, inputs = dict(spec[1]), op.make(spec[0])
+    axes = dict(spec[1])
+    inputs = op.make(spec[0])
     twice = [np.concatenate([x, x], axes[n]) if n in axes else x for n, x in inputs.items()]
     for i, (y, y2) in enumerate(zip(op.forward(*inputs.values()), op.forward(*twice), strict=True)):
         axes[f"dout{i}"] = int(np.argmax(np.subtract(y2.shape, y.shape)))
@@ -1333,14 +1563,18 @@ def gate_sums(op, spec, times):
     args = device.case(op, spec[0])
     small = both_ways(op, args)
     for n in times:
-        results, got, want = device.run(op, args, repeater(op, spec, n), lambda y: y), {}, {}
+        results = device.run(op, args, repeater(op, spec, n), lambda y: y)
+        got = {}
+        want = {}
         for key, y in small.items():
             result = results.pop(key)
             last = tuple(slice(-size, None) for size in y.shape)
-            got[key], want[key] = device.get(result[last]), y * (n if result.size == y.size else 1)
+            got[key] = device.get(result[last])
+            want[key] = y * (n if result.size == y.size else 1)
         if {"table", "targets"} <= set(args):
             unused = np.setdiff1d(np.arange(len(args["table"])), args["targets"])
-            got["unused"], want["unused"] = got["dtable"][unused], want["dtable"][unused]
+            got["unused"] = got["dtable"][unused]
+            want["unused"] = want["dtable"][unused]
         yield agree(device.bound, f"{n} x ({spec[0]})", got, want)
 
 
@@ -1377,7 +1611,8 @@ def check_rows_alone():
     """Given its routing, a row's bits depend on nothing else. The interpreter's products are
     NumPy's, which promise no such thing."""
     need("a GPU", has_gpu())
-    device, inputs = Device(), op_named("experts").make("N=4096 X=8 K=2 D=512 F=1064")
+    device = Device()
+    inputs = op_named("experts").make("N=4096 X=8 K=2 D=512 F=1064")
     x, scores, chosen, *weights = (device.put(name, x) for name, x in [*inputs.items()][:5])
     layouts = weights, [w.mT.copy().mT for w in weights]
     for wide in (False, True):
@@ -1415,7 +1650,8 @@ def check_optimizers_on_gpu():
 
 def planted_faults():
     """Wrong ops for the gates: the embedding, with one fault each."""
-    op, calls = op_named("embed"), itertools.count()
+    op = op_named("embed")
+    calls = itertools.count()
 
     def plant(forward=op.forward, backward=op.backward):
         return op._replace(forward=forward, backward=backward)
@@ -1427,9 +1663,11 @@ def planted_faults():
         return plant(forward=on_kernels(lambda *args: (fault(*args),), op.forward))
 
     def launch(extra_rows, table, ids):
-        (V, D), y = table.shape, K._empty((len(ids), table.shape[1]), table.dtype)
-        rows, tile = len(ids) + extra_rows, K._row_tile(D)
-        K._launch(K._embed_kernel, [K._cdiv(rows, tile[0])], table, D, y, D, ids, rows, V, D, *tile)
+        V, D = table.shape
+        y = K._empty((len(ids), D), table.dtype)
+        N = len(ids) + extra_rows
+        rows, cols = K._row_tile(D)
+        K.launch(K._embed_kernel, [K._cdiv(N, rows)], table, D, y, D, ids, N, V, D, rows, cols)
         return y
 
     def one_hot(table, ids):
@@ -1497,7 +1735,7 @@ def contract():
         ("experts, a row alone", check_rows_alone),
         ("matmul, stacks", check_stacks),
         ("optimizers on the GPU", check_optimizers_on_gpu),
-        *((f"planted: {name}", caught, *check) for name, *check in planted),
+        *((f"planted: {name}", caught, *gate) for name, *gate in planted),
     ]
 
 
@@ -1507,6 +1745,8 @@ SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_44
 MATRIX_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
 SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "embed": ["N=64 V=64 D=512"],
+    "textbook_matmul": ["N=64 D=512 F=1408"],
+    "textbook_attention": ["B=2 L=128 H=8 E=64"],
     "adaln_norm": ["B=2 L=64 D=512"],
     "swiglu": ["N=64 D=512 F=1408", "N=64 D=1024 F=1408"],
     "qk_norm_rope": ["B=2 L=64 H=8 G=8 E=64"],
@@ -1539,14 +1779,18 @@ def gate_limits(chip, ops):
     triton.runtime.driver.set_active(driver)
     shared = {}
 
-    def compile_only(kernel, grid, *args, **options):
-        args = [K._pointer(x) if isinstance(x, np.ndarray) else x for x in args]
-        binary, name = kernel.run(*args, grid=grid, warmup=True, **options), kernel.__name__
+    def as_argument(x):
+        return K._pointer(x) if isinstance(x, np.ndarray) else x
+
+    def compile_only(kernel, grid, *args, **named):
+        named = {name: as_argument(x) for name, x in named.items()}
+        binary = kernel.run(*map(as_argument, args), grid=grid, warmup=True, **named)
+        name = kernel.__name__
         shared[name] = max(shared.get(name, 0), binary.metadata.shared)
         assert f".target sm_{chip}" in binary.asm["ptx"], f"{name} is for another chip"
         assert shared[name] <= SHARED_MEMORY[chip], f"{name} needs {shared[name]} bytes"
         wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
-        if "decode" in name or ("grouped_matmul" in name and 16 in args[0].block_shape):
+        if "decode" in name or ("grouped_matmul" in name and named["ROWS"] == 16):
             wanted = "mma.sync"  # the larger instructions need tiles of 64 rows
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
@@ -1556,7 +1800,7 @@ def gate_limits(chip, ops):
             inputs = op.make(case)
             args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
             args = {n: Device.round(device, n, x) if is_float(x) else x for n, x in args.items()}
-            compiling = without_a_gpu(chip, device.narrow, _launch=compile_only)
+            compiling = without_a_gpu(chip, device.narrow, launch=compile_only)
             with compiling, np.errstate(all="ignore"):
                 both_ways(op, args)
     assert set(shared) == {f"_{name}_kernel" for op in ops for name in op.kernels.split()}
@@ -1583,9 +1827,9 @@ PARTS = {part.__name__: part for part in (gradients, maths, contract, limits)}
 
 
 def attempt(part, index):
-    name, check, *args = PARTS[part]()[index]
+    name, rows_of, *args = PARTS[part]()[index]
     try:
-        rows = list(check(*args))
+        rows = list(rows_of(*args))
     except SkipTest as reason:
         return "skipped", f"{name:37}skipped: {reason}"
     except Exception:  # reported and counted, so that one failure does not hide the others
@@ -1594,16 +1838,25 @@ def attempt(part, index):
     return "passed", "\n".join(line.replace("   0.0e+00", "") for line in lines)
 
 
-def run(part):
-    """In fresh processes, since Triton chooses between compiler and interpreter on import."""
-    interpret = str(int(part == "contract" and not has_gpu()))
+def picked(part, words=()):
+    """The numbers of a part's checks that have one of these words in their names, or of all."""
+    names = [name.lower() for name, *_ in PARTS[part]()]
+    return [n for n, name in enumerate(names) if any(x.lower() in name for x in words or [""])]
+
+
+def run(part, words=()):
+    """In fresh processes, since one that has interpreted a kernel can compile none."""
+    numbers = picked(part, words)
+    if not numbers:
+        return []
     print(f"\n{part:37}{'input':54}{'elements':>9}{'error':>10}")
-    workers, outcomes = min(os.cpu_count(), 12), []
+    workers = min(os.cpu_count(), 12)
+    outcomes = []
     with (
-        mock.patch.dict(os.environ, TRITON_INTERPRET=interpret, OPENBLAS_NUM_THREADS="1"),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0", OPENBLAS_NUM_THREADS="1"),
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
     ):
-        for outcome, text in pool.map(attempt, itertools.repeat(part), range(len(PARTS[part]()))):
+        for outcome, text in pool.map(attempt, itertools.repeat(part), numbers):
             print(text, flush=True)
             outcomes.append(outcome)
     return outcomes
@@ -1631,13 +1884,26 @@ def test_limits():
     assert_passes("limits")
 
 
-if __name__ == "__main__":
-    if not set(sys.argv[1:]) <= set(PARTS):
-        print(f"usage: python test_gradcheck.py [{' '.join(PARTS)}]", file=sys.stderr)
-        sys.exit(2)
-    by_part = {part: run(part) for part in sys.argv[1:] or PARTS}
+def main(arguments):
+    """Returns the exit status."""
+    parts = [word for word in arguments if word in PARTS]
+    words = [word for word in arguments if word not in PARTS]
+    for word in words:
+        if not any(picked(part, [word]) for part in parts or PARTS):
+            usage = f"python test_gradcheck.py [{' '.join(PARTS)}] [words of a check's name]"
+            print(f"no check has {word!r} in its name. Usage: {usage}", file=sys.stderr)
+            return 2
+
+    by_part = {part: run(part, words) for part in parts or PARTS}
     outcomes = sum(by_part.values(), [])
-    print("\n" + ", ".join(f"{outcomes.count(o)} {o}" for o in ("passed", "failed", "skipped")))
-    if idle := [part for part in sys.argv[1:] if set(by_part[part]) == {"skipped"}]:
-        sys.exit(f'nothing of {" or ".join(idle)} can run here: pip install ".[test]"')
-    sys.exit("failed" in outcomes)
+    print("\n" + ", ".join(f"{outcomes.count(x)} {x}" for x in ("passed", "failed", "skipped")))
+    idle = [part for part in parts if set(by_part[part]) == {"skipped"}]
+    if idle or set(outcomes) == {"skipped"}:
+        needs = 'it needs a GPU, or pip install ".[test]"'
+        print(f"nothing of {' or '.join(idle or words)} can run here: {needs}", file=sys.stderr)
+        return 1
+    return 1 if "failed" in outcomes else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -176,7 +176,7 @@ def as_rank(number, port, host="127.0.0.1", code=""):
 
 
 def test_a_rank_that_lives_but_never_comes_is_named():
-    port, hang = free_port(), "mdlm.loss_and_grads = lambda *args: time.sleep(99)"
+    port, hang = free_port(), "mdlm.loss_and_grads = lambda *args, **options: time.sleep(99)"
     jobs = [start(ENDLESS, "--timeout 3", **as_rank(n, port, code=hang * n)) for n in (0, 1)]
     first, second = (finish(job, timeout=15) for job in jobs)
     assert (first.returncode, second.returncode) == (5, 4) and "rank 1 kept" in first.stderr

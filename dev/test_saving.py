@@ -112,7 +112,7 @@ def test_a_full_disk_keeps_the_last_checkpoint():
     ok(TEXT)
     done = run(TEXT, "--resume --total_steps 5", preexec_fn=small_files_only)
     assert done.returncode == 2 and "cannot write a/step_5" in done.stderr.splitlines()[-1]
-    assert {file.name for file in Path("a").iterdir()} == {"metrics.jsonl", "step_3.safetensors"}
+    assert sorted(os.listdir("a")) == [".lock", "metrics.jsonl", "step_3.safetensors"]
     assert ok(TEXT, "--resume --total_steps 5")["step"] == 5
 
 

@@ -50,6 +50,9 @@ def cases(name, on_kernels):
         "draw": {"N": upto(3, 3), "V": upto(9, 3000, 9), "p": upto(100, 100), "k": upto(9, 99, 0)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
     }
+    sizes["textbook_matmul"] = sizes["matmul"]
+    sizes["textbook_attention"] = {"B": upto(2, 2), "L": upto(4, 150), "H": upto(2, 2), "E": head}
+    sizes["padded attention"] = sizes["attention"]
     sizes["head with its own loss"] = sizes["chunked_linear_loss"]
     return st.fixed_dictionaries(sizes[name]).map(lambda d: " ".join(f"{k}={d[k]}" for k in d))
 
@@ -70,10 +73,9 @@ def kernels_agree(op, data):
 
 
 def test_kernels():
-    """In another process, which can still choose Triton's interpreter."""
+    """In another process, since Triton's interpreter takes it over."""
     pytest.importorskip("triton")
-    env = os.environ | {"TRITON_INTERPRET": str(int(not checks.has_gpu()))}
-    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     assert subprocess.run([sys.executable, __file__], env=env).returncode == 0
 
 
@@ -86,7 +88,7 @@ def test_a_kernel_that_fails_is_never_replaced_by_its_twin(op):
 
     inputs = op.make(op.each_case()[-1]).values()
     inputs = [x.astype("f") if checks.is_float(x) else x for x in inputs]
-    with checks.without_a_gpu(90, "f", _launch=broken), pytest.raises(RuntimeError, match="kernel"):
+    with checks.without_a_gpu(90, "f", launch=broken), pytest.raises(RuntimeError, match="kernel"):
         op.forward(*inputs)
 
 

@@ -35,7 +35,8 @@ def test_a_run_says_what_it_does_and_leaves_a_folder():
     for phrase in ("NumPy twins", "built-in corpus", "tokens/s", "A sample", "--mode sample"):
         assert phrase in done.stderr
     (folder,) = Path("runs").iterdir()
-    assert {file.name for file in folder.iterdir()} == {"metrics.jsonl", "step_25.safetensors"}
+    files = {file.name for file in folder.iterdir()}
+    assert files == {".lock", "metrics.jsonl", "step_25.safetensors"}
     lines = metrics(folder)
     assert [line["step"] for line in lines] == [10, 20, 25] and "val_nelbo" in lines[-1]
     assert all(line["loss"] > 0 and line["grad_norm"] > 0 for line in lines)

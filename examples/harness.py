@@ -6,99 +6,165 @@ All flags are the harness's. `samples=N` among the model's arguments sets the ma
 for each likelihood, and the others are those of `mdlm.Sampling`, such as `order=margin,span=32`.
 """
 
+import json
 import sys
 import warnings
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 from tqdm import tqdm
 
-if TYPE_CHECKING or (Path(__file__).resolve().parents[1] / "mdlm.py").exists():  # in a clone
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    import data, mdlm
+# transformers imports a package named `kernels`, so our files must not be on the path.
+CLONE = Path(__file__).resolve().parents[1]
+if (CLONE / "mdlm.py").exists():
+    sys.modules.setdefault("flat_mdlm", ModuleType("flat_mdlm")).__path__ = [str(CLONE)]
+if TYPE_CHECKING:
+    import data, launch, mdlm
 else:
-    from flat_mdlm import data, mdlm
+    from flat_mdlm import data, launch, mdlm
+
+CHAT = "\0chat"  # the harness wants a chat as one string, so its turns travel as JSON after this
 
 
 @register_model("flat-mdlm")
 class FlatMDLM(LM):
-    def __init__(self, checkpoint: str, samples: int = 128, device: Any = None, **how: Any) -> None:
+    def __init__(
+        self, checkpoint: str, samples: int = 128, device: str | None = None, **how: Any
+    ) -> None:
         super().__init__()
-        arrays, info = data.load_checkpoint(str(checkpoint))
-        if not (info.get("config") and info.get("tokenizer")):
+        # The harness asks for cuda:0 by default, even where there is no GPU.
+        self.model = launch.load(str(checkpoint), device="cpu" if device == "cpu" else None)
+        if self.model.tokenizer is None:
             raise ValueError(f"{checkpoint} needs --mode export first, with its --tokenizer")
-        self.config, self.pairs = mdlm.Config(**info["config"]), info.get("pairs")
-        self.tokenizer = data.Tokenizer(info["tokenizer"], info.get("end"))
-        cupy = device != "cpu" and find_spec("cupy") and import_module("cupy")
-        put = cupy.asarray if cupy and cupy.cuda.is_available() else np.asarray
-        self.weights = {name: put(arrays[name]) for name in mdlm.weight_shapes(self.config)}
-        self.samples, size = samples, how.pop("batch_size", None)
+        self.tokenizer = self.model.tokenizer
+        self.config = self.model.config
+        self.name = str(checkpoint)
+        self.samples = samples
+        size = how.pop("batch_size", None)
         self.batch_size = int(size) if str(size).isdecimal() else 64
         how.pop("max_batch_size", None)
-        self.how: Any = {"temperature": 0, "order": "confidence"} | how
-        self.how |= {"end": self.tokenizer.end, "candidates": self.tokenizer.vocab_size - 1}
+        how.pop("trust_remote_code", None)  # a checkpoint brings no code
+        self.how = {"temperature": 0, "order": "confidence"} | how
+
+    # ---- From the harness's strings to ids -------------------------------------------------------
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.name.replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self.tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict], add_generation_prompt: bool = True
+    ) -> str:
+        if add_generation_prompt:
+            return CHAT + json.dumps(chat_history)
+        *turns, begun = chat_history  # the assistant's answer has its first words
+        return CHAT + json.dumps(turns) + begun["content"]
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text).tolist()
 
+    def context_ids(self, context: str) -> list[int]:
+        if context.startswith(CHAT):
+            turns, end = json.JSONDecoder().raw_decode(context, len(CHAT))
+            ids = data.chat_canvas(turns, self.tokenizer, self.config.mask_id)
+            return ids + self.encode(context[end:])
+        if self.model.chat:
+            return data.chat_canvas(context, self.tokenizer, self.config.mask_id)
+        return self.encode(context)
+
     def fit(self, context: list[int], room: int) -> list[int]:
         """As much of the context's end as leaves `room` in a row."""
-        if (excess := len(context) + room - self.config.seq_len) > 0 and context:
+        excess = len(context) + room - self.config.seq_len
+        if excess > 0 and context:
             warnings.warn("a context is too long for a row, and loses its start", stacklevel=1)
         return context[max(excess, 0) :]
 
-    def fill(self, canvases: list[list[int]], **how: Any) -> list[np.ndarray]:
-        sampling, size = mdlm.Sampling(**self.how | how), self.batch_size
-        return mdlm.complete(self.weights, self.config, canvases, sampling, batch_size=size)
+    def split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Both sides' ids, as training would have had them."""
+        prompt = self.context_ids(context)
+        answer = self.encode(continuation)
+        if self.model.pairs:  # ends fill the row, or in a block model the block
+            prompt = self.fit(prompt, len(answer) + 1)
+            size = self.config.block_size or self.config.seq_len
+            ends = size - (len(prompt) + len(answer)) % size
+            return prompt, answer + [self.tokenizer.end] * ends
+        if not context.startswith(CHAT):  # a token that spans the join is the continuation's
+            whole = self.encode(context + continuation)
+            prompt = self.encode(context.rstrip())
+            while prompt != whole[: len(prompt)]:
+                prompt.pop()
+            answer = whole[len(prompt) :]
+        return self.fit(prompt, len(answer)), answer
+
+    # ---- The three kinds of request --------------------------------------------------------------
+
+    def fill(self, canvases: list[list[int]], **how: object) -> list[np.ndarray]:
+        return self.model.fill(canvases, batch_size=self.batch_size, **self.how | how)
 
     def score(self, context: list[int], text: list[int]) -> float:
         """The lower bound on log p(text | context). A long text goes half a row at a time."""
-        L, total = self.config.seq_len, 0.0
+        L = self.config.seq_len
         size = L if len(text) <= L else L // 2
+        total = 0.0
         for start in range(0, len(text), size):
             piece = text[start : start + size]
             row = (context + text[:start] + piece)[-L:]
             given = np.arange(len(row)) < len(row) - len(piece)
-            args = self.weights, self.config, [row], [given]
-            total += mdlm.log_likelihood(*args, samples=self.samples)[0]
-        return float(total)
+            bounds = mdlm.log_likelihood(
+                self.model.weights, self.config, [row], [given], samples=self.samples
+            )
+            total += float(bounds[0])
+        return total
 
-    def split(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Both sides' ids, as training would have had them."""
-        if not self.pairs:  # a space belongs to the word after it
-            whole, known = self.encode(context + continuation), len(self.encode(context.rstrip()))
-            return self.fit(whole[:known], len(whole) - known), whole[known:]
-        answer = [*self.encode(continuation), self.tokenizer.end]
-        prompt = self.fit(self.encode(context), len(answer))
-        ends = -(len(prompt) + len(answer)) % (self.config.block_size or self.config.seq_len)
-        return prompt, answer + [self.tokenizer.end] * ends
-
-    def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Also whether greedy decoding writes that continuation."""
         sides = [self.split(*request.args) for request in requests]
-        greedy = self.fill([a + [self.config.mask_id] * len(b) for a, b in sides], temperature=0)
-        both = zip(tqdm(sides, delay=1), greedy, strict=True)
-        return [(self.score(a, b), ids.tolist() == a + b) for (a, b), ids in both]
+        canvases = [prompt + [self.config.mask_id] * len(answer) for prompt, answer in sides]
+        greedy = self.fill(canvases, temperature=0, best_of=1)
+        return [
+            (self.score(prompt, answer), ids.tolist() == prompt + answer)
+            for (prompt, answer), ids in zip(tqdm(sides, delay=1), greedy, strict=True)
+        ]
 
-    def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         return [self.score([], self.encode(request.args[0])) for request in tqdm(requests, delay=1)]
 
-    def generate_until(self, requests: list[Any]) -> list[str]:
-        prompts, canvases, L = [], [], self.config.seq_len
-        for context, options in (request.args for request in requests):
-            length = 1 if self.pairs else options.get("max_gen_toks", 256)
-            prompts.append(prompt := self.fit(self.encode(context), min(length, L // 2)))
-            holes = L - len(prompt) if self.pairs else length
-            canvases.append(prompt + [self.config.mask_id] * holes)
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        """Requests with equal options go together. Each has noise of its own, so repeats differ."""
+        groups: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            groups.setdefault(repr(request.args[1]), []).append(number)
+        answers: dict[int, str] = {}
+        for numbers in groups.values():
+            contexts = [requests[number].args[0] for number in numbers]
+            options = requests[numbers[0]].args[1]
+            answers |= zip(numbers, self.generate(contexts, options), strict=True)
+        return [answers[number] for number in range(len(requests))]
+
+    def generate(self, contexts: list[str], options: dict[str, Any]) -> list[str]:
+        L = self.config.seq_len
+        mask = self.config.mask_id
+        length = 1 if self.model.pairs else options.get("max_gen_toks", 256)
+        prompts = [self.fit(self.context_ids(x), min(length, L // 2)) for x in contexts]
+        canvases = [x + [mask] * (L - len(x) if self.model.pairs else length) for x in prompts]
+
+        how = {}
+        if options.get("do_sample", options.get("temperature", 0) > 0):
+            how = {"temperature": options.get("temperature", 1.0)}
+            how |= {name: options[name] for name in ("top_k", "top_p") if options.get(name, 0) > 0}
+        stops = options.get("until", [])
         answers = []
-        for request, prompt, ids in zip(requests, prompts, self.fill(canvases), strict=True):
-            text = data.to_text(ids[len(prompt) :], self.tokenizer, self.config.mask_id)
-            stops = request.args[1].get("until", [])
+        for prompt, ids in zip(prompts, self.fill(canvases, **how), strict=True):
+            text = data.to_text(ids[len(prompt) :], self.tokenizer, mask)
             for stop in filter(None, [stops] if isinstance(stops, str) else stops):
                 text = text.partition(stop)[0]
             answers.append(text)

@@ -1,8 +1,6 @@
-"""Trains the lesson of mdlm.py on the source of Python's standard library, and prints a sample.
+"""Trains the lesson of mdlm.py on the source of Python's standard library, and prints a sample."""
 
-python examples/lesson.py          # 1,200 steps, or give another number
-"""
-
+import argparse
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,15 +13,28 @@ if TYPE_CHECKING or (Path(__file__).resolve().parents[1] / "mdlm.py").exists(): 
 else:
     from flat_mdlm import data, mdlm, optim
 
-STEPS, BATCH = int(sys.argv[1]) if sys.argv[1:] else 1_200, 32
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("steps", nargs="?", type=int, default=1_200, help="default: 1,200")
+STEPS = parser.parse_args().steps
+BATCH = 32
+
 config = mdlm.Config(
-    vocab_size=258, seq_len=32, dim=64, heads=4, kv_heads=4, head_dim=16, mlp_dim=128,
-    diff_blocks_num=1, layers_per_block=3,
-)  # fmt: skip
+    vocab_size=258,
+    seq_len=32,
+    dim=64,
+    heads=4,
+    kv_heads=4,
+    head_dim=16,
+    mlp_dim=128,
+    diff_blocks_num=1,
+    layers_per_block=3,
+)
 text = data.Rows(data.open_corpus(None).train, config.seq_len, config.vocab_size, seed=0)
 weights = mdlm.select_band(mdlm.init_weights(config, seed=0), band=0)
-state, rng, losses = optim.adamw_state(weights), np.random.default_rng(0), []
+state = optim.adamw_state(weights)
+rng = np.random.default_rng(0)
 
+losses = []
 for step in range(STEPS):
     rows = text.take(range(step * BATCH, (step + 1) * BATCH))
     loss, grads = mdlm.plain_loss_and_grads(weights, config, rows, mdlm.plain_mask(rows, rng))

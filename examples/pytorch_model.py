@@ -4,8 +4,8 @@ python launch.py --mode export --checkpoint runs/a --out model.safetensors
 python examples/pytorch_model.py model.safetensors
 """
 
+import argparse
 import json
-import sys
 from typing import Any
 
 import torch
@@ -20,17 +20,21 @@ class Model(nn.Module):
         for option in ("experts", "conv_width", "global_tokens"):
             if config[option]:
                 raise ValueError(f"this example has no {option}")
-        self.config, self.mask_id = config, config["vocab_size"] - 1
+        self.config = config
+        self.mask_id = config["vocab_size"] - 1
         self.w = nn.ParameterDict({name.replace(".", "_"): x for name, x in tensors.items()})
 
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], gain.to(x.dtype), eps=self.config["norm_eps"])
 
-    def attend(self, w: dict[str, Tensor], h: Tensor, turns: Tensor, seen: Any) -> Tensor:
-        H, G, E = (self.config[name] for name in ("heads", "kv_heads", "head_dim"))
-        q, k, v = (h @ w["qkv"]).unflatten(2, (-1, E)).transpose(1, 2).split([H, G, G], 1)
+    def attend(self, w: dict[str, Tensor], h: Tensor, turns: Tensor, seen: Tensor | None) -> Tensor:
+        H = self.config["heads"]
+        G = self.config["kv_heads"]
+        qkv = (h @ w["qkv"]).unflatten(2, (H + 2 * G, -1)).transpose(1, 2)  # (B, heads, L, E)
+        q, k, v = qkv.split([H, G, G], 1)
         if self.config["qk_norm"]:
-            q, k = self.norm(q, w["qk_gain"][0]), self.norm(k, w["qk_gain"][1])
+            q = self.norm(q, w["qk_gain"][0])
+            k = self.norm(k, w["qk_gain"][1])
 
         def rope(x: Tensor) -> Tensor:  # a pair of elements is a complex number
             turned = torch.complex(*x.to(turns.real.dtype).chunk(2, -1)) * turns
@@ -39,16 +43,28 @@ class Model(nn.Module):
         heads = F.scaled_dot_product_attention(rope(q), rope(k), v, seen, enable_gqa=G < H)
         return heads.transpose(1, 2).flatten(2) @ w["out"]
 
+    def who_sees_whom(self, positions: Tensor) -> Tensor | None:
+        """(queries, keys), or None if all see all."""
+        if not (self.config["window"] or self.config["block_size"]):
+            return None
+        blocks = positions // (self.config["block_size"] or len(positions))
+        reach = self.config["window"] or len(positions)
+        return (blocks <= blocks[:, None]) & ((positions - positions[:, None]).abs() <= reach)
+
     def stack(self, band: int, tokens: Tensor, t: Tensor) -> Tensor:
-        config, D, E = self.config, self.config["dim"], self.config["head_dim"]
-        L, like = tokens.shape[1], {"dtype": t.dtype, "device": t.device}
-        i, seen = torch.arange(L, **like)[:, None], None
-        if config["window"] or config["block_size"]:
-            size, reach = config["block_size"] or L, config["window"] or L
-            seen = (i.T // size <= i // size) & ((i - i.T).abs() <= reach)
-        turns = torch.exp(1j * i * config["rope_theta"] ** (torch.arange(0, E, 2, **like) / -E))
-        angles = t[:, None] * 10_000.0 ** (torch.arange(0, D, 2, **like) / -D)
-        c = F.silu(torch.cat([angles.cos(), angles.sin()], 1) @ self.w["time1"]) @ self.w["time2"]
+        config = self.config
+        D = config["dim"]
+
+        def rates(base: float, width: int) -> Tensor:
+            return base ** (torch.arange(0, width, 2).to(t) / -width)
+
+        positions = torch.arange(tokens.shape[1]).to(t)
+        seen = self.who_sees_whom(positions)
+        turns = torch.exp(1j * positions[:, None] * rates(config["rope_theta"], config["head_dim"]))
+        angles = t[:, None] * rates(10_000.0, D)
+        waves = torch.cat([angles.cos(), angles.sin()], 1)
+        c = F.silu(waves @ self.w["time1"]) @ self.w["time2"]
+
         x = self.w["embedding"][tokens] * (D**0.5 if config["scale_embedding"] else 1)
         prefix = f"band{band}_"
         stacked = {n.removeprefix(prefix): y for n, y in self.w.items() if n.startswith(prefix)}
@@ -65,12 +81,16 @@ class Model(nn.Module):
 
     def forward(self, tokens: Tensor, t: Tensor | None = None) -> Tensor:
         """From ids (B, L) to logits (B, L, V - 1). t is each row's masked share, unless given."""
-        L, count = tokens.shape[1], self.config["diff_blocks_num"]
         if t is None:
             t = (tokens == self.mask_id).to(self.w["embedding"].dtype).mean(1)
+        if self.config["block_size"]:
+            t = torch.ones_like(t)
+        count = self.config["diff_blocks_num"]
         if count == 1:
-            return self.stack(0, tokens, torch.ones_like(t) if self.config["block_size"] else t)
-        bands = (L - (t * L).round().long().clamp(min=1)) * count // L  # each row has its own
+            return self.stack(0, tokens, t)
+        L = tokens.shape[1]
+        masks = (t * L).round().long().clamp(min=1)
+        bands = (L - masks) * count // L  # each row has its own
         rows = zip(bands.tolist(), tokens[:, None], t[:, None], strict=True)
         return torch.cat([self.stack(*row) for row in rows])
 
@@ -78,14 +98,15 @@ class Model(nn.Module):
 def load(file: str) -> Model:
     with safe_open(file, "pt") as stored:
         config = json.loads(stored.metadata()["flat-mdlm"])["config"]
-        return Model(config, {name: stored.get_tensor(name) for name in stored.keys()})
+        return Model(config, {name: stored.get_tensor(name).float() for name in stored.keys()})
 
 
 @torch.no_grad()
 def sample(model: Model, tokens: Tensor) -> Tensor:
     """Fills each row's masks one a pass, in a random order. A block model's go block by block."""
     tokens, (B, L) = tokens.clone(), tokens.shape
-    rows, holes = torch.arange(B, device=tokens.device), tokens == model.mask_id
+    rows = torch.arange(B, device=tokens.device)
+    holes = tokens == model.mask_id
     blocks = torch.arange(L, device=tokens.device) // (model.config["block_size"] or L)
     order = (blocks + torch.rand(B, L, device=tokens.device) + L * ~holes).argsort(1)
     for places in order.T[: int(holes.sum(1).max())]:
@@ -95,5 +116,7 @@ def sample(model: Model, tokens: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    model = load(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", help="from --mode export")
+    model = load(parser.parse_args().file)
     print(sample(model, torch.full((1, min(model.config["seq_len"], 64)), model.mask_id)).tolist())

@@ -2,23 +2,23 @@
 
     python examples/sudoku.py             # 6 x 6, for a CPU
     python examples/sudoku.py --size 9    # for a GPU
+    python examples/sudoku.py --size 9 --clues 17 --best_of 64
 
 The model never sees a puzzle in training, and no rule helps it. A puzzle is simply a grid with
-masks. What matters is the order: a masked diffusion model can begin where it is surest.
+masks. What matters is the order: a masked diffusion model can begin where it is surest. It can
+also check each cell of a finished grid against the others, and so pick the best of many tries.
 """
 
 import argparse
 import json
 import math
-import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -33,7 +33,9 @@ TRAINING = {  # narrow and deep learns this far sooner than wide and shallow
     "--seq_len 37 --muon_lr 0.02 --weight_decay 0.01",
     9: "--dim 256 --heads 4 --head_dim 64 --mlp_dim 704 --layers_per_block 8 --batch_size 512",
 }
-STEPS, GRIDS, CLUES = {6: 2_000, 9: 7_000}, {6: 70_000, 9: 600_000}, {6: 14, 9: 30}
+STEPS = {6: 2_000, 9: 7_000}
+GRIDS = {6: 70_000, 9: 600_000}
+CLUES = {6: 14, 9: 30}
 
 # ---- The rules. They make the data and mark the answers, and the model is never told them --------
 
@@ -47,8 +49,10 @@ def units(size: int) -> np.ndarray:
 
 def solutions(puzzle: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """All of them, in a random order, by trying first the cell that has the fewest options."""
-    size, grid = math.isqrt(len(puzzle)), puzzle.tolist()
+    size = math.isqrt(len(puzzle))
+    grid = puzzle.tolist()
     homes = (np.argsort(units(size).ravel()).reshape(-1, 3) // size).tolist()  # each cell's units
+    # For each unit, the set of its digits, as the bits of a number.
     used = [sum(1 << digit for digit in set(unit) - {0}) for unit in puzzle[units(size)].tolist()]
 
     def search(blanks: list[int]) -> Iterator[np.ndarray]:
@@ -73,26 +77,31 @@ def solved_grids(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
     """Some are found by search. Renaming digits and moving rows and columns gives the rest."""
 
     def shuffled(groups: int) -> np.ndarray:  # an order of lines that keeps each box together
-        outer, inner = rng.random((count, groups, 1)), rng.random((count, groups, size // groups))
+        outer = rng.random((count, groups, 1))
+        inner = rng.random((count, groups, size // groups))
         return (outer + inner * 1e-9).reshape(count, size).argsort(1)
 
     found = np.array([next(solutions(np.zeros(size * size, int), rng)) for _ in range(2_000)], "i1")
     which = rng.integers(len(found), size=(count, 1, 1))
-    rows, columns = shuffled(3)[:, :, None], shuffled(size // 3)[:, None, :]
+    rows = shuffled(3)[:, :, None]
+    columns = shuffled(size // 3)[:, None, :]
     grids = found.reshape(-1, size, size)[which, rows, columns].reshape(count, -1)
     return 1 + np.take_along_axis(shuffled(1).astype("i1"), grids - 1, 1)
 
 
-def fresh_puzzle(size: int, rng: np.random.Generator) -> np.ndarray:
-    """Takes clues out of a new grid, for as long as it keeps just one solution."""
-    while True:
-        puzzle = next(solutions(np.zeros(size * size, int), rng))
-        for cell in rng.permutation(size * size):
-            fewer = np.where(np.arange(size * size) == cell, 0, puzzle)
-            next(answers := solutions(fewer, rng))
-            puzzle = fewer if next(answers, None) is None else puzzle
-            if np.count_nonzero(puzzle) == CLUES[size]:
-                return puzzle
+def fresh_puzzle(size: int, rng: np.random.Generator, clues: int | None = None) -> np.ndarray:
+    """Takes clues out of a new grid while it keeps just one solution: down to `clues`, or until
+    none can go. That is at about 10 in the small grid, and 24 in the large one."""
+    puzzle = next(solutions(np.zeros(size * size, int), rng))
+    for cell in rng.permutation(size * size):
+        if np.count_nonzero(puzzle) == (clues or CLUES[size]):
+            break
+        fewer = np.where(np.arange(size * size) == cell, 0, puzzle)
+        answers = solutions(fewer, rng)
+        next(answers)
+        if next(answers, None) is None:
+            puzzle = fewer
+    return puzzle
 
 
 def is_solved(grid: np.ndarray, puzzle: np.ndarray) -> bool:
@@ -114,39 +123,64 @@ def train(size: int, steps: int, folder: Path) -> None:
     """A pair with an empty prompt has a row to itself, so each cell always has the same place."""
     grids = as_bytes(solved_grids(size, min(GRIDS[size], 512 * steps), np.random.default_rng(0)))
     with tempfile.TemporaryDirectory() as scratch:
-        with open(file := Path(scratch, "grids.jsonl"), "w") as out:
+        file = Path(scratch, "grids.jsonl")
+        with file.open("w") as out:
             for grid in grids:
                 print(json.dumps({"prompt": "", "response": grid.tobytes().decode()}), file=out)
         flags = f"--preset small {TRAINING[size]} --total_steps {steps} --eval_interval {steps}"
         flags += " --tilt 0"  # grids with few blanks are where the rules show first
-        if size == 6 and os.name == "posix":  # two processes use two cores better than one does
-            flags += " --device cpu --nproc 2"
         paths = ["--data", str(file), "--checkpoint_dir", str(folder), "--resume"]
         command = [sys.executable, launch.__file__, *flags.split(), *paths]
-        env = {"MALLOC_TOP_PAD_": str(1 << 28)} | dict(os.environ)  # glibc then keeps freed memory
-        if status := subprocess.run(command, stdout=subprocess.DEVNULL, env=env).returncode:
-            sys.exit(status)
+        status = subprocess.run(command, stdout=subprocess.DEVNULL).returncode
+    if status:
+        sys.exit(status)
 
 
-def solve(model: Any, puzzles: np.ndarray, trace: Any = None, **how: Any) -> np.ndarray:
-    """One cell a pass, with the likeliest digit. `trace` sees the first grid after each."""
-    weights, config = model
+def trained_model(size: int, steps: int | None, folder: Path) -> launch.Model:
+    """The one in the folder, after any steps that it has yet to take."""
+    if data.newest_checkpoint(folder) is None:
+        train(size, steps or STEPS[size], folder)
+        return launch.load(folder)
+    _, info = data.load_checkpoint(folder)
+    if "flags" not in info or math.isqrt(info["config"]["seq_len"]) != size:
+        raise ValueError(f"{folder} holds no run for --size {size}")
+    planned = info["flags"]["total_steps"]
+    if steps not in (None, planned):
+        raise ValueError(f"{folder} holds a run of {planned} --steps: take another folder")
+    if info["step"] < planned:
+        train(size, planned, folder)
+    return launch.load(folder)
+
+
+def as_canvases(model: launch.Model, puzzles: np.ndarray) -> np.ndarray:
+    """A blank is a mask, and ends fill the row as they did in training."""
     text = as_bytes(puzzles).astype(int)
-    cells, ends = np.flatnonzero(text[0] != ord("\n")), (0, config.seq_len - text.shape[1])
-    rows = np.where(text == ord("0"), config.mask_id, text)
-    rows = np.pad(rows, ((0, 0), ends), constant_values=data.Tokenizer().end)
-    filled = mdlm.complete(
-        weights, config, list(rows), mdlm.Sampling(temperature=0, **how), numbers=range(len(rows)),
-        batch_size=256, trace=trace and (lambda ids: trace(ids[cells] - ord("0"))),
-    )  # fmt: skip
-    return np.array(filled)[:, cells] - ord("0")
+    rows = np.where(text == ord("0"), model.config.mask_id, text)
+    ends = model.config.seq_len - text.shape[1]
+    return np.pad(rows, ((0, 0), (0, ends)), constant_values=data.Tokenizer().end)
 
 
-def load(folder: Path) -> Any:
-    arrays, info = data.load_checkpoint(folder)
-    config, cupy = mdlm.Config(**info["config"]), find_spec("cupy") and import_module("cupy")
-    put = cupy.asarray if cupy and cupy.cuda.is_available() else np.asarray
-    return {name: put(arrays[name]) for name in mdlm.weight_shapes(config)}, config
+def as_grids(canvases: list[np.ndarray], size: int) -> np.ndarray:
+    cells = np.flatnonzero(as_bytes(np.zeros((1, size * size)))[0] != ord("\n"))
+    return np.array(canvases)[:, cells] - ord("0")
+
+
+def solved_share(model: launch.Model, puzzles: np.ndarray, **how: object) -> float:
+    """One cell a pass, and by default with the likeliest digit."""
+    filled = model.fill(as_canvases(model, puzzles), batch_size=256, **{"temperature": 0} | how)
+    grids = as_grids(filled, math.isqrt(puzzles.shape[1]))
+    return float(np.mean(list(map(is_solved, grids, puzzles))))
+
+
+def stages(model: launch.Model, puzzle: np.ndarray) -> np.ndarray:
+    """The puzzle, and its grid after each pass."""
+    canvas = as_canvases(model, puzzle[None])
+    how = mdlm.Sampling(temperature=0, order="confidence")
+    passes = [rows[0] for rows in mdlm.generate(model.weights, model.config, canvas, how)]
+    return np.array([puzzle, *as_grids(passes, math.isqrt(len(puzzle)))])
+
+
+# ---- The command ---------------------------------------------------------------------------------
 
 
 def read_puzzles(file: Path, size: int) -> np.ndarray:
@@ -166,41 +200,54 @@ def side_by_side(grids: list[np.ndarray], size: int) -> str:
 
 
 def main(args: argparse.Namespace, folder: Path) -> None:
-    size, rng = args.size, np.random.default_rng(1)
+    size = args.size
     puzzles = read_puzzles(args.puzzles, size) if args.puzzles else None
-    newest = data.newest_checkpoint(folder)
-    info = data.load_checkpoint(newest)[1] if newest else {}
-    if not info or info["step"] < info["flags"]["total_steps"]:
-        train(size, args.steps or info.get("flags", {}).get("total_steps", STEPS[size]), folder)
-    model = load(folder)
-    if math.isqrt(model[1].seq_len) != size:
-        raise ValueError(f"{folder} holds a model for another --size")
+    model = trained_model(size, args.steps, folder)
     if puzzles is None:
-        puzzles = np.array([fresh_puzzle(size, rng) for _ in range(200)])
-    orders: dict[str, Any] = {name: {"order": name} for name in mdlm.ORDERS}
-    solved = {}
-    for name, how in (orders | {"left_to_right": {"span": 1}}).items():
-        solved[name] = float(np.mean([*map(is_solved, solve(model, puzzles, **how), puzzles)]))
-    stages = [puzzles[0]]
-    solve(model, puzzles[:1], stages.append, order="confidence")
-    shown = [stages[round(x)] for x in np.linspace(0, len(stages) - 1, 30 // size)]
+        rng = np.random.default_rng(1)
+        puzzles = np.array([fresh_puzzle(size, rng, args.clues) for _ in range(200)])
+
+    solved = {name: solved_share(model, puzzles, order=name) for name in mdlm.ORDERS}
+    solved["left_to_right"] = solved_share(model, puzzles, span=1)
+    if args.best_of:
+        start = time.perf_counter()
+        solved["best_of"] = solved_share(
+            model, puzzles, order="entropy", temperature=1, best_of=args.best_of
+        )
+        seconds = (time.perf_counter() - start) / len(puzzles)
+        print(f"\nThe best of {args.best_of} took {seconds:.3f} s for a puzzle.", file=sys.stderr)
+
+    grids = stages(model, puzzles[0])
+    shown = [grids[round(x)] for x in np.linspace(0, len(grids) - 1, 30 // size)]
     print(f"\nOne puzzle, surest cell first:\n\n{side_by_side(shown, size)}\n", file=sys.stderr)
+    clues = round(np.count_nonzero(puzzles) / len(puzzles), 1)
     if args.json:
-        steps = [stage.tolist() for stage in stages]
-        print(json.dumps({"puzzles": len(puzzles), "solved": solved, "stages": steps}))
+        result = {"puzzles": len(puzzles), "clues": clues, "solved": solved}
+        print(json.dumps(result | {"stages": grids.tolist()}))
     else:
-        print(f"Of {len(puzzles)} puzzles, solved in each order:")
+        print(f"Of {len(puzzles)} puzzles with {clues:g} clues on average, solved in each order:")
         print("\n".join(f"  {name:16}{share:6.1%}" for name, share in solved.items()))
+
+
+def positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"{word} is no number from 1 up")
+    return int(word)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", type=int, choices=[6, 9], default=6)
     parser.add_argument("--checkpoint_dir", type=Path, help="keep the model here, or reuse it")
-    parser.add_argument("--puzzles", type=Path, help="one a line, with 0 or . for a blank")
-    parser.add_argument("--steps", type=int, help="of training")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--puzzles", type=Path, help="one a line, with 0 or . for a blank")
+    source.add_argument("--clues", type=positive, help="of fresh puzzles, or as few as it reaches")
+    parser.add_argument("--best_of", type=positive, help="also keep the least doubted of N tries")
+    parser.add_argument("--steps", type=positive, help="of training")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    if (arguments.clues or 0) >= arguments.size**2:
+        parser.error("--clues leaves no blank")
     with tempfile.TemporaryDirectory() as temporary:
         try:
             main(arguments, arguments.checkpoint_dir or Path(temporary))
