@@ -1,5 +1,6 @@
 """The whole program on a GPU. The kernels themselves are test_gradcheck.py's subject."""
 
+import gc
 import os
 import signal
 import sys
@@ -22,9 +23,10 @@ from conftest import (
 )
 
 import kernels
+import launch
 import mdlm
 import optim
-from test_gradcheck import has_gpu, sized
+from test_gradcheck import BFLOAT16_BOUND, has_gpu, sized, squared_error, within
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 TINY = "--device cuda --preset tiny --data text.txt"
@@ -183,3 +185,79 @@ def test_our_kernels_beside_torchs():
     pytest.importorskip("torch")
     done = run([BESIDE_TORCH], program=[sys.executable, "-c"], cwd=ROOT)
     assert done.returncode == 0, done.stderr
+
+
+def test_our_ops_as_pytorch_functions():
+    pytest.importorskip("torch")
+    done = run(program=[sys.executable, str(ROOT / "examples/torch_ops.py")])
+    assert done.returncode == 0 and done.stdout.count("both passes") == 2, done.stderr
+
+
+def test_an_op_of_ones_own():
+    done = run(program=[sys.executable, str(ROOT / "examples/own_op.py")])
+    assert done.returncode == 0 and "kernel agrees" in done.stdout, done.stderr
+
+
+def test_the_norm_of_more_than_2_to_the_32_gradients():
+    flat = kernels.cp.ones(2**32 + 2**20, "f")
+    norm, _ = optim.clipping(flat, matmul=kernels.matmul)
+    assert norm.item() == pytest.approx(flat.size**0.5, rel=1e-5)
+    with pytest.raises(ValueError, match="below 2"):
+        kernels.matmul(flat[None], flat[:, None])
+    del flat
+    kernels.cp.get_default_memory_pool().free_all_blocks()
+
+
+def open_model(device, **changes):
+    model = launch.new_model("tiny", device=device, **changes)
+    for name, w in mdlm.init_weights(model.config, 0, randomise=True).items():
+        model.weights[name][...] = kernels.array_module(model.weights[name]).asarray(w)
+    return model
+
+
+@pytest.mark.parametrize("loss", [kernels.cross_entropy, squared_error])
+def test_row_weights_and_a_loss_of_ones_own_give_the_cpus_gradient(loss):
+    rows = random_ids((8, 64))
+    gpu, cpu = (launch.Trainer(open_model(x), total_steps=2, loss=loss) for x in ("cuda", "cpu"))
+    losses = [float(x.step(rows, rows < 9, np.linspace(-1, 2, 8))) for x in (gpu, cpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=BFLOAT16_BOUND)
+    for name, want in cpu.grads.items():
+        within(4 * BFLOAT16_BOUND, name, gpu.grads[name].get(), want)
+
+
+def bytes_held():
+    """In this process alone, since other tests may share the card."""
+    pools = [x for x in gc.get_objects() if isinstance(x, kernels._Pool)]
+    own = sum(block.size for pool in pools for block in pool.blocks)
+    return own + kernels.cp.get_default_memory_pool().total_bytes()
+
+
+def test_writing_between_steps_is_fresh_and_its_memory_is_flat():
+    model = open_model("cuda")
+    trainer = launch.Trainer(model, total_steps=200)
+    rng = np.random.default_rng(0)
+    held = []
+    written = []
+    for number in range(200):
+        prompts = ["x" * n for n in rng.integers(1, 50, size=16)]
+        written.append(model.write(prompts, length=8, seed=number))
+        if number in (1, 199):
+            copy = {name: w.copy() for name, w in model.weights.items()}
+            fresh = launch.Model(model.config, copy, model.tokenizer)
+            assert fresh.write(prompts, length=8, seed=number) == written[-1]
+            del fresh, copy
+        trainer.step(random_ids((16, 64), seed=number))
+        if number in (50, 199):
+            held.append(bytes_held())
+    assert held[1] <= 1.05 * held[0], held
+    assert max(written[-1][0].ids[-8:]) < 50 < max(written[0][0].ids[-8:])
+
+
+@pytest.mark.parametrize("kind", [{}, {"window": 9, "conv_width": 2}, {"block_size": 8}])
+def test_padded_rows_allowed_tokens_and_the_best_of_several_match_the_cpu(kind):
+    canvases = [[*random_ids(n, seed=n), *[257] * 6] for n in range(1, 33)]
+    for how in {"end_bias": -2}, {"allowed": "abc", "order": "entropy", "best_of": 3}:
+        gpu, cpu = (open_model(x, **kind).fill(canvases, **how) for x in ("cuda", "cpu"))
+        alike = [np.array_equal(a, b) for a, b in zip(gpu, cpu, strict=True)]
+        assert np.mean(alike) >= 0.7, how  # bfloat16 can tip a close draw
+    assert {token for ids in gpu for token in ids[-6:]} <= {*b"abc", 256}

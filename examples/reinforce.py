@@ -1,4 +1,4 @@
-"""Learning from a reward, with `Trainer.step`'s row weights. It takes a minute or two on a CPU.
+"""Learning from a reward, with `Trainer.step`'s row weights. It takes about a minute on a CPU.
 
 A model first learns, from examples, to answer a word in any of four ways. Then a function rewards
 one of them. For each prompt the model writes a group of answers, and each answer's gradient is
@@ -23,7 +23,7 @@ else:
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.parse_args()
 LESSONS = 400
-ROUNDS = 60
+ROUNDS = 120
 GROUP = 8
 
 rng = np.random.default_rng(0)
@@ -50,7 +50,7 @@ def attempt(words: np.ndarray, tries: int, seed: int) -> tuple[list[list[int]], 
 
 
 trainer = launch.Trainer(model, total_steps=LESSONS, muon_lr=0.02, adamw_lr=0.01)
-for _ in range(LESSONS):
+for _lesson in range(LESSONS):
     texts = [f"{word}={any_answer(word)}" for word in rng.choice(known_words, 64)]
     trainer.step([list(text.encode()) for text in texts], given)
 _, before = attempt(new_words, tries=8, seed=0)
@@ -61,7 +61,7 @@ for number in range(1, ROUNDS + 1):
     rows, rewards = attempt(rng.choice(known_words, 64 // GROUP), tries=GROUP, seed=number)
     advantages = rewards - rewards.mean(1, keepdims=True)
     trainer.step(rows, given, row_weights=advantages.ravel())
-    if number % 10 == 0:
+    if number % 20 == 0:
         print(f"round {number}: {rewards.mean():.3f}", flush=True)
 _, after = attempt(new_words, tries=8, seed=0)
 print(f"reward on new prompts, after: {after.mean():.3f}")

@@ -1,0 +1,257 @@
+"""`load`, `new_model`, `Model` and `Trainer`, and the examples that are built on them."""
+
+import re
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import MICRO, ROOT, metrics, ok, refused, run, tensors, write_pairs
+
+import data
+import kernels
+import launch
+import mdlm
+import test_gradcheck as checks
+
+SIZES = dict(dim=16, heads=2, head_dim=8, mlp_dim=24, layers_per_block=2, seq_len=16)
+
+
+def small_model(**changes):
+    """With its gates open, so that every weight has a gradient."""
+    model = launch.new_model("tiny", device="cpu", **SIZES | changes)
+    for name, w in mdlm.init_weights(model.config, 0, randomise=True).items():
+        model.weights[name][...] = w
+    return model
+
+
+def snapshot(model):
+    return {name: w.tobytes() for name, w in model.weights.items()}
+
+
+@pytest.mark.parametrize("kind", ["", "--block_size 4", "--data pairs.jsonl"])
+def test_write_gives_what_the_command_gives(kind):
+    write_pairs("pairs.jsonl", 30)
+    file = ok(MICRO, "--data text.txt", kind)["checkpoint"]
+    Path("prompts.txt").write_text("ab\nc[MASK*2]def\nabcdef\n")
+    flags = "--prompts prompts.txt --num_samples 2 --seed 5 --order margin --top_k 9"
+    want = ok("--mode sample --device cpu --checkpoint", file, flags)
+    prompts = ["ab", "c[MASK*2]def", "abcdef"]
+    model = launch.load(file, device="cpu")
+    got = model.write(prompts, num_samples=2, seed=5, order="margin", top_k=9)
+    assert [list(column) for column in zip(*got, strict=True)] == [
+        want[key] for key in ("texts", "answers", "ids")
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags, settings",
+    [
+        ("--diff_blocks_num 3", {}),
+        ("--tilt 2 --micro_batch_size 3", {"tilt": 2, "micro_batch_size": 3}),
+        ("--bell 3 --cooldown 0.5 --threads 3", {"bell": 3, "cooldown": 0.5, "threads": 3}),
+    ],
+)
+def test_a_loop_of_steps_is_the_run(flags, settings):
+    want = tensors(ok(MICRO, "--preset small --data text.txt --total_steps 6", flags))
+    bands = 3 if "blocks" in flags else 1
+    model = launch.new_model("small", device="cpu", diff_blocks_num=bands, **SIZES)
+    rows = data.Rows(data.open_corpus("text.txt").train, 16, 258, seed=0)
+    trainer = launch.Trainer(model, total_steps=6, **settings)
+    for step in range(6):
+        trainer.step(rows.take(range(8 * step, 8 * step + 8)))
+    assert snapshot(model) == {name: want[name].tobytes() for name in model.weights}
+
+
+def test_the_tilt_weighs_the_gradient_of_a_run():
+    """A first step has the weights of `new_model`, so the library alone can give its gradient."""
+    ok(MICRO, "--data text.txt --total_steps 1 --tilt 2 --checkpoint_dir a")
+    config = launch.load("a", device="cpu").config
+    rows = data.Rows(data.open_corpus("text.txt").train, 16, 258, seed=0).take(range(8))
+    w = mdlm.select_band(mdlm.init_weights(config, 0), 0)
+    norms = {}
+    for tilt in 0, 2:
+        (batch,) = mdlm.micro_batches(config, rows, 0, 0, 0, tilt=tilt)
+        grads = checks.model_grads(config, w, batch)[1]
+        norms[tilt] = np.sqrt(sum((grad**2).sum() for grad in grads.values()))
+    assert metrics("a")[0]["grad_norm"] == pytest.approx(norms[2], rel=1e-5)
+    assert norms[0] != pytest.approx(norms[2], rel=0.05)
+
+
+@pytest.mark.parametrize("loss", [kernels.cross_entropy, checks.squared_error])
+def test_row_weights_and_a_loss_of_ones_own_pass_central_differences(loss):
+    config = checks.sized(diff_blocks_num=1, layers_per_block=1)
+    weights = {name: w.astype(float) for name, w in mdlm.init_weights(config, 0, True).items()}
+    weights["embedding"] *= 20
+    rows = np.arange(18).reshape(3, 6) % 5
+    given = np.arange(6) < np.array([[0], [1], [3]])
+    row_weights = np.array([2.0, -1.5, 0.25])
+    model = launch.Model(config, weights, device="cpu")
+    still = dict(muon_lr=0, adamw_lr=0, tilt=0, cooldown=0)
+    trainer = launch.Trainer(model, total_steps=1, loss=loss, **still)
+    reported = float(trainer.step(rows, given, row_weights))
+
+    w = mdlm.select_band(weights, 0)
+    mix = mdlm.make_mix(config, w)
+    each_row = list(mdlm.micro_batches(config, rows, 0, 0, 0, given=given, micro_batch_size=1))
+
+    def losses():
+        return np.array([mdlm.loss_terms(w, config, x, mix, loss=loss).sum() for x in each_row])
+
+    assert reported == pytest.approx(losses().sum(), rel=1e-6)
+    for name, x in w.items():
+        slopes = checks.differences(lambda: row_weights * losses(), x)
+        checks.within(1e-6, name, trainer.grads[name], slopes)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_threads_give_one_threads_gradient_and_repeat(threads, rows):
+    def stepped(threads):
+        model = small_model(experts=3)
+        trainer = launch.Trainer(model, total_steps=1, threads=threads, micro_batch_size=5)
+        loss = float(trainer.step(np.arange(16 * rows).reshape(rows, 16)))
+        return loss, trainer.grads, snapshot(model)
+
+    want_loss, want, _ = stepped(1)
+    loss, got, weights = stepped(threads)
+    assert loss == pytest.approx(want_loss, rel=1e-6) and weights == stepped(threads)[2]
+    for name in want.keys() - {"router_bias"}:
+        checks.within(1e-5, name, got[name], want[name])
+
+
+def test_the_cores_are_used_where_they_pay(monkeypatch):
+    monkeypatch.setattr(launch, "_cores", lambda: 64)
+    for model, rows, want in (launch.new_model(device="cpu"), 32, 8), (small_model(), 8, 1):
+        trainer = launch.Trainer(model, total_steps=1)
+        trainer.step(np.zeros((rows, model.config.seq_len), int))
+        assert trainer._threads.count == want
+    refused(MICRO, "--threads 2 --nproc 2", naming="--threads")
+
+
+def test_a_model_that_is_sampled_between_steps_uses_its_newest_weights():
+    model = small_model()
+    trainer = launch.Trainer(model, total_steps=3, adamw_lr=0.3)
+    seen = []
+    for _ in range(3):
+        trainer.step(np.arange(64).reshape(4, 16))
+        model.save("now.safetensors")
+        seen.append(model.write("a", length=9, temperature=0))
+        fresh = launch.load("now.safetensors", device="cpu")
+        assert seen[-1] == fresh.write("a", length=9, temperature=0)
+    assert seen[0] != seen[2]
+
+
+def test_logits_are_the_lessons_and_give_the_likelihood():
+    model = small_model(diff_blocks_num=2, seq_len=4)
+    tokens = np.array([[97, 98, 99, 257], [257, 257, 257, 5]])
+    logits = model.logits(tokens)
+    assert (logits.shape, logits.dtype) == ((2, 4, 257), np.float32)
+    for row, band, t in (0, 1, 0.25), (1, 0, 0.75):
+        w = mdlm.select_band(model.weights, band)
+        states, _ = mdlm.plain_forward(w, model.config, tokens[[row]], np.array([t]))
+        checks.within(1e-5, "logits", logits[row], states[0] @ w["embedding"][:-1].T)
+    want = np.log(kernels.softmax(logits[0, 3]))[[100, 101]]
+    assert model.log_likelihood(["abc"] * 2, ["d", "e"]) == pytest.approx(want, abs=1e-5)
+
+
+ROWS = np.zeros((2, 16), int)
+BAD = {
+    "preset": lambda model, step: launch.new_model("huge"),
+    "device": lambda model, step: launch.new_model(device="tpu"),
+    "dim": lambda model, step: launch.new_model(dim=-2),
+    "depth": lambda model, step: launch.new_model(depth=2),
+    "name": lambda model, step: launch.load("nowhere"),
+    "prompts": lambda model, step: model.write([1]),
+    "length": lambda model, step: model.write("a", length=-1),
+    "num_samples": lambda model, step: model.write("a", num_samples=0),
+    "batch_size": lambda model, step: model.fill([[257]], batch_size=1.5),
+    "threshold": lambda model, step: model.write("a", threshold=-1),
+    "order": lambda model, step: model.write("a", order="best"),
+    "allowed": lambda model, step: model.write("a", allowed=[]),
+    "canvases": lambda model, step: model.fill([[1, 999]]),
+    "tokens": lambda model, step: model.logits([1, 2]),
+    "responses": lambda model, step: model.log_likelihood(["a", "b"], ["c"]),
+    "samples": lambda model, step: model.log_likelihood("a", "b", samples=0),
+    "dtype": lambda model, step: model.save("a.safetensors", dtype="int8"),
+    "total_steps": lambda model, step: launch.Trainer(model, total_steps=0),
+    "muon_lr": lambda model, step: launch.Trainer(model, total_steps=1, muon_lr=float("nan")),
+    "cooldown": lambda model, step: launch.Trainer(model, total_steps=1, cooldown=2),
+    "lr": lambda model, step: launch.Trainer(model, total_steps=1, lr=1),
+    "rows": lambda model, step: step([[1, 2], [3]]),
+    "given": lambda model, step: step(ROWS, np.ones((2, 3), bool)),
+    "row_weights": lambda model, step: step(ROWS, row_weights=[1, np.inf]),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_argument_is_named_and_changes_nothing(name):
+    model = small_model()
+    trainer = launch.Trainer(model, total_steps=5)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=f"`{name}`") as error:
+        BAD[name](model, trainer.step)
+    assert "--" not in str(error.value)
+    assert snapshot(model) == before and trainer.steps_taken == 0
+    assert [file.name for file in Path().iterdir()] == ["text.txt"]
+
+
+def test_the_front_door_is_silent(capfd):
+    handlers = [signal.getsignal(number) for number in signal.Signals]
+    model = small_model()
+    launch.Trainer(model, total_steps=1).step(ROWS)
+    model.write("a", length=3)
+    assert capfd.readouterr() == ("", "")
+    assert handlers == [signal.getsignal(number) for number in signal.Signals]
+
+
+def test_an_export_in_bfloat16_is_half_the_size_and_loads_from_its_folder(trained):
+    Path("half").mkdir()
+    ok("--mode export --out whole.safetensors --checkpoint", trained)
+    ok("--mode export --out half/model.safetensors --dtype bfloat16 --checkpoint", trained)
+    sizes = [Path(name).stat().st_size for name in ("whole.safetensors", "half/model.safetensors")]
+    assert sizes[1] < 0.53 * sizes[0]
+    whole, half = (launch.load(name, device="cpu") for name in ("whole.safetensors", "half"))
+    for name, w in whole.weights.items():
+        assert half.weights[name].dtype == np.float32
+        assert half.weights[name] == pytest.approx(w, rel=2**-8)
+
+
+def example(name, *args):
+    done = run(*args, program=[sys.executable, str(ROOT / "examples" / name)])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_remasking_takes_tokens_back_and_leaves_no_hole(trained, monkeypatch):
+    remask = runpy.run_path(str(ROOT / "examples/remask.py"))["remask"]
+    model = launch.load(trained, device="cpu")
+    seen = []
+    monkeypatch.setattr(model, "logits", lambda x, real=model.logits: seen.append(x[0]) or real(x))
+    for rate in 0, 0.2:
+        seen.clear()
+        ids = remask(model, [*b"Li", *[257] * 14], 30, rate, np.random.default_rng(0))
+        holes = np.array(seen) == 257
+        assert (holes[1:] & ~holes[:-1]).any() == (rate > 0) and not holes[:, :2].any()
+        assert 257 not in ids
+    assert example("remask.py", trained, "--prompt Line --steps 9").startswith("Line")
+
+
+def test_a_reward_is_learnt():
+    before, after = map(float, re.findall(r"new prompts, \w+: (\S+)", example("reinforce.py")))
+    assert after >= 2 * before > 0.1
+
+
+@pytest.mark.parametrize("name", ["lesson.py", "remask.py", "reinforce.py", "sudoku.py"])
+def test_an_example_has_help(name):
+    assert example(name, "--help").startswith("usage: ")
+
+
+def test_the_model_in_the_clone_writes_and_is_not_too_large():
+    file = ROOT / "examples/shakespeare.safetensors"
+    (sample,) = launch.load(file, device="cpu").write("ROMEO:", length=90)
+    words = re.findall("[a-z]+", sample.answer)
+    common = "the and to of my is that you not in me with be it for his thou he your have".split()
+    assert set(words) & set(common) and file.stat().st_size <= 4e6
