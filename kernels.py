@@ -363,10 +363,9 @@ def _rms(x: Array, eps: float) -> Array:
     return np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + eps)
 
 
-def _rmsnorm_backward_numpy(dy: Array, x: Array, eps: float) -> Array:
+def _rmsnorm_backward_numpy(dy: Array, x: Array, rms: Array) -> Array:
     """For y = x / rms(x). Stretching x leaves y alone, so dx is dy with its component along x
     removed, over rms(x)."""
-    rms = _rms(x, eps)
     y = x / rms
     along = np.vecdot(dy, y)[..., None] / x.shape[-1]
     return (dy - y * along) / rms
@@ -382,8 +381,9 @@ def adaln_backward_numpy(
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the gradients of x and gain, and those of scale and shift as (B, D). Whatever was
     broadcast over tokens has its gradient summed over them."""
-    dfactor = (dh * x / _rms(x, eps)).sum(1, keepdims=True)  # for the factor gain * (1 + scale)
-    dx = _rmsnorm_backward_numpy(dh * (gain * (1 + scale)), x, eps)
+    rms = _rms(x, eps)
+    dfactor = (dh * x / rms).sum(1, keepdims=True)  # for the factor gain * (1 + scale)
+    dx = _rmsnorm_backward_numpy(dh * (gain * (1 + scale)), x, rms)
     dgain = (dfactor * (1 + scale)).sum((0, 1))
     dscale = dfactor[:, 0] * gain
     dshift = dh.sum(1)
@@ -556,6 +556,7 @@ def adaln_norm_backward(
         SPAN=span,
         ROWS=rows,
         COLS=cols,
+        num_warps=2 if span == 16 and D <= 512 else 4,
     )
     dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts)
     return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq), dscale, dshift
@@ -591,9 +592,10 @@ def swiglu_backward_numpy(
 ) -> tuple[Array, Array, Array]:
     """Back through w_down, then by the product rule through silu(gate) * up, then w_gate_up."""
     gate, up = saved
-    opening = silu(gate)
+    sigmoid = _sigmoid(gate)
+    opening = gate * sigmoid  # silu(gate)
     dact, dw_down = matmul_backward(dy, opening * up, w_down)
-    dgate = silu_backward(dact * up, gate)
+    dgate = dact * up * sigmoid * (1 + gate * (1 - sigmoid))  # as in `silu_backward`
     dup = dact * opening
     dx, dw_gate_up = matmul_backward(np.concatenate([dgate, dup], axis=-1), x, w_gate_up)
     return dx, dw_gate_up, dw_down
@@ -602,7 +604,14 @@ def swiglu_backward_numpy(
 # The kernel is the textbook product with four changes. Beside each is the time of the two first
 # products and silu(gate) * up, for 131,072 rows of `base` on an H100 (python dev/kernel_steps.py).
 #
-# @@MATMUL_STEPS
+#     2.62 ms   `textbook_matmul`, and a second kernel for silu(gate) * up. With cuBLAS, 0.92
+#     1.47      Programs start in order along the grid's first axis. With the columns there, those
+#               that run together share their rows of x, which then come from the cache.
+#     1.17      Larger tiles fetch less, for as long as the sums fit in the registers.
+#     1.03      A *tensor descriptor* (`_Tiled`) takes the place of a tile of addresses and a mask.
+#               The chip's copy engine fetches a tile by its corner, and pads it with zeros.
+#     0.71      *Fusion*: a program makes the same tile of both products, and finishes them before
+#               they leave the chip. So they are never read back, and `up` is never written.
 #
 # The best tile depends on the chip. A table, unlike a search at run time (autotuning), makes every
 # run sum in the same order.
@@ -784,8 +793,7 @@ def _rope_numpy(x: Array, rope: Array) -> Array:
     half = x.shape[-1] // 2
     a = x[..., :half]
     b = x[..., half:]
-    cos = rope[:, None, :half]
-    sin = rope[:, None, half:]
+    cos, sin = np.split(rope[:, None], 2, axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
@@ -822,11 +830,11 @@ def qk_norm_rope_backward_numpy(
     dk = _rope_backward_numpy(dk, rope)
     dgains = None
     if gains is not None:
-        dq_gain = _flat(dq * q / _rms(q, eps)).sum(0)
-        dk_gain = _flat(dk * k / _rms(k, eps)).sum(0)
-        dgains = np.stack([dq_gain, dk_gain])
-        dq = _rmsnorm_backward_numpy(dq * gains[0], q, eps)
-        dk = _rmsnorm_backward_numpy(dk * gains[1], k, eps)
+        q_rms = _rms(q, eps)
+        k_rms = _rms(k, eps)
+        dgains = np.stack([_flat(dq * q / q_rms).sum(0), _flat(dk * k / k_rms).sum(0)])
+        dq = _rmsnorm_backward_numpy(dq * gains[0], q, q_rms)
+        dk = _rmsnorm_backward_numpy(dk * gains[1], k, k_rms)
     return np.concatenate([dq, dk, dv], axis=2), dgains
 
 
@@ -972,7 +980,8 @@ def softmax(x: Array) -> Array:
 
 def _by_head(heads: int, *arrays: Array) -> list[Array]:
     """From (B, L, H or G, E) to (B, H, L, E)."""
-    return [x.swapaxes(1, 2).repeat(heads // x.shape[2], axis=1) for x in arrays]
+    repeated = [x if x.shape[2] == heads else x.repeat(heads // x.shape[2], axis=2) for x in arrays]
+    return [x.swapaxes(1, 2) for x in repeated]
 
 
 def attention_numpy(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
@@ -1064,10 +1073,16 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
     return out
 
 
-# The tuned kernel is that one with five changes. Beside each is the time for 64 rows of `base` on
+# The tuned kernel is that one with four changes. Beside each is the time for 64 rows of `base` on
 # an H100 (python dev/kernel_steps.py).
 #
-# @@ATTENTION_STEPS
+#     1.75 ms   `textbook_attention`
+#     1.39      Scores are in powers of two. The chip has exp2, and log2(e) joins 1 / sqrt(E).
+#     1.36      Keys are tested against the end only if the last tile is not full.
+#     1.26      Tensor descriptors, as in SwiGLU.
+#     0.99      No peak. Any m will do, and with normalised heads m = 0 nearly always stays in
+#               range. A program walks again, with the peak, only if a total is too large or too
+#               small to trust. It also takes 128 queries, which gains nothing with the peak (1.31).
 #
 # For the backward it also keeps lse = m + log(total), the log-sum-exp of each query's scores. From
 # that one number, any p is exp(score - lse).
@@ -3059,6 +3074,30 @@ def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Arra
         _DEFAULT_ALGORITHM,
     )
     return y
+
+
+class Streams:
+    """Kernels on different *streams* may run at once, and a graph records them as branches. That
+    pays for kernels which are too small to fill the chip."""
+
+    def __init__(self, count: int) -> None:
+        self._streams = [cp.cuda.Stream(non_blocking=True) for _ in range(count)]
+        self._started: list[tuple[cp.cuda.Stream, Callable[[], object]]] = []
+
+    def start(self, task: Callable[[], object], lane: int = 0) -> None:
+        """Its kernels come after all that has been launched, and beside what is launched next.
+        The tasks of one lane run in turn."""
+        stream = self._streams[lane % len(self._streams)]
+        stream.wait_event(cp.cuda.get_current_stream().record())
+        with stream:
+            task()
+        self._started.append((stream, task))  # so that the arrays which it holds are not reused
+
+    def wait(self) -> None:
+        """What is launched next comes after all tasks."""
+        for stream, _ in self._started:
+            cp.cuda.get_current_stream().wait_event(stream.record())
+        self._started.clear()
 
 
 class _Pool:

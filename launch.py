@@ -262,7 +262,7 @@ class Trainer:
         self.steps_taken = 0
         self._buffer = _GradientBuffer(model)
         self._threads = _Threads(self)
-        self._streams = _Streams() if model.device == "cuda" and self._buffer.is_small else None
+        self._streams = kernels.Streams(6) if model._graphs and self._buffer.is_small else None
         self.grads = self._buffer.by_name  # of the last step, named as `mdlm.select_band` names
         self.grad_norm = model._xp.zeros((), np.float32)  # before clipping
         self._loss = model._xp.zeros((), np.float32)
@@ -314,6 +314,7 @@ class Trainer:
             self._settings.cce_chunk_size,
             layer_done=self._layer_done,
             loss=self._loss_function,
+            streams=self._streams,
         )
 
     def _rates(self) -> np.ndarray:
@@ -368,7 +369,16 @@ class Trainer:
             graphs.clear()
         graphs.replay(function, *args)
 
-    # Several ranks do these five differently: see `_RankTrainer`.
+    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
+        """A small model's update is some hundred ops, each too small to keep a machine busy."""
+        if self._streams is None:
+            self._threads.run(tasks)
+            return
+        for lane, task in enumerate(tasks):
+            self._streams.start(task, lane)
+        self._streams.wait()
+
+    # Several ranks do these four differently: see `_RankTrainer`.
 
     def _may_replay(self) -> bool:
         return self._loss_function is kernels.cross_entropy  # another may need its Python to run
@@ -378,12 +388,6 @@ class Trainer:
 
     def _orthogonalise(self, stack: _Array) -> _Array:
         return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
-
-    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
-        if self._streams:
-            self._streams.run(tasks)
-        else:
-            self._threads.run(tasks)
 
     def _layer_done(self, index: int) -> None:
         """The backward has just finished this layer's gradients."""
@@ -530,26 +534,8 @@ def _call_directly(model: Model, function: Callable[..., _T], *args: object) -> 
         return function(*(model._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
 
 
-# ---- Keeping a machine busy with a small model ---------------------------------------------------
-
-
-class _Streams:
-    """The update of a small model is some hundred kernels, each far too small to fill a GPU.
-    Kernels on different *streams* may run at once, and a graph records that as branches."""
-
-    def __init__(self) -> None:
-        self._streams = [cp.cuda.Stream(non_blocking=True) for _ in range(6)]
-
-    def run(self, tasks: Sequence[_Task]) -> None:
-        main = cp.cuda.get_current_stream()
-        ready = main.record()
-        for task, stream in zip(tasks, itertools.cycle(self._streams)):
-            with stream:
-                stream.wait_event(ready)
-                task()
-            main.wait_event(stream.record())
-
-
+# ---- A CPU's cores -------------------------------------------------------------------------------
+#
 # NumPy gives a product all cores, and everything else one. In a small model, everything else is
 # most of a step. But NumPy lets other threads run while it works. So each thread takes a part of
 # every micro-batch, with one core for its products, and with gradients of its own. Those are added
@@ -1889,6 +1875,8 @@ class _RankTrainer(Trainer):
         if ranks.size > 1:  # then the ranks are what uses a CPU's cores
             settings["threads"] = 1
         super().__init__(model, **settings)
+        if ranks.size > 1:  # and all ranks must send their arrays in one order
+            self._streams = None
 
     def _find_gradients(self, band: int, clean: _CleanRows) -> None:
         """A layer's gradients can travel while earlier layers are still at work. But our graphs
@@ -1912,13 +1900,6 @@ class _RankTrainer(Trainer):
     def _layer_done(self, index: int) -> None:
         if self._sending:
             self._ranks.sum(self._buffer.layers[index])
-
-    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
-        if not self._overlap:
-            super()._side_by_side(tasks)
-            return
-        for task in tasks:  # all ranks must send Muon's matrices in one order
-            task()
 
     def _may_replay(self) -> bool:
         return not (self._sending or self._ranks.ring)

@@ -564,7 +564,6 @@ def _mlp_backward(dy: Array, w: Weights, grads: Weights, saved: _Saved) -> Array
 
 
 class _LayerSaved(NamedTuple):
-    c: Array
     wanted: Wanted
     mix_norm: _NormSaved
     mix: object
@@ -573,7 +572,7 @@ class _LayerSaved(NamedTuple):
 
 
 def _layer(
-    w: Weights, config: Config, stream: _Stream, c: Array, mod: Array, mix: Mix, wanted: Wanted
+    w: Weights, config: Config, stream: _Stream, mod: Array, mix: Mix, wanted: Wanted
 ) -> tuple[_Stream, _LayerSaved]:
     """`_plain_layer`, with its `mod` made already."""
     shift1, scale1 = mod[:2]
@@ -583,13 +582,21 @@ def _layer(
     stream = _Stream(_pick(x, wanted.places), y, gate1)
     x, h, mlp_norm = _add_and_norm(stream, w["mlp_gain"], scale2, shift2, config)
     y, inner = _experts(w, config, h, wanted) if config.experts else _mlp(w, h)
-    return _Stream(x, y, gate2), _LayerSaved(c, wanted, mix_norm, mixed, mlp_norm, inner)
+    return _Stream(x, y, gate2), _LayerSaved(wanted, mix_norm, mixed, mlp_norm, inner)
+
+
+class _Loose(NamedTuple):
+    """The small gradients of a layer, which the layer before it does not wait for."""
+
+    dmod: list[Array]  # in the order of `mod`. The last four are by group
+    dw: Weights
+    owners: Array | None
 
 
 def _layer_backward(
     dstream: _Stream, w: Weights, grads: Weights, config: Config, mix: Mix, saved: _LayerSaved
-) -> tuple[_Stream, Array]:
-    """Returns the gradients of the incoming stream and of c."""
+) -> tuple[_Stream, _Loose]:
+    """Returns the gradient of the incoming stream, and what is left for `_loose_ends_backward`."""
     wanted = saved.wanted
     dx, dy, dgate2 = dstream
     mlp_backward = _experts_backward if config.experts else _mlp_backward
@@ -602,15 +609,20 @@ def _layer_backward(
     dx, dy, dgate, dmix_gain, dscale1, dshift1 = kernels.adaln_norm_backward(
         dx, dh, *saved.mix_norm
     )
+    dmod = [dshift1, dscale1, dgate1, dshift2, dscale2, dgate2]
+    dw = dw | {"mlp_gain": dmlp_gain, "mix_gain": dmix_gain}
+    return _Stream(dx, dy, dgate), _Loose(dmod, dw, wanted.owners)
 
-    dlate = _for_groups_backward([dgate1, dshift2, dscale2, dgate2], wanted.owners, len(saved.c))
-    dmod = np.stack([dshift1, dscale1, *dlate])
-    dc = kernels.matmul(dmod, w["ada"].mT).sum(0)
-    kernels.matmul(saved.c.T, dmod, add_to=grads["ada"])
-    dw = dw | {"mlp_gain": dmlp_gain, "mix_gain": dmix_gain, "ada_bias": dmod.sum(1, keepdims=True)}
+
+def _loose_ends_backward(loose: _Loose, w: Weights, grads: Weights, c: Array, dc: Array) -> None:
+    """Adds to `grads` and to dc. These are twenty ops on tiny arrays, so a GPU can run them on
+    another stream, beside the next layer's large ones."""
+    dmod = np.stack([*loose.dmod[:2], *_for_groups_backward(loose.dmod[2:], loose.owners, len(c))])
+    dc += kernels.matmul(dmod, w["ada"].mT).sum(0)
+    kernels.matmul(c.T, dmod, add_to=grads["ada"])
+    dw = loose.dw | {"ada_bias": dmod.sum(1, keepdims=True)}
     for name in grads.keys() - _SUMMED_INSIDE:
         grads[name] += dw[name]
-    return _Stream(dx, dy, dgate), dc
 
 
 _SUMMED_INSIDE = {"ada", "gate_up", "up", "down", "router", "router_bias"}  # and so not in `dw`
@@ -623,6 +635,7 @@ def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
 class _EndsSaved(NamedTuple):
     """What is saved from before the first layer, and after the last."""
 
+    c: Array
     time_embedding: _Saved
     final_norm: _NormSaved
 
@@ -649,13 +662,14 @@ def forward(
     for index, mod in enumerate(mods):
         w = _layer_weights(config, weights, index)
         is_last = index == config.layers_per_block - 1
-        stream, layer = _layer(w, config, stream, c, mod, mix, (is_last and wanted) or Wanted())
+        here = wanted if wanted and is_last else Wanted()
+        stream, layer = _layer(w, config, stream, mod, mix, here)
         if saved is not None:
             saved.append(layer)
     zero = np.zeros_like(stream.gate)  # the last norm has no scale or shift
     _, states, final_norm = _add_and_norm(stream, weights["final_gain"], zero, zero, config)
     if saved is not None:
-        saved.append(_EndsSaved(timed, final_norm))
+        saved.append(_EndsSaved(c, timed, final_norm))
     return states
 
 
@@ -674,9 +688,11 @@ def backward(
     saved: list[_LayerSaved | _EndsSaved],
     order: Array | None = None,
     layer_done: Callable[[int], object] | None = None,
+    streams: kernels.Streams | None = None,
 ) -> None:
     """Adds to `grads`, and empties `saved`. `order` is as in `kernels.embed_backward`.
-    `layer_done` is told of each layer whose gradients are complete, so they can be sent off."""
+    `layer_done` is told of each layer whose gradients are complete, so they can be sent off.
+    With `streams` it is told on the stream that completes them."""
     _check_grads(weights, grads)
     ends = saved.pop()
     assert isinstance(ends, _EndsSaved)
@@ -684,20 +700,30 @@ def backward(
     dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(dsum, dstates, *ends.final_norm)
     dstream = _Stream(dx, dy, dgate)
     del dsum, dx, dy  # so that their memory is free as soon as `dstream` moves on
-    dc = 0
+    dc = np.zeros_like(ends.c)
+    aside = streams.start if streams else operator.call
+
+    def finish_layer(index: int, loose: _Loose, w: Weights, dw: Weights) -> None:
+        _loose_ends_backward(loose, w, dw, ends.c, dc)
+        if layer_done:
+            layer_done(index)
+
+    def finish_shared() -> None:
+        grads["final_gain"] += dgain
+        for name, grad in _time_embedding_backward(dc, weights, ends.time_embedding).items():
+            grads[name] += grad
+
     for index in reversed(range(config.layers_per_block)):
         w = _layer_weights(config, weights, index)
         dw = _layer_weights(config, grads, index)
         layer = saved.pop()
         assert isinstance(layer, _LayerSaved)
-        dstream, dc_here = _layer_backward(dstream, w, dw, config, mix, layer)
-        dc = dc + dc_here
-        if layer_done:
-            layer_done(index)
+        dstream, loose = _layer_backward(dstream, w, dw, config, mix, layer)
+        aside(functools.partial(finish_layer, index, loose, w, dw))
+    aside(finish_shared)
     kernels.embed_backward(dstream.y, tokens, grads["embedding"], order)
-    grads["final_gain"] += dgain
-    for name, grad in _time_embedding_backward(dc, weights, ends.time_embedding).items():
-        grads[name] += grad
+    if streams:
+        streams.wait()
 
 
 # ---- Spreading k evenly saves noise, and gives every step the same shapes ------------------------
@@ -898,6 +924,7 @@ def loss_and_grads(
     chunk: int = 16_384,
     layer_done: Callable[[int], object] | None = None,
     loss: _Loss = kernels.cross_entropy,
+    streams: kernels.Streams | None = None,
 ) -> Array:
     """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
     _check_grads(weights, grads)
@@ -912,7 +939,9 @@ def loss_and_grads(
     grads["embedding"][:-1] += dtable
     dstates = _pick_backward(dx, batch.scored, states)
     del states, x, dx, dtable  # the backward can use their memory
-    backward(dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done)
+    backward(
+        dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done, streams
+    )
     return (losses * shares[0]).sum()
 
 

@@ -5,6 +5,7 @@ fused QKV and gate/up products, the vocabulary projected for masked rows only, g
 clipping, batched Muon and fused AdamW. A step is timed whole, from masking to the update.
 
     python dev/torch_baseline.py --batch_size 64 --seq_len 2048
+    python dev/torch_baseline.py --device cpu   # `tiny`, eager and in float32
 
 It takes the model's flags of launch.py. The noise bands take turns, as in training. They share
 one stack of weights here, which takes the same time. The last line printed is JSON.
@@ -14,6 +15,7 @@ import argparse
 import json
 import math
 import statistics
+import sys
 import time
 
 import torch
@@ -21,17 +23,26 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-SIZES = dict(dim=512, heads=8, head_dim=64, mlp_dim=1408, layers_per_block=6, diff_blocks_num=3)
-for name, size in (SIZES | dict(vocab_size=49152, batch_size=64, seq_len=2048)).items():
+SIZES = "dim heads head_dim mlp_dim layers_per_block diff_blocks_num".split()
+DEFAULTS = {  # those sizes, and then the vocabulary, the batch and the length
+    "cuda": [512, 8, 64, 1408, 6, 3, 49152, 64, 2048],
+    "cpu": [128, 2, 64, 352, 2, 1, 258, 32, 64],
+}
+parser.add_argument("--device", choices=DEFAULTS, default="cuda")
+ON_GPU = "cpu" not in sys.argv and "--device=cpu" not in sys.argv
+names = [*SIZES, "vocab_size", "batch_size", "seq_len"]
+for name, size in zip(names, DEFAULTS["cuda" if ON_GPU else "cpu"], strict=True):
     parser.add_argument(f"--{name}", type=int, default=size)
 parser.add_argument("--kv_heads", type=int, help="default: as many as --heads")
 parser.add_argument("--steps", type=int, default=21, help="timed steps, three to a round")
-parser.add_argument("--compile", default="default", help="a torch.compile mode, or 'off'")
+parser.add_argument(
+    "--compile", default="default" if ON_GPU else "off", help="a torch.compile mode, or 'off'"
+)
 parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
 args = parser.parse_args()
 D, HEADS, HEAD_DIM, HIDDEN, LAYERS, BANDS = (getattr(args, name) for name in SIZES)
 VOCAB, ROUND = args.vocab_size, math.lcm(3, BANDS)
-BF16 = torch.bfloat16
+NARROW = torch.bfloat16 if ON_GPU else torch.float32
 
 
 def init(kv_heads, device):
@@ -65,11 +76,11 @@ def rms_norm(x, gain):
 
 def rope(x, cos, sin):
     a, b = x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(BF16)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(NARROW)
 
 
 def linear(x, w):
-    return F.linear(x.to(BF16), w.to(BF16))
+    return F.linear(x.to(NARROW), w.to(NARROW))
 
 
 def trunk(w, x, t, cos, sin):
@@ -89,11 +100,11 @@ def trunk(w, x, t, cos, sin):
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), enable_gqa=kv_heads < HEADS
         )
         h = linear(h.transpose(1, 2).reshape(batch, length, D), w[f"{i}.out"])
-        x = (x + gate1 * h).to(BF16)
+        x = (x + gate1 * h).to(NARROW)
         h = rms_norm(x, w[f"{i}.norm2"]) * (1 + scale2) + shift2
         gate, up = linear(h, w[f"{i}.gate_up"]).chunk(2, -1)
-        x = (x + gate2 * linear(F.silu(gate) * up, w[f"{i}.down"])).to(BF16)
-    return rms_norm(x, w["norm"]).to(BF16)
+        x = (x + gate2 * linear(F.silu(gate) * up, w[f"{i}.down"])).to(NARROW)
+    return rms_norm(x, w["norm"]).to(NARROW)
 
 
 def head_loss(hidden, emb, targets, weights):
@@ -104,7 +115,7 @@ def head_loss(hidden, emb, targets, weights):
 def muon(params, grads, momenta, lr):
     grads = torch.stack(grads)
     momenta.lerp_(grads, 0.05)
-    x = grads.lerp(momenta, 0.95).to(BF16)
+    x = grads.lerp(momenta, 0.95).to(NARROW)
     tall = x.shape[1] > x.shape[2]
     x = x.mT if tall else x
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
@@ -120,7 +131,7 @@ def main():
         return fn if args.compile == "off" else torch.compile(fn, mode=args.compile, dynamic=False)
 
     began = time.perf_counter()
-    device, batch, length = "cuda", args.batch_size, args.seq_len
+    device, batch, length = args.device, args.batch_size, args.seq_len
     w = init(args.kv_heads or HEADS, device)
     groups = [[w[f"{i}.{n}"] for i in range(LAYERS)] for n in ("qkv", "out", "gate_up", "down")]
     momenta = [torch.zeros_like(torch.stack(group)).detach() for group in groups]
@@ -143,8 +154,8 @@ def main():
         tokens = torch.randint(VOCAB - 1, (batch, length), device=device)
         masked = torch.rand(batch, length, device=device).argsort(-1) < k[:, None]
         at = torch.nonzero_static(masked.flatten(), size=rows)[:, 0]
-        x = (F.embedding(torch.where(masked, VOCAB - 1, tokens), w["emb"]) * D**0.5).to(BF16)
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        x = (F.embedding(torch.where(masked, VOCAB - 1, tokens), w["emb"]) * D**0.5).to(NARROW)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if ON_GPU else SDPBackend.FLASH_ATTENTION):
             hidden = run_trunk(w, x, t, cos, sin).flatten(0, 1).index_select(0, at)
         loss = run_head(hidden, w["emb"], tokens.flatten()[at], 1 / (k[at // length] * batch))
         loss.backward()
@@ -158,10 +169,10 @@ def main():
         return loss.detach()
 
     def timed_round():
-        torch.cuda.synchronize()
+        getattr(torch, device).synchronize()
         start = time.perf_counter()
         losses = [step(n % BANDS) for n in range(ROUND)]
-        torch.cuda.synchronize()
+        getattr(torch, device).synchronize()
         seconds = (time.perf_counter() - start) / ROUND
         assert all(loss.isfinite() for loss in losses)
         return seconds
@@ -169,7 +180,8 @@ def main():
     timed_round()
     startup = time.perf_counter() - began
     timed_round()
-    torch.cuda.reset_peak_memory_stats()
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
     times = [timed_round() for _ in range(-(-args.steps // ROUND))]
     if args.profile:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
@@ -178,12 +190,12 @@ def main():
             print(f"{event.device_time_total / 1e3 / ROUND:7.2f} ms/step  {event.key[:90]}")
     median = statistics.median(times)
     report = vars(args) | {
-        "gpu": torch.cuda.get_device_name(),
+        "gpu": torch.cuda.get_device_name() if ON_GPU else None,
         "torch": torch.__version__,
         "step_ms": round(median * 1e3, 2),
         "step_ms_range": [round(min(times) * 1e3, 2), round(max(times) * 1e3, 2)],
         "tokens_per_s": round(batch * length / median),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
+        "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2) if ON_GPU else None,
         "startup_s": round(startup, 1),
     }
     print(json.dumps(report))
