@@ -2872,6 +2872,7 @@ def experts_backward(
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the gradients of x, scores, w_up and w_down. The backward of copying a token is to
     add up its copies' gradients, which is `_combine` with scores of one."""
+    _check_types(dy)
     slots, ends, copies, act, outs = saved
     douts, dscores = _combine_backward(dy, outs, slots, scores)
     dup, dw_down = grouped_matmul_backward(douts, act, w_down, ends, after_relu2=True)

@@ -101,8 +101,11 @@ def check(forward, backward, *inputs):
     for place, grad in zip(places, grads, strict=True):
         slopes = differences(loss, inputs[place])
         any_slope = any_slope or slopes.any()
-        # Each element is held to its own size, unless it is so small that rounding would rule.
-        sizes = np.abs(slopes) + 0.02 * np.abs(slopes).max()
+        # Each element is held to its own size, unless the slopes' own error would rule. Taking them
+        # again with another h shows that error. It is capped, so that a kink excuses nothing.
+        doubt = np.abs(slopes - differences(loss, inputs[place], h=2e-5)).max()
+        largest = np.abs(slopes).max()
+        sizes = np.abs(slopes) + np.clip(1e7 * doubt, 1e-5 * largest, largest)
         errors.append(
             compare(f"the gradient of {name_of(forward, place)}", grad, slopes, sizes, 1e-6)
         )
@@ -1075,6 +1078,46 @@ def check_tilt(config):
     yield summary("the gradients", [within(1e-6, name, grads[name], want[name]) for name in want])
 
 
+def check_bell(config, given=None):
+    """Whatever the bell draws, each k's chance times its weight in the loss is the even draw's
+    chance. A row's draw rests on one uniform number, and changes only where that passes an edge
+    between two counts. So one number between each two edges stands for all: the sum is exact."""
+    size = config.block_size or config.seq_len
+    edges = np.concatenate([mdlm._bell_chances(n, 4.0).cumsum() for n in range(1, size + 1)])
+    edges = np.unique(np.concatenate([[0, 1], edges, 2 * edges, np.arange(60) / 60]).round(12) % 1)
+    edges = np.append(edges, 1)
+    rows = np.zeros((2, config.seq_len), int)
+    given = None if given is None else np.tile(given, (2, 1))
+    loss = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}  # by k, of each row's first block
+    gradient = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}
+    for bell, band in itertools.product(loss, range(config.diff_blocks_num)):
+        for low, high in itertools.pairwise(edges):
+            with mock.patch.object(mdlm, "_step_rng", return_value=Uniform((low + high) / 2)):
+                (batch,) = mdlm.micro_batches(config, rows, band, 0, 0, given=given, bell=bell)
+            masked = batch.tokens[:, : config.seq_len] == config.mask_id
+            counts = masked[:, :size].sum(1)
+            row, place = np.nonzero(masked)
+            shares = np.atleast_2d(batch.shares)[:, : len(row)] * (place < size) * (high - low)
+            np.add.at(loss[bell], counts[row], shares[0])
+            np.add.at(gradient[bell], counts[row], shares[-1])
+    yield within(1e-6, "each k's share of the loss", loss[4], loss[1])
+    assert abs(gradient[4] - gradient[1]).max() > 0.01, "the gradient is weighted back too"
+
+
+class Uniform(Dealt):
+    """All its draws follow from one number between 0 and 1."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.number = number
+
+    def random(self, size=None):
+        return self.number if size is None else np.full(size, self.number)
+
+    def integers(self, n, size=None):
+        return np.int64(self.random(size) * n)
+
+
 def check_zero_logits():
     for vocab in (258, 50_258):
         config = sized(vocab_size=vocab)
@@ -1245,6 +1288,10 @@ def maths():
         ("bound given, blocks", check_bound_given, sized(diff_blocks_num=1, block_size=3)),
         ("tilt", check_tilt, sized(diff_blocks_num=1)),
         ("tilt, blocks", check_tilt, sized(diff_blocks_num=1, block_size=3)),
+        ("bell", check_bell, sized(diff_blocks_num=1)),
+        ("bell, two bands", check_bell, sized(diff_blocks_num=2)),
+        ("bell, blocks", check_bell, sized(diff_blocks_num=1, block_size=3)),
+        ("bell, pairs", check_bell, sized(diff_blocks_num=2), np.arange(6) < 1),
         ("zero logits", check_zero_logits),
         ("nothing to score", check_nothing_to_score),
         ("any split of a batch", check_any_split),

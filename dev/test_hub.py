@@ -299,3 +299,19 @@ def test_offline_the_shards_on_disk_serve_and_a_changed_dataset_is_noticed(hub):
     shutil.rmtree("shards/.cache")
     assert "out of reach" in run(STREAM, "--checkpoint_dir c").stderr
     assert Path("c/step_3.safetensors").exists()
+
+
+def test_an_export_is_uploaded_and_loads_from_the_cache_offline(hub, trained):
+    export = "--mode export --out m.safetensors --dtype bfloat16 --repo_id me/model --checkpoint"
+    ok(export, trained, **hub.client)
+    assert hub.repos["me/model"]["m.safetensors"] == Path("m.safetensors").read_bytes()
+    sample = "--mode sample --length 5 --checkpoint me/model"
+    online = ok(sample, **hub.client)
+    hub.client["env"]["HF_HUB_OFFLINE"] = "1"
+    assert ok(sample, **hub.client)["ids"] == online["ids"]
+
+
+def test_a_config_is_refused_before_any_weight_is_fetched(hub):
+    hub.repos["me/gemma"] = {"config.json": b'{"model_type": "gemma"}', "model.safetensors": b"0"}
+    refused("--mode sample --checkpoint me/gemma", naming="model_type", **hub.client)
+    assert not [request for request in hub.requests if "model.safetensors" in request]

@@ -11,7 +11,13 @@ import mdlm
 import test_gradcheck as checks
 
 MODEL = dataclasses.replace(checks.SMALLEST, dim=4, heads=2, kv_heads=1, head_dim=2, mlp_dim=2)
-IN_PLACE = "backward", "embed_backward"  # these add to their third argument
+ADD_TO = {  # the places of the arguments that these add to
+    "backward": [2],
+    "embed_backward": [2],
+    "_mlp_backward": [2],
+    "_experts_backward": [2],
+    "_loose_ends_backward": [2, 4],
+}
 NAMES = sorted(
     {
         (module.__name__, name)
@@ -27,7 +33,9 @@ NAMES = sorted(
 
 def leaves(x):
     if isinstance(x, np.ndarray):
-        return [x]
+        return [x] if checks.is_float(x) else []
+    if x is None:
+        return []
     return [leaf for item in (x.values() if isinstance(x, dict) else x) for leaf in leaves(item)]
 
 
@@ -35,6 +43,8 @@ def rebuilt(x, target):
     """x with one of its arrays scaled, and no array changed in place."""
     if isinstance(x, np.ndarray):
         return x * 1.001 if x is target else x
+    if x is None:
+        return x
     if isinstance(x, dict):
         return {key: rebuilt(item, target) for key, item in x.items()}
     return getattr(x, "_make", type(x))(rebuilt(item, target) for item in x)
@@ -79,13 +89,16 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
     real, widths = getattr(globals()[module], name), []
 
     def mutant(function, index, *args, **options):
+        sums = leaves([args[place] for place in ADD_TO.get(name, [])])
+        before = [x.copy() for x in sums]
         result = function(*args, **options)
-        written = args[2] if name in IN_PLACE else options.get("into")
-        arrays = leaves(result if written is None else written)
+        changed = [x for x, old in zip(sums, before, strict=True) if (x != old).any()]
+        written = changed + leaves(options.get("into")) + leaves(options.get("out"))
+        arrays = written + [x for x in leaves(result) if not any(x is y for y in written)]
         widths.append(len(arrays))
         if index >= len(arrays):  # some calls return fewer
             return result
-        if written is not None:
+        if index < len(written):
             arrays[index] *= 1.001
             return result
         return rebuilt(result, arrays[index])

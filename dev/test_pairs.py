@@ -6,6 +6,7 @@ import math
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,11 +14,14 @@ from conftest import (
     MICRO,
     ROOT,
     assert_same_tensors,
+    finish,
     metrics,
     ok,
     refused,
     run,
+    start,
     tensors,
+    wait_for,
     write_pairs,
 )
 
@@ -99,6 +103,16 @@ def test_pairs_go_on_from_a_model_of_text_which_is_watched(trained):
     assert events.read_bytes().count(b"val_nelbo") == events.read_bytes().count(b"sample") == 2
 
 
+def test_tensorboard_is_as_current_as_the_metrics():
+    pytest.importorskip("tensorboardX")
+    job = start(MICRO, "--data text.txt --total_steps 99999 --tensorboard --checkpoint_dir a")
+    wait_for(lambda: Path("a/metrics.jsonl").exists() and len(metrics("a")) > 2)
+    job.kill()
+    finish(job)
+    (events,) = Path("a").glob("events*")
+    assert events.read_bytes().count(b"grad_norm") >= len(metrics("a"))
+
+
 def test_every_set_of_k_free_places_is_masked_equally_often():
     config, given = checks.sized(diff_blocks_num=1), np.tile(np.arange(6) < 2, (600, 1))
     batches = (mdlm.micro_batches(config, 0 * given, 0, 0, n, given=given) for n in range(20))
@@ -152,6 +166,8 @@ def test_sudokus_rules():
     puzzle = sudoku["fresh_puzzle"](6, rng)
     (solution,) = sudoku["solutions"](puzzle, rng)
     assert np.count_nonzero(puzzle) == 14 and sudoku["is_solved"](solution, puzzle)
+    fewest = sudoku["fresh_puzzle"](6, rng, clues=1)
+    assert np.count_nonzero(fewest) < 14 and len(list(sudoku["solutions"](fewest, rng))) == 1
     latin = (np.arange(6)[:, None] + np.arange(6)).ravel() % 6 + 1  # with wrong boxes
     assert not sudoku["is_solved"](latin, 0 * latin)
     assert not sudoku["is_solved"](solution % 6 + 1, puzzle)
@@ -168,6 +184,8 @@ def test_sudoku_trains_once_and_reads_puzzles():
     assert first.stdout == second.stdout and "NELBO" not in second.stderr, first.stderr
     orders = [*mdlm.ORDERS, "left_to_right"]
     assert json.loads(first.stdout)["solved"] == dict.fromkeys(orders, 0.5)
+    assert json.loads(example("sudoku.py", flags, "--best_of 2").stdout)["solved"]["best_of"] == 0.5
+    assert "holds a run of 2 --steps" in example("sudoku.py", flags, "--steps 3").stderr
     Path("p.txt").write_text(f"{solved}\n{solved[:-1]}7")
     done = example("sudoku.py", flags)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "line 2" in done.stderr
@@ -197,3 +215,26 @@ def test_the_evaluation_harness(capitals):
     results = json.loads(next(Path("out").rglob("results*.json")).read_text())["results"]
     assert results["choose"]["acc,none"] == 1 and results["write"]["exact_match,none"] >= 0.9
     assert 1 < results["read"]["bits_per_byte,none"] < math.inf
+
+
+def test_the_harness_scores_joins_draws_repeats_and_takes_chats(trained, tokenizer_file):
+    pytest.importorskip("lm_eval")
+    path = sys.path.copy()
+    harness = runpy.run_path(str(ROOT / "examples/harness.py"))["FlatMDLM"]
+    assert sys.path == path  # transformers must still find its own `kernels`
+
+    def requests(*args):
+        return [SimpleNamespace(args=args)] * 6
+
+    model = harness(trained, samples=2, device="cpu", trust_remote_code=True)
+    for options, kinds in ({"temperature": 9}, 6), ({"temperature": 9, "do_sample": False}, 1):
+        answers = model.generate_until(requests("Line", options | {"max_gen_toks": 8}))
+        assert len(set(answers)) == kinds
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    begun = model.apply_chat_template(turns, add_generation_prompt=False)
+    assert model.context_ids(begun) == [*b"user:\na\nassistant:\nb"]
+
+    file = ok(MICRO, "--data text.txt --tokenizer", tokenizer_file)["checkpoint"]
+    model = harness(file, samples=2, device="cpu")
+    assert model.split("a th", "e") == (model.encode("a"), model.encode(" the"))
+    assert model.loglikelihood(requests("a th", "e"))[0][0] < -1

@@ -1,5 +1,6 @@
 """Llama's weights in, and ours out. The comparisons with transformers skip without it."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ import safetensors.numpy
 from conftest import metrics, ok, refused, run
 
 import data
+import launch
 import mdlm
 import test_gradcheck as checks
 
@@ -146,3 +148,31 @@ def test_what_we_would_compute_differently_is_refused():
     }.items():
         refused("--mode export --out x --checkpoint", folder, naming=naming)
     assert not Path("x").exists()
+
+
+def test_the_settings_of_later_and_other_versions():
+    tensors = llama("m")
+    settings = {name: x for name, x in SETTINGS.items() if name != "rope_theta"}
+    newer = settings | {"rope_parameters": {"rope_type": "default", "rope_theta": 7.0}}
+    assert mdlm.from_llama(tensors, newer)[0].rope_theta == 7
+    with pytest.raises(ValueError, match="rope_type is linear"):
+        mdlm.from_llama(tensors, settings | {"rope_parameters": {"type": "linear"}})
+    for layer, side in itertools.product("01", "qk"):
+        tensors[f"model.layers.{layer}.self_attn.{side}_norm.weight"] = np.ones(128)
+    assert mdlm.from_llama(tensors, settings | {"model_type": "qwen3"})[0].head_dim == 128
+
+
+def test_the_index_says_which_files_count_and_an_export_takes_blocks():
+    tensors = llama("m")
+    files = {name: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    Path("m/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    stale = {"model.norm.weight": np.zeros(16, "f")}
+    safetensors.numpy.save_file(stale, "m/model-00003-of-00003.safetensors")
+    ok("--mode export --checkpoint m --out a.safetensors")
+    model = launch.load("a.safetensors", device="cpu", block_size=4)
+    assert (model.weights["final_gain"] == tensors["model.norm.weight"]).all()
+
+    launch.Trainer(model, total_steps=1).step(np.ones((1, 8), int))
+    model.save("b.safetensors")
+    with pytest.raises(ValueError, match="block_size"):
+        launch.load("b.safetensors", device="cpu", block_size=8)
