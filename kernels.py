@@ -625,14 +625,14 @@ class _Tiling(NamedTuple):
     stages: int  # tiles that are on their way at once
 
 
-_TILES = {  # "masked" is for all three kernels of attention
+_TILES = {  # "short" is for attention's three kernels, with a mask or with few queries
     #                    H100                  width 1024, heads 128  any chip with 99 KiB
     "swiglu":           [(128, 64, 32, 4, 4),  (128, 128, 64, 8, 4), (128, 64, 32, 4, 3)],
     "swiglu_backward":  [(128, 128, 64, 8, 3), (128, 128, 64, 8, 3), (128, 64, 32, 4, 3)],
     "attention":        [(128, 0, 64, 4, 3),   (128, 0, 64, 4, 2),   (64, 0, 64, 4, 2)],
     "attention_dq":     [(128, 0, 64, 4, 3),   (128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 32, 4, 3)],
-    "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
+    "short":            [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
     "logits":           [(128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (128, 128, 32, 4, 3)],
     "gram":             [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
     "grouped":          [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
@@ -742,9 +742,10 @@ def swiglu_backward(
     w_down: Array,
     saved: tuple[Array, Array],
     add_to: tuple[Array, Array] | None = None,
+    streams: Streams | None = None,
 ) -> tuple[Array, Array, Array]:
     """Returns the gradients of x, w_gate_up and w_down. `add_to` is a pair of arrays that the last
-    two are summed into, as in `matmul_backward`."""
+    two are summed into, as in `matmul_backward`. With `streams` too, those sums are started there."""
     N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
     gate_up_sum, down_sum = add_to or (None, None)
     _sizes("DW DW FD FD", w_gate_up, gate_up_sum, w_down, down_sum)
@@ -768,9 +769,16 @@ def swiglu_backward(
         num_warps=warps,
         num_stages=stages,
     )
-    dx, dw_gate_up = matmul_backward(dgate_up, x, w_gate_up, gate_up_sum)
-    dw_down = matmul(act.T, dy, wide=True, add_to=down_sum)
-    return dx, dw_gate_up, dw_down
+    dx = matmul(dgate_up, w_gate_up.T)
+
+    def weights_gradients() -> tuple[Array, Array]:
+        dw_gate_up = matmul(x.T, dgate_up, wide=True, add_to=gate_up_sum)
+        return dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
+
+    if streams and add_to:
+        streams.start(weights_gradients)
+        return dx, *add_to
+    return dx, *weights_gradients()
 
 
 # ---- QK-norm and RoPE: q, k = rotate(q / rms(q) * gain), rotate(k / rms(k) * gain) ---------------
@@ -1193,7 +1201,7 @@ def attention(
         return _masked_attention_numpy(q, k, v, owners, mask, lengths)
     out = _empty(q.shape, q.dtype)
     lse = _empty((B, H, L), np.float32)
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention", large=E > 64)
+    rows, _, step, warps, stages = _tile("short" if mask or L <= 64 else "attention", large=E > 64)
     launch(
         _attention_kernel,
         [_cdiv(L, rows), H, B],
@@ -1331,7 +1339,8 @@ def attention_backward(
         return dq, dk, dv
 
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dq", large=E > 64)
+    is_short = mask or L <= 64
+    rows, _, step, warps, stages = _tile("short" if is_short else "attention_dq", large=E > 64)
     launch(
         _attention_dq_kernel,
         [_cdiv(L, rows), H, B],
@@ -1353,7 +1362,7 @@ def attention_backward(
         num_warps=warps,
         num_stages=stages,
     )
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dkv", large=E > 64)
+    rows, _, step, warps, stages = _tile("short" if is_short else "attention_dkv", large=E > 64)
     launch(
         _attention_dkv_kernel,
         [_cdiv(keys, rows), G, len(k)],
@@ -1698,6 +1707,26 @@ def gram(x: Array, z: Array) -> Array:
     return y
 
 
+# ---- The sum of squares, for the gradient's norm -------------------------------------------------
+
+
+@_jit
+def _squares_kernel(x: _Pointer, parts: _Pointer, size: int, COLS: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
+    tile = _load(x + at, at < size)
+    tl.store(parts + tl.program_id(0), tl.sum(tile * tile))
+
+
+def squared_norm(x: Array) -> Array:
+    """From (N,) to (1,). As a product, cuBLAS takes twice as long, and no N from 2^31 on."""
+    (N,) = _sizes("N", x)
+    if not _on_gpu(x):
+        return (x[None, :] @ x[:, None])[0]
+    parts = _empty((_cdiv(N, 8192), 1), np.float32)
+    launch(_squares_kernel, [len(parts)], x, parts, N, COLS=8192, num_warps=8)
+    return _sum_parts(parts)
+
+
 # ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
 #
 # It is minus the cross-entropy, whose kernel writes no table of probabilities unless it is asked.
@@ -1879,7 +1908,7 @@ def radix_select(
         return _radix_select_numpy(x, ks, most)
 
     if wide is None:
-        wide = size >= 8192 or most > 128  # as measured on an H100
+        wide = size >= 8192 or (size > 1024 and most > 128)  # as measured on an H100
     warps = 32 if wide else 4
     scratch = _empty((N, size), np.int32)
     picks = _empty((N, most), np.int32)
@@ -3083,22 +3112,24 @@ class Streams:
 
     def __init__(self, count: int) -> None:
         self._streams = [cp.cuda.Stream(non_blocking=True) for _ in range(count)]
-        self._started: list[tuple[cp.cuda.Stream, Callable[[], object]]] = []
+        # A task is kept until it is waited for, so that the arrays which it holds are not reused.
+        self._started: list[tuple[cp.cuda.Event, Callable[[], object]]] = []
 
     def start(self, task: Callable[[], object], lane: int = 0) -> None:
         """Its kernels come after all that has been launched, and beside what is launched next.
         The tasks of one lane run in turn."""
+        self.wait(but=len(self._streams) - 1)  # which bounds the memory that is held
         stream = self._streams[lane % len(self._streams)]
         stream.wait_event(cp.cuda.get_current_stream().record())
         with stream:
             task()
-        self._started.append((stream, task))  # so that the arrays which it holds are not reused
+        self._started.append((stream.record(), task))
 
-    def wait(self) -> None:
-        """What is launched next comes after all tasks."""
-        for stream, _ in self._started:
-            cp.cuda.get_current_stream().wait_event(stream.record())
-        self._started.clear()
+    def wait(self, but: int = 0) -> None:
+        """What is launched next comes after all tasks, `but` so many of the newest."""
+        while len(self._started) > but:
+            finished, _ = self._started.pop(0)
+            cp.cuda.get_current_stream().wait_event(finished)
 
 
 class _Pool:
@@ -3135,8 +3166,30 @@ def _borrowed(address: int, size: int, device: int, owner: object) -> cp.cuda.Me
 
 class _Recording(NamedTuple):
     graph: cp.cuda.Graph
-    inputs: tuple[object, ...]  # the graph reads its arguments from these arrays,
+    inputs: Array  # the graph reads its arguments from these bytes,
     result: object  # and writes into the arrays in this
+
+
+def _as_bytes(args: Sequence[object]) -> np.ndarray:
+    """The NumPy arrays among these, in one: a copy to the GPU costs about the same at any size."""
+    arrays = [x for x in args if isinstance(x, np.ndarray)]
+    content = bytearray().join(x.tobytes().ljust(_aligned(x.nbytes)) for x in arrays)
+    return np.frombuffer(content, np.uint8)
+
+
+def _from_bytes(content: Array, args: Sequence[object]) -> Iterator[object]:
+    """The arguments again, with a view of `content` in the place of each NumPy array."""
+    start = 0
+    for x in args:
+        if isinstance(x, np.ndarray):
+            yield cp.ndarray(x.shape, x.dtype, content.data + start)
+            start += _aligned(x.nbytes)
+        else:
+            yield x
+
+
+def _aligned(size: int) -> int:
+    return _cdiv(size, 256) * 256
 
 
 class Graphs:
@@ -3176,27 +3229,27 @@ class Graphs:
         """function(*args), with NumPy arrays copied to the GPU. Other shapes, or other values of
         the remaining arguments, get a recording of their own."""
         key = function, *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in args)
-        args = tuple(cp.asarray(x) if isinstance(x, np.ndarray) else x for x in args)
-        if key not in self._recordings:
-            self._recordings[key] = self._record(function, args)
-        recording = self._recordings[key]
-        for recorded, new in zip(recording.inputs, args, strict=True):
-            if isinstance(recorded, cp.ndarray) and new is not recorded:
-                recorded[...] = new
-        recording.graph.launch()
-        return recording.result
+        inputs = cp.asarray(_as_bytes(args))
+        if key in self._recordings:
+            self._recordings[key].inputs[...] = inputs
+        else:
+            self._recordings[key] = self._record(function, args, inputs)
+        self._recordings[key].graph.launch()
+        return self._recordings[key].result
 
-    def _record(self, function: Callable[..., object], args: tuple[object, ...]) -> _Recording:
+    def _record(
+        self, function: Callable[..., object], args: Sequence[object], inputs: Array
+    ) -> _Recording:
         stream = cp.cuda.get_current_stream()
         if stream.ptr == 0:
             stream = self._spare_stream
         with stream, self.scratch(), _garbage_collector_paused():
             stream.begin_capture()
             try:
-                result = function(*args)
+                result = function(*_from_bytes(inputs, args))
             finally:
                 graph = stream.end_capture()
-        return _Recording(graph, args, result)
+        return _Recording(graph, inputs, result)
 
 
 @contextmanager

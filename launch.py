@@ -217,7 +217,7 @@ def load(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Settings:
-    """What a `Trainer` can be told. `_default_settings` gives those that depend on the model."""
+    """What a `Trainer` can be told. Some defaults depend on the model: see `_settings`."""
 
     total_steps: int
     warmup_steps: int  # over which the rates rise
@@ -249,7 +249,9 @@ class Trainer:
         _require(isinstance(model, Model), "`model` must be from `load` or `new_model`")
         _require(callable(loss), "`loss` must be a function, such as `kernels.cross_entropy`")
         self.model = model
-        self._settings = _settings(model, {"total_steps": total_steps, "seed": seed} | settings)
+        settings |= {"total_steps": total_steps, "seed": seed}
+        self._settings = _settings(model, settings, is_pairs=False)
+        self._for_pairs = _settings(model, settings, is_pairs=True)  # rows with `given` tokens
         self._loss_function = loss
         self._weights = dict(model.weights)
         self._bands = [
@@ -296,7 +298,7 @@ class Trainer:
         if self._threads.count > 1:
             self._threads.share_gradients(band, mix, clean)
             return
-        for batch in _micro_batches(self._settings, clean, band, self.steps_taken):
+        for batch in _micro_batches(clean, band, self.steps_taken):
             self._call(self._add_gradients, band, mix, *batch)
 
     def _add_gradients(self, band: int, mix: mdlm.Mix, *batch: _Array) -> None:
@@ -329,7 +331,7 @@ class Trainer:
         """Clip the gradient, and move each weight by its optimizer."""
         if self.model.config.experts:
             self._load[...] = mdlm.balance_experts(self._bands[band], self.grads)
-        norm, scale = optim.clipping(self._buffer.flat, matmul=kernels.matmul)
+        norm, scale = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
         self.grad_norm[...] = norm[0]
 
         on_muon, matrices, vectors = self._by_optimizer(band, self._bands[band])
@@ -399,6 +401,20 @@ class Trainer:
 
 _GENTLE = {"muon_lr": 1e-3, "adamw_lr": 1e-4, "weight_decay": 0.0}  # for pretrained weights
 
+# These reach a loss sooner with one band, and later with several: see docs/performance.md. On pairs
+# the bell gives fewer right answers, since writing one starts from nothing but masks.
+_FOR_ONE_BAND: dict[str, _Values] = {
+    "tiny": {"cooldown": 0.8, "bell": 4.0},
+    "small": {"cooldown": 0.8, "bell": 8.0, "muon_lr": 0.03, "weight_decay": 0.07},
+    "base": {},
+}
+
+
+def _recipe(model: Model, preset: str) -> _Values:
+    if model._history.get("pretrained"):
+        return _GENTLE
+    return _FOR_ONE_BAND[preset] if model.config.diff_blocks_num == 1 else {}
+
 
 def _default_settings(model: Model, total_steps: int, ring_size: int = 1) -> _Values:
     """A micro-batch is 131,072 tokens on a GPU and 8,192 on a CPU, and fewer in a large model."""
@@ -408,17 +424,25 @@ def _default_settings(model: Model, total_steps: int, ring_size: int = 1) -> _Va
         tokens *= 2  # a noisy copy and a clean one
     cost = max(tokens, tokens * config.layers_per_block * config.dim // 6144)
     rows = (131_072 if model.device == "cuda" else 8_192) // cost
-    defaults = {
+    return {
         "micro_batch_size": max(1, rows - rows % 2),  # rows are masked in pairs
         "warmup_steps": min(total_steps // 20, 2_000),
     }
-    return defaults | _GENTLE if model._history.get("pretrained") else defaults
 
 
-def _settings(model: Model, given: _Values) -> _Settings:
-    _check_names(given, _Settings)
-    given = _check_values(given)
-    settings = _Settings(**_default_settings(model, given["total_steps"]) | given)
+def _noise(recipe: _Values, said: _Values, is_pairs: bool) -> _Values:
+    """The bell and the tilt are two ways to one end, so by default only one is in use."""
+    wants_bell = not is_pairs and "tilt" not in said
+    bell = said.get("bell", recipe.get("bell", 1.0) if wants_bell else 1.0)
+    return {"bell": bell, "tilt": said.get("tilt", _Settings.tilt if bell == 1 else 0.0)}
+
+
+def _settings(model: Model, said: _Values, is_pairs: bool) -> _Settings:
+    _check_names(said, _Settings)
+    said = _check_values(said)
+    recipe = _recipe(model, "small")
+    defaults = _default_settings(model, said["total_steps"]) | recipe
+    settings = _Settings(**defaults | said | _noise(recipe, said, is_pairs))
     fits = settings.warmup_steps <= settings.total_steps
     _require(fits, "`warmup_steps` must fit in `total_steps`")
     return settings
@@ -462,6 +486,7 @@ class _CleanRows(NamedTuple):
 
     ids: np.ndarray  # (B, L)
     given: np.ndarray | None  # (B, L)
+    settings: _Settings  # for such rows
     row_weights: np.ndarray | None  # (B,)
     config: mdlm.Config  # the model's, with L as its `seq_len`
     stretch: float  # L over the model's own `seq_len`
@@ -493,7 +518,8 @@ def _checked_rows(
         row_weights = _array("row_weights", row_weights, "biuf").astype(float)
         fits = row_weights.shape == (B,) and np.isfinite(row_weights).all()
         _require(fits, f"`row_weights` must be a finite number for each of the {B} rows")
-    return _CleanRows(ids, given, row_weights, config, L / model.config.seq_len)
+    settings = trainer._settings if given is None else trainer._for_pairs
+    return _CleanRows(ids, given, settings, row_weights, config, L / model.config.seq_len)
 
 
 @functools.lru_cache(16)
@@ -501,23 +527,24 @@ def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
     return dataclasses.replace(config, seq_len=length)
 
 
-def _rows_at_a_time(settings: _Settings, clean: _CleanRows) -> int:
+def _rows_at_a_time(clean: _CleanRows) -> int:
     """Longer rows go fewer at a time, and so take the same memory."""
-    return max(1, int(settings.micro_batch_size / clean.stretch))
+    return max(1, int(clean.settings.micro_batch_size / clean.stretch))
 
 
 def _micro_batches(
-    settings: _Settings, clean: _CleanRows, band: int, step: int, ranks: _Ranks | None = None
+    clean: _CleanRows, band: int, step: int, ranks: _Ranks | None = None
 ) -> Iterator[mdlm.Batch]:
     """With `ranks`, the rows are this rank's slice of the step's."""
     B = len(clean.ids)
+    settings = clean.settings
     return mdlm.micro_batches(
         clean.config,
         clean.ids,
         band,
         settings.seed,
         step,
-        micro_batch_size=_rows_at_a_time(settings, clean),
+        micro_batch_size=_rows_at_a_time(clean),
         first=B * ranks.group if ranks else 0,
         batch_size=B * ranks.groups if ranks else B,
         ring=ranks.ring if ranks else None,
@@ -552,7 +579,7 @@ class _Threads:
         trainer = self._trainer
         if trainer.model.device == "cuda" or trainer._loss_function is not kernels.cross_entropy:
             return 1  # a user's loss may not expect threads
-        rows = min(len(clean.ids), _rows_at_a_time(trainer._settings, clean))
+        rows = min(len(clean.ids), _rows_at_a_time(clean))
         if trainer._settings.threads:
             return min(trainer._settings.threads, rows)
         if not trainer._buffer.is_small:
@@ -576,10 +603,10 @@ class _Threads:
 
     def share_gradients(self, band: int, mix: mdlm.Mix, clean: _CleanRows) -> None:
         trainer = self._trainer
-        rows = min(len(clean.ids), _rows_at_a_time(trainer._settings, clean))
+        rows = min(len(clean.ids), _rows_at_a_time(clean))
         size = math.ceil(rows / self.count * clean.stretch)
-        settings = dataclasses.replace(trainer._settings, micro_batch_size=size)
-        batches = list(_micro_batches(settings, clean, band, trainer.steps_taken))
+        settings = dataclasses.replace(clean.settings, micro_batch_size=size)
+        batches = list(_micro_batches(clean._replace(settings=settings), band, trainer.steps_taken))
         while len(self._buffers) < self.count - 1:
             self._buffers.append(_GradientBuffer(trainer.model))
         buffers = [trainer._buffer, *self._buffers[: self.count - 1]]
@@ -992,8 +1019,8 @@ def _both_sides(model: Model, prompt: _Prompt, response: str) -> tuple[list[int]
 # ==== The command line ============================================================================
 
 _ABOUT = """Trains, evaluates and samples a masked diffusion language model.
-Defaults such as 64 | 256 | 2048 are those of the presets tiny | small | base. Text gets tiny on a
-CPU and small on a GPU. Token shards get base, and so does the bench on a GPU."""
+Defaults such as 64 | 256 | 2048 are those of the presets tiny | small | base, on text. Text gets
+tiny on a CPU and small on a GPU. Token shards get base, and so does the bench on a GPU."""
 
 _EXAMPLES = """examples:
     python launch.py                                   # train on the built-in corpus
@@ -1024,6 +1051,7 @@ _SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and
     },
     "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
 }
+_STEPS_WITH_A_BELL = 2_800  # in which `small` gets as far as in its 5,000 without
 
 
 class _Flag(NamedTuple):
@@ -1068,7 +1096,9 @@ class _Run:
     muon_lr: float = _flag(_STEPS, "Muon's rate; 0 for AdamW alone", least=0, group="Optimizer")
     adamw_lr: float = _flag(_STEPS, "AdamW's peak rate", _Settings.adamw_lr, least=0)
     weight_decay: float = _flag(_STEPS, "for matrices only", least=0)
-    tilt: float = _flag(_STEPS, "weigh rows by (2 * masked share)^X", 0.5, least=0, most=9)
+    tilt: float = _flag(
+        _STEPS, "with no bell, weigh rows by (2 * masked share)^X", 0.5, least=0, most=9
+    )
     bell: float = _flag(
         _STEPS, "draw masked shares by Beta(X, X); 1 is even", least=1e-3, most=1_000
     )
@@ -1180,10 +1210,14 @@ def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None)
     run has `kept`, and then the defaults, which follow from the preset, the mode and the model."""
     said = (kept or {}) | {name: x for name, x in run.given.items() if name not in _MODEL_FLAGS}
     is_base = run.preset == "base"
-    defaults = dict(_SCHEDULES[run.preset or "small"])
+    preset = run.preset or "small"
+    recipe = _recipe(model, preset)
+    noise = _noise(recipe, said, model.pairs)
+    defaults = _SCHEDULES[preset] | {"cooldown": 0.0} | recipe | noise
+    if preset == "small" and noise["bell"] > 1:
+        defaults["total_steps"] = _STEPS_WITH_A_BELL
     total_steps = said.get("total_steps", defaults["total_steps"])
     defaults |= _default_settings(model, total_steps, run.context_parallel)
-    defaults |= {"bell": 1.0, "cooldown": 0.0}
     defaults["eval_interval"] = min(max(total_steps // 5, 100), 2_500)
     defaults["long_context_from"] = 75 / 85 if is_base and not model.pairs else 1.0
     defaults["bench_steps"] = 21 if is_base else 100
@@ -1885,11 +1919,11 @@ class _RankTrainer(Trainer):
         if ranks.size == 1:
             super()._find_gradients(band, clean)
             return
-        size = _rows_at_a_time(self._settings, clean)
+        size = _rows_at_a_time(clean)
         is_long = clean.ids[:size].size >= 32_768
         self._overlap = is_long and not ranks.ring
         mix = self._mix(clean.config)
-        batches = _micro_batches(self._settings, clean, band, self.steps_taken, ranks)
+        batches = _micro_batches(clean, band, self.steps_taken, ranks)
         for number, batch in enumerate(batches, 1):
             is_last = number * size >= len(clean.ids)
             self._sending = self._overlap and is_last
@@ -2613,7 +2647,9 @@ def _help(name: str, flag: _Flag) -> str:
     if "default" in flag.help:
         return flag.help
     default = "none" if flag.default is None else flag.default
-    presets = [mdlm.PRESETS[preset] | _SCHEDULES[preset] for preset in _SCHEDULES]
+    even = {"bell": 1.0, "cooldown": 0.0}
+    presets = [mdlm.PRESETS[x] | _SCHEDULES[x] | even | _FOR_ONE_BAND[x] for x in _SCHEDULES]
+    presets[1]["total_steps"] = _STEPS_WITH_A_BELL
     if name in presets[0]:
         default = " | ".join(str(preset[name]) for preset in presets)
     return f"{flag.help} (default: {default})"

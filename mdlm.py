@@ -556,10 +556,14 @@ def _mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
     return y.reshape(h.shape), (_by_token(h), inner)
 
 
-def _mlp_backward(dy: Array, w: Weights, grads: Weights, saved: _Saved) -> Array:
+def _mlp_backward(
+    dy: Array, w: Weights, grads: Weights, saved: _Saved, streams: kernels.Streams | None
+) -> Array:
     h, inner = saved
     sums = grads["gate_up"], grads["down"]
-    dh, _, _ = kernels.swiglu_backward(_by_token(dy), h, w["gate_up"], w["down"], inner, sums)
+    dh, _, _ = kernels.swiglu_backward(
+        _by_token(dy), h, w["gate_up"], w["down"], inner, sums, streams
+    )
     return dh.reshape(dy.shape)
 
 
@@ -594,13 +598,21 @@ class _Loose(NamedTuple):
 
 
 def _layer_backward(
-    dstream: _Stream, w: Weights, grads: Weights, config: Config, mix: Mix, saved: _LayerSaved
+    dstream: _Stream,
+    w: Weights,
+    grads: Weights,
+    config: Config,
+    mix: Mix,
+    saved: _LayerSaved,
+    streams: kernels.Streams | None,
 ) -> tuple[_Stream, _Loose]:
     """Returns the gradient of the incoming stream, and what is left for `_loose_ends_backward`."""
     wanted = saved.wanted
     dx, dy, dgate2 = dstream
-    mlp_backward = _experts_backward if config.experts else _mlp_backward
-    dh = mlp_backward(dy, w, grads, saved.mlp)
+    if config.experts:
+        dh = _experts_backward(dy, w, grads, saved.mlp)
+    else:
+        dh = _mlp_backward(dy, w, grads, saved.mlp, streams)
     dx, dy, dgate1, dmlp_gain, dscale2, dshift2 = kernels.adaln_norm_backward(
         dx, dh, *saved.mlp_norm
     )
@@ -718,7 +730,7 @@ def backward(
         dw = _layer_weights(config, grads, index)
         layer = saved.pop()
         assert isinstance(layer, _LayerSaved)
-        dstream, loose = _layer_backward(dstream, w, dw, config, mix, layer)
+        dstream, loose = _layer_backward(dstream, w, dw, config, mix, layer, streams)
         aside(functools.partial(finish_layer, index, loose, w, dw))
     aside(finish_shared)
     kernels.embed_backward(dstream.y, tokens, grads["embedding"], order)
@@ -889,11 +901,14 @@ def _batch(
     )
 
 
+_SHORT = 0
+
+
 def _grouped(masked: Array, counts_vary: bool) -> tuple[Array, Array]:
     """Each row's masks cut into groups of W, and the groups' owners. Spare groups are added, so
     that the same shapes come again."""
     B, L = masked.shape
-    W = min(128, math.ceil(L / 2))
+    W = min(128 if L != _SHORT else 64, math.ceil(L / 2))
     counts = masked.sum(1)
     groups = np.maximum(1, (counts + W - 1) // W)
     if counts_vary:  # deal them round, up to a multiple of an eighth of the most that there can be

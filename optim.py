@@ -49,12 +49,18 @@ def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float
 
 
 def clipping(
-    flat: _Array, limit: float = 1.0, matmul: _Matmul = np.matmul
+    flat: _Array,
+    limit: float = 1.0,
+    matmul: _Matmul = np.matmul,
+    squared_norm: Callable[[_Array], _Array] | None = None,
 ) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
-    The steps below apply that as they read the gradients, which saves a pass over them."""
-    pieces = np.split(flat, list(range(_LONGEST_SUM, len(flat), _LONGEST_SUM)))
-    squares = [matmul(piece[None, :], piece[:, None])[0] for piece in pieces]
+    The steps below apply that as they read the gradients, which saves a pass over them.
+    `squared_norm(x)` is a faster x @ x."""
+    square = squared_norm or (lambda x: matmul(x[None, :], x[:, None])[0])
+    squares = [
+        square(flat[at : at + _LONGEST_SUM]) for at in range(0, flat.size or 1, _LONGEST_SUM)
+    ]
     norm = np.sqrt(functools.reduce(np.add, squares))
     return norm, 1 / np.maximum(norm / limit, 1)
 

@@ -46,6 +46,7 @@ def cases(name, on_kernels):
         "route": {"N": upto(4, 300), "X": upto(5, 70, 3), "K": upto(3, 3)},
         "experts": {"N": upto(5, 90, 3), "X": upto(4, 5), "K": upto(2, 3), "D": width, "F": width}
         | dict.fromkeys(["out_in", "wide", "decode"], st.integers(0, 1)),
+        "squared_norm": {"N": upto(9, 30_000)},
         "gram": {"X": upto(2, 2), "N": width, "D": width},
         "draw": {"N": upto(3, 3), "V": upto(9, 3000, 9), "p": upto(100, 100), "k": upto(9, 99, 0)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
