@@ -745,7 +745,7 @@ def swiglu_backward(
     streams: Streams | None = None,
 ) -> tuple[Array, Array, Array]:
     """Returns the gradients of x, w_gate_up and w_down. `add_to` is a pair of arrays that the last
-    two are summed into, as in `matmul_backward`. With `streams` too, those sums are started there."""
+    two are summed into, as in `matmul_backward`. With `streams`, those sums are started there."""
     N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
     gate_up_sum, down_sum = add_to or (None, None)
     _sizes("DW DW FD FD", w_gate_up, gate_up_sum, w_down, down_sum)

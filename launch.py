@@ -402,7 +402,7 @@ class Trainer:
 _GENTLE = {"muon_lr": 1e-3, "adamw_lr": 1e-4, "weight_decay": 0.0}  # for pretrained weights
 
 # These reach a loss sooner with one band, and later with several: see docs/performance.md. On pairs
-# the bell gives fewer right answers, since writing one starts from nothing but masks.
+# the bell does not give more right answers, so they do without it.
 _FOR_ONE_BAND: dict[str, _Values] = {
     "tiny": {"cooldown": 0.8, "bell": 4.0},
     "small": {"cooldown": 0.8, "bell": 8.0, "muon_lr": 0.03, "weight_decay": 0.07},
@@ -1213,7 +1213,8 @@ def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None)
     preset = run.preset or "small"
     recipe = _recipe(model, preset)
     noise = _noise(recipe, said, model.pairs)
-    defaults = _SCHEDULES[preset] | {"cooldown": 0.0} | recipe | noise
+    defaults = _SCHEDULES[preset] | recipe | noise
+    defaults.setdefault("cooldown", 0.0)
     if preset == "small" and noise["bell"] > 1:
         defaults["total_steps"] = _STEPS_WITH_A_BELL
     total_steps = said.get("total_steps", defaults["total_steps"])

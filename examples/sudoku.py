@@ -90,11 +90,22 @@ def solved_grids(size: int, count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def fresh_puzzle(size: int, rng: np.random.Generator, clues: int | None = None) -> np.ndarray:
-    """Takes clues out of a new grid while it keeps just one solution: down to `clues`, or until
-    none can go. That is at about 10 in the small grid, and 24 in the large one."""
+    """With that many clues, or else with the fewest that five tries reach: about 9 in the small
+    grid, and 23 in the large one."""
+    clues = clues or CLUES[size]
+    tries = []
+    for _ in range(5):
+        tries.append(thinned_grid(size, clues, rng))
+        if np.count_nonzero(tries[-1]) == clues:
+            break
+    return min(tries, key=np.count_nonzero)
+
+
+def thinned_grid(size: int, clues: int, rng: np.random.Generator) -> np.ndarray:
+    """Takes clues out of a new grid, for as long as it keeps just one solution."""
     puzzle = next(solutions(np.zeros(size * size, int), rng))
     for cell in rng.permutation(size * size):
-        if np.count_nonzero(puzzle) == (clues or CLUES[size]):
+        if np.count_nonzero(puzzle) == clues:
             break
         fewer = np.where(np.arange(size * size) == cell, 0, puzzle)
         answers = solutions(fewer, rng)
