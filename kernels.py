@@ -458,13 +458,19 @@ def _sum_parts_kernel(
     tl.store(sums + col, tl.sum(total, 0, keep_dims=True), col < D)
 
 
-def _sum_parts(parts: Array) -> Array:
+def _sum_parts(parts: Array, streams: Streams | None = None) -> Array:
     """parts.sum(0), at which CuPy is several times slower."""
     sums = _empty(parts.shape[1:], np.float32)
     rows, cols = (4, 512) if sums.size > 8192 else (256, 8)  # enough programs to fill the chip
-    launch(
-        _sum_parts_kernel, [_cdiv(sums.size, cols)], parts, sums, len(parts), sums.size, rows, cols
-    )
+
+    def add_up() -> None:
+        grid = [_cdiv(sums.size, cols)]
+        launch(_sum_parts_kernel, grid, parts, sums, len(parts), sums.size, rows, cols)
+
+    if streams:
+        streams.start(add_up)
+    else:
+        add_up()
     return sums
 
 
@@ -525,15 +531,19 @@ def adaln_norm_backward(
     gain: Array,
     scale: Array,
     eps: float = _EPS,
+    streams: Streams | None = None,
 ) -> tuple[Array, ...]:
-    """x is the forward's result. Returns the gradients of x, branch, gate, gain, scale, shift."""
+    """x is the forward's result. Returns the gradients of x, branch, gate, gain, scale, shift.
+    With `streams`, the last four are summed there: see `Streams`, at the end of this file."""
     B, L, D = _sizes("BLD BLD BLD BLD BD D BD", dx, dh, x, branch, gate, gain, scale)
     if not _on_gpu(x):
         dx_by_h, dgain, dscale, dshift = adaln_backward_numpy(dh, x, gain, scale[:, None], eps)
         dx = dx + dx_by_h  # x went two ways: on down the network, and into h
         return dx, dx * gate[:, None], (dx * branch).sum(1), dgain, dscale, dshift
-    span = 64 if B * L > 32_768 else 16  # long spans store fewer parts; short ones fill the chip
-    rows, cols = _row_tile(max(D, 64), 1024)
+    is_small = B * L <= 32_768  # long spans store fewer parts, and short ones fill the chip
+    span = 16 if is_small else 64
+    warps = 2 if is_small and D <= 512 else 4
+    rows, cols = _row_tile(max(D, 64), 256 * warps)
     dx_before = _empty(x.shape, x.dtype)
     dbranch = _empty(x.shape, x.dtype)
     parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
@@ -556,10 +566,10 @@ def adaln_norm_backward(
         SPAN=span,
         ROWS=rows,
         COLS=cols,
-        num_warps=2 if span == 16 and D <= 512 else 4,
+        num_warps=warps,
     )
-    dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts)
-    return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq), dscale, dshift
+    dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts, streams)
+    return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq, streams), dscale, dshift
 
 
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
@@ -625,14 +635,14 @@ class _Tiling(NamedTuple):
     stages: int  # tiles that are on their way at once
 
 
-_TILES = {  # "short" is for attention's three kernels, with a mask or with few queries
+_TILES = {  # "masked" is for all three kernels of attention
     #                    H100                  width 1024, heads 128  any chip with 99 KiB
     "swiglu":           [(128, 64, 32, 4, 4),  (128, 128, 64, 8, 4), (128, 64, 32, 4, 3)],
     "swiglu_backward":  [(128, 128, 64, 8, 3), (128, 128, 64, 8, 3), (128, 64, 32, 4, 3)],
     "attention":        [(128, 0, 64, 4, 3),   (128, 0, 64, 4, 2),   (64, 0, 64, 4, 2)],
     "attention_dq":     [(128, 0, 64, 4, 3),   (128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
     "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 32, 4, 3)],
-    "short":            [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
+    "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
     "logits":           [(128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (128, 128, 32, 4, 3)],
     "gram":             [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
     "grouped":          [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
@@ -1201,7 +1211,7 @@ def attention(
         return _masked_attention_numpy(q, k, v, owners, mask, lengths)
     out = _empty(q.shape, q.dtype)
     lse = _empty((B, H, L), np.float32)
-    rows, _, step, warps, stages = _tile("short" if mask or L <= 64 else "attention", large=E > 64)
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention", large=E > 64)
     launch(
         _attention_kernel,
         [_cdiv(L, rows), H, B],
@@ -1339,8 +1349,7 @@ def attention_backward(
         return dq, dk, dv
 
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
-    is_short = mask or L <= 64
-    rows, _, step, warps, stages = _tile("short" if is_short else "attention_dq", large=E > 64)
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dq", large=E > 64)
     launch(
         _attention_dq_kernel,
         [_cdiv(L, rows), H, B],
@@ -1362,7 +1371,7 @@ def attention_backward(
         num_warps=warps,
         num_stages=stages,
     )
-    rows, _, step, warps, stages = _tile("short" if is_short else "attention_dkv", large=E > 64)
+    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dkv", large=E > 64)
     launch(
         _attention_dkv_kernel,
         [_cdiv(keys, rows), G, len(k)],

@@ -405,7 +405,7 @@ _GENTLE = {"muon_lr": 1e-3, "adamw_lr": 1e-4, "weight_decay": 0.0}  # for pretra
 # the bell does not give more right answers, so they do without it.
 _FOR_ONE_BAND: dict[str, _Values] = {
     "tiny": {"cooldown": 0.8, "bell": 4.0},
-    "small": {"cooldown": 0.8, "bell": 8.0, "muon_lr": 0.03, "weight_decay": 0.07},
+    "small": {"cooldown": 0.8, "bell": 16.0, "muon_lr": 0.03, "weight_decay": 0.07},
     "base": {},
 }
 
@@ -1051,7 +1051,7 @@ _SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and
     },
     "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
 }
-_STEPS_WITH_A_BELL = 2_800  # in which `small` gets as far as in its 5,000 without
+_STEPS_WITH_A_BELL = 3_000  # in which `small` gets as far as in its 5,000 without
 
 
 class _Flag(NamedTuple):
@@ -1217,14 +1217,14 @@ def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None)
     defaults.setdefault("cooldown", 0.0)
     if preset == "small" and noise["bell"] > 1:
         defaults["total_steps"] = _STEPS_WITH_A_BELL
-    total_steps = said.get("total_steps", defaults["total_steps"])
+    total_steps = (defaults | said)["total_steps"]
     defaults |= _default_settings(model, total_steps, run.context_parallel)
     defaults["eval_interval"] = min(max(total_steps // 5, 100), 2_500)
     defaults["long_context_from"] = 75 / 85 if is_base and not model.pairs else 1.0
     defaults["bench_steps"] = 21 if is_base else 100
     defaults["order"] = "confidence" if run.threshold or run.mode == "eval" else "random"
     if run.mode == "eval":
-        rows = said.get("micro_batch_size", defaults["micro_batch_size"])
+        rows = (defaults | said)["micro_batch_size"]
         defaults["batch_size"] = rows * ranks.size
         draws = said.keys() & {"top_k", "top_p"} or run.best_of > 1
         defaults["temperature"] = 1.0 if draws else 0.0

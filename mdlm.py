@@ -606,7 +606,8 @@ def _layer_backward(
     saved: _LayerSaved,
     streams: kernels.Streams | None,
 ) -> tuple[_Stream, _Loose]:
-    """Returns the gradient of the incoming stream, and what is left for `_loose_ends_backward`."""
+    """Returns the gradient of the incoming stream, and what is left for `_loose_ends_backward`.
+    What it starts on `streams` is read only there, or after the whole backward."""
     wanted = saved.wanted
     dx, dy, dgate2 = dstream
     if config.experts:
@@ -614,12 +615,12 @@ def _layer_backward(
     else:
         dh = _mlp_backward(dy, w, grads, saved.mlp, streams)
     dx, dy, dgate1, dmlp_gain, dscale2, dshift2 = kernels.adaln_norm_backward(
-        dx, dh, *saved.mlp_norm
+        dx, dh, *saved.mlp_norm, streams
     )
     dh, dw = mix.backward(dy, w, wanted, saved.mix)
     dx = _pick_backward(dx, wanted.places, dh)
     dx, dy, dgate, dmix_gain, dscale1, dshift1 = kernels.adaln_norm_backward(
-        dx, dh, *saved.mix_norm
+        dx, dh, *saved.mix_norm, streams
     )
     dmod = [dshift1, dscale1, dgate1, dshift2, dscale2, dgate2]
     dw = dw | {"mlp_gain": dmlp_gain, "mix_gain": dmix_gain}
@@ -901,14 +902,11 @@ def _batch(
     )
 
 
-_SHORT = 0
-
-
 def _grouped(masked: Array, counts_vary: bool) -> tuple[Array, Array]:
     """Each row's masks cut into groups of W, and the groups' owners. Spare groups are added, so
     that the same shapes come again."""
     B, L = masked.shape
-    W = min(128 if L != _SHORT else 64, math.ceil(L / 2))
+    W = min(128, math.ceil(L / 2))
     counts = masked.sum(1)
     groups = np.maximum(1, (counts + W - 1) // W)
     if counts_vary:  # deal them round, up to a multiple of an eighth of the most that there can be
