@@ -2935,7 +2935,7 @@ def _sizes(pattern: str, *arrays: Array | None) -> list[int]:
         if x is None:
             continue
         _check_types(x)
-        expected = tuple(sizes.setdefault(*axis) for axis in zip(letters, x.shape, strict=False))
+        expected = tuple(map(sizes.setdefault, letters, x.shape))  # a new letter takes this size
         if x.ndim != len(letters) or x.shape != expected:
             shapes = [getattr(array, "shape", None) for array in arrays]
             raise ValueError(f"expected shapes {pattern}, got {shapes}")

@@ -2,19 +2,23 @@
 
     python dev/plot.py loss runs/a runs/b --out loss.png
     python dev/plot.py speed flat-mdlm=1622000 PyTorch=1289000 --out speed.png
-    python dev/plot.py trace trace.txt --out trace.png
     python dev/plot.py sudoku result.json --out sudoku.png
+    python dev/plot.py writing examples/shakespeare.safetensors --out writing.gif
 
-`loss` takes run folders, `speed` tokens a second, `trace` what `--trace` wrote into a file, and
-`sudoku` the output of `examples/sudoku.py --json`.
+`loss` takes run folders, `speed` tokens a second, and `sudoku` the output of
+`examples/sudoku.py --json`. `writing` films the README's first command.
 """
 
 import argparse
+import itertools
 import json
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.font_manager import findfont
+from PIL import Image, ImageDraw, ImageFont
 
 plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
 
@@ -44,26 +48,32 @@ def speed(pairs):
     axes.invert_yaxis()
 
 
-def trace(files, shown=9):
-    """A row for every so many passes. What is new since the row above is in colour."""
-    (file,) = files
-    lines = Path(file).read_text("utf-8").splitlines()
-    passes = np.unique(np.linspace(0, len(lines) - 1, shown).round().astype(int))
-    width = max(map(len, lines))
-    _, axes = plt.subplots(figsize=(0.7 + 0.105 * width, 0.3 * len(passes)))
-    above = "░" * width
-    for row, number in enumerate(passes):
-        for column, letter in enumerate(lines[number]):
-            if letter == "░":
-                axes.add_patch(plt.Rectangle((column - 0.42, row - 0.33), 0.84, 0.66, fc="0.87"))
-            else:
-                style = {"color": "C3", "weight": "bold"} if row and above[column] == "░" else {}
-                axes.text(column, row + 0.18, letter, ha="center", family="monospace", **style)
-        above = lines[number].ljust(width)
-    axes.set(xlim=(-1, width), ylim=(len(passes) - 0.5, -0.5), xticks=[], ylabel="pass")
-    axes.set_yticks(range(len(passes)), passes + 1)
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
+def writing(files, out):
+    """A frame for every other pass. What is new since the frame before is in colour."""
+    sys.path.insert(0, str(Path(__file__).parent.parent))
+    import launch
+    import mdlm
+
+    model = launch.load(*files, device="cpu")
+    mask = model.config.mask_id
+    canvas = np.array([*b"ROMEO:", *[mask] * 200])
+    how = mdlm.Sampling(temperature=0.7, end=model.tokenizer.end)
+    passes = mdlm.generate(model.weights, model.config, canvas[None], how)
+    stages = [canvas, *(rows[0] for rows in passes)][::2]
+    lines = model.tokenizer.decode(stages[-1]).split("\n")  # each letter keeps its final place
+    cells = [(8 + 11 * x, 8 + 24 * y) for y, line in enumerate(lines) for x in range(len(line) + 1)]
+    font = ImageFont.truetype(findfont("monospace"), 18)
+    frames = []
+    for before, ids in itertools.pairwise([canvas, *stages, stages[-1]]):
+        frames.append(Image.new("RGB", tuple(np.max(cells, 0) + 30), "white"))
+        pen = ImageDraw.Draw(frames[-1])
+        for (x, y), old, token in zip(cells, before, ids, strict=False):
+            if token == mask:
+                pen.rectangle((x + 1, y + 3, x + 9, y + 19), fill="gainsboro")
+            elif chr(token).isprintable():
+                pen.text((x, y), chr(token), "black" if old == token else "crimson", font)
+    pauses = [50] * (len(frames) - 1) + [3000]
+    frames[0].save(out, save_all=True, append_images=frames[1:], duration=pauses, loop=0)
 
 
 def sudoku(files, shown=5):
@@ -93,9 +103,12 @@ def sudoku(files, shown=5):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("kind", choices=["loss", "speed", "trace", "sudoku"])
+    parser.add_argument("kind", choices=["loss", "speed", "sudoku", "writing"])
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--out", required=True)
     args = parser.parse_args()
-    globals()[args.kind](args.inputs)
-    plt.savefig(args.out, dpi=130, bbox_inches="tight")
+    if args.kind == "writing":
+        writing(args.inputs, args.out)
+    else:
+        globals()[args.kind](args.inputs)
+        plt.savefig(args.out, dpi=130, bbox_inches="tight")

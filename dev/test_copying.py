@@ -49,10 +49,10 @@ def test_the_header_example_runs_in_an_empty_folder(module, output, renamed):
 
 
 def test_the_reference_examples_run():
-    for module in ("mdlm", "optim", "data"):
+    for module in ("mdlm", "optim", "data", "launch"):
         copy(module, module)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         first, *_, last = map(float, python(example).split())
         assert last < 0.8 * first
@@ -137,10 +137,8 @@ def test_the_installed_command_trains_on_several_ranks(source):
 
 def test_the_pictures_are_drawn(trained):
     image = pytest.importorskip("matplotlib.image")
-    trace = run("--mode sample --length 16 --trace --checkpoint", trained).stderr
-    Path("trace.txt").write_text(trace, "utf-8")
     Path("grids.json").write_text(json.dumps({"stages": [[0] * 36, [1] * 36]}))
-    files = ("loss", trained), ("trace", "trace.txt"), ("sudoku", "grids.json")
+    files = ("loss", trained), ("writing", trained), ("sudoku", "grids.json")
     for kind, *inputs in [*files, ("speed", "a=9", "b=3")]:
         plot = [sys.executable, str(ROOT / "dev/plot.py")]
         done = run(kind, inputs, f"--out {kind}.png", program=plot)
