@@ -1215,7 +1215,8 @@ def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None)
     noise = _noise(recipe, said, model.pairs)
     defaults = _SCHEDULES[preset] | recipe | noise
     defaults.setdefault("cooldown", 0.0)
-    if preset == "small" and noise["bell"] > 1:
+    has_own_steps = run.start_step or said.get("warmup_steps", 0) > _STEPS_WITH_A_BELL
+    if preset == "small" and noise["bell"] > 1 and not has_own_steps:
         defaults["total_steps"] = _STEPS_WITH_A_BELL
     total_steps = (defaults | said)["total_steps"]
     defaults |= _default_settings(model, total_steps, run.context_parallel)
