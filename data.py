@@ -277,7 +277,7 @@ def _ceil_div(total: int, part: int) -> int:
 # ---- Rows of pairs -------------------------------------------------------------------------------
 #
 # A task is taught by *pairs* of a prompt and a response, each in a row of its own. No text has the
-# mask's id, so in a shard that id can serve as the *turn*, the place where the prompt stops:
+# mask's id, so in a shard that id can serve as the *turn*, where the prompt hands over:
 #
 #     in the shard    2 + 3 = turn 5 end 9 + 8 = turn 1 7 end ...
 #     as rows         2 + 3 = 5 end end end
@@ -670,12 +670,12 @@ def _turns(listed: object, where: str) -> list[_Turn]:
     for number, turn in enumerate(listed, 1):
         role = turn.get("role", turn.get("from"))
         content = turn.get("content", turn.get("value"))
-        if not isinstance(role, str) or role not in _ROLES:
+        if not isinstance(role, str) or _fold(role) not in _ROLES:
             known = ", ".join(_ROLES)
             raise InputError(f"{where}, turn {number} has the unknown role {role!r}: use {known}")
         if not isinstance(content, str) or turn.get("tool_calls"):
             raise InputError(f"{where}, turn {number} has content that is not text: make it text")
-        turns.append({"role": _ROLES[role], "content": _check_text(content, where)})
+        turns.append({"role": _ROLES[_fold(role)], "content": _check_text(content, where)})
     return turns
 
 
@@ -818,8 +818,9 @@ def _spellings(name: str, fields: _Names) -> list[str]:
 
 @functools.lru_cache(256)  # a file's records mostly have the same fields
 def _fit(forms: _Forms, fields: _Names) -> _Form | None:
-    """The form that these fields fit, in their own spelling. Of a list of names, one is enough."""
-    fitting: list[tuple[bool, bool, int, _Form]] = []  # the least is the best
+    """The form that these fields fit, in their own spelling. Of a list of names, one is enough.
+    If several fit, one with a prompt goes first, then one that is spelt exactly, then the first."""
+    fitting: list[tuple[bool, bool, int, _Form]] = []
     for form in forms:
         parts = [tuple(chain(*(_spellings(name, fields) for name in part))) for part in form]
         if list(map(bool, parts)) == list(map(bool, form)):
@@ -830,7 +831,11 @@ def _fit(forms: _Forms, fields: _Names) -> _Form | None:
 
 
 def _form_of(record: object, forms: _Forms) -> _Form | None:
-    return _fit(forms, tuple(record)) if isinstance(record, dict) else None
+    """A table of several kinds of record has null in each field that a record does not use."""
+    if not isinstance(record, dict):
+        return None
+    filled = tuple(name for name, value in record.items() if value is not None)
+    return _fit(forms, filled) or _fit(forms, tuple(record))
 
 
 @functools.lru_cache(256)
@@ -854,7 +859,7 @@ def _needed_form(record: object, forms: _Forms, where: str) -> _Form:
     if not isinstance(record, dict):
         raise InputError(f"{where} is no record, with named fields: mend it")
     fields = tuple(record)
-    form = _fit(forms, fields)
+    form = _form_of(record, forms)
     if form is None:
         begun = (x for x in forms if any(_spellings(name, fields) for name in x.names))
         lacking = [name for name in next(begun, forms[0]).names if not _spellings(name, fields)]
@@ -965,8 +970,10 @@ def _is_blank(values: Iterable[object]) -> bool:
     return all(x is None or (isinstance(x, str) and not x.strip()) for x in values)
 
 
-def _table_rows(file: Path, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str], str]]:
-    """Each row that has anything in it: the number of its first line, its cells, and its source."""
+def _table_rows(
+    file: Path, delimiter: str, strict: bool, line: int = 1
+) -> Iterator[tuple[int, list[str], str]]:
+    """From that line on, each row that has anything in it: its first line, cells and source."""
     source: list[str] = []
 
     def noted(line: str) -> str:
@@ -974,9 +981,9 @@ def _table_rows(file: Path, delimiter: str, strict: bool) -> Iterator[tuple[int,
         return line
 
     csv.field_size_limit(2**31 - 1)
-    line = 1
+    lines = islice(_lines(file), line - 1, None)
     try:
-        for cells in csv.reader(map(noted, _lines(file)), delimiter=delimiter, strict=strict):
+        for cells in csv.reader(map(noted, lines), delimiter=delimiter, strict=strict):
             if not _is_blank(cells):
                 yield line, cells, "".join(source)
             line += len(source)
@@ -988,14 +995,14 @@ def _table_rows(file: Path, delimiter: str, strict: bool) -> Iterator[tuple[int,
 
 def _find_header(file: Path, forms: _Forms) -> tuple[int, str]:
     """The header is the first of the first ten rows that has the wanted fields, when it is cut at
-    commas, semicolons or tabs. Returns how many rows stand above it, and what cuts them."""
+    commas, semicolons or tabs. Returns the number of its line, and what cuts them."""
     delimiters = "\t,;" if _kind(file) == ".tsv" else ",;\t"
     tables = [islice(_table_rows(file, cut, strict=False), 10) for cut in delimiters]
-    for above, rows in enumerate(zip_longest(*tables)):
+    for rows in zip_longest(*tables):
         for delimiter, row in zip(delimiters, rows, strict=True):
             if row and _fit(forms, tuple(row[1])):
-                return above, delimiter
-    return 0, delimiters[0]  # and the first record is refused, with the names that it has
+                return row[0], delimiter
+    return 1, delimiters[0]  # and the first record is refused, with the names that it has
 
 
 def _swallows_rows(source: str, columns: int) -> bool:
@@ -1007,15 +1014,15 @@ def _swallows_rows(source: str, columns: int) -> bool:
 
 
 def _table_records(file: Path, forms: _Forms) -> _Records:
-    above, delimiter = _find_header(file, forms)
-    rows = islice(_table_rows(file, delimiter, strict=True), above, None)
+    first_line, delimiter = _find_header(file, forms)
+    rows = _table_rows(file, delimiter, strict=True, line=first_line)
     _, header, _ = next(rows, (0, [], ""))
     _refuse_doubles(forms, tuple(header), str(file))
     for line, cells, source in rows:
         where = f"{file}, line {line}"
         if len(cells) > len(header):
             raise InputError(f"{where} has more fields than {header}: check its quotes")
-        if delimiter == "\t" and _swallows_rows(source, len(header)):
+        if delimiter == "\t" and _swallows_rows(source, len(cells)):
             found = f"{where} opens a quote that runs on over whole rows"
             raise InputError(f"{found}: double it inside quotes, or save the table as .csv")
         yield where, dict(zip_longest(header, cells))
@@ -1061,8 +1068,11 @@ def _parquet_records(file: Path, forms: _Forms) -> _Records:
             unpacked if is_packed else file, pre_buffer=False, buffer_size=1 << 20
         )
         # Other columns are never read: they may hold images.
-        form = _needed_form(dict.fromkeys(table.schema_arrow.names), forms, str(file))
-        batches = table.iter_batches(1024, columns=list(dict.fromkeys(form.names)))
+        fields = tuple(table.schema_arrow.names)
+        _needed_form(dict.fromkeys(fields), forms, str(file))
+        fitting = filter(None, (_fit((form,), fields) for form in forms))
+        wanted = dict.fromkeys(name for form in fitting for name in form.names)
+        batches = table.iter_batches(1024, columns=list(wanted))
         for number, row in enumerate(chain.from_iterable(x.to_pylist() for x in batches), 1):
             yield f"{file}, record {number}", {name: _spelt(x) for name, x in row.items()}
 
@@ -1107,7 +1117,8 @@ def _prompts_of_records(file: Path, field: str | None) -> Iterator[str | list[_T
         else:
             prompt = _side(record, form.prompt, field, where)
         is_answered = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
-        yield prompt[:-1] if is_answered else prompt
+        if not _is_blank([prompt]):
+            yield prompt[:-1] if is_answered else prompt
 
 
 # ---- Folders: which files are data, and of which split -------------------------------------------
@@ -1178,7 +1189,9 @@ def _data_among(files: list[Path], forms: _Forms) -> list[Path]:
     others = [
         x for x in taken if _kind(x) in _RECORDS or not _has_word(x.stem, "readme|licen[sc]e")
     ]
-    are_records = others and all(_kind(file) in _RECORDS for file in others)
+    if not others:  # it may be about records that lack the fields, which reading them will say
+        return [file for file in files if _kind(file) in _MAYBE_RECORDS] or taken
+    are_records = all(_kind(file) in _RECORDS for file in others)
     return others if are_records else taken
 
 
@@ -2226,7 +2239,7 @@ class _HubDataset:
         self._files = files
         self._root = root
         self._token_dtype = token_dtype
-        self._open = functools.cache(self._download_shard)
+        self._layout_of = functools.cache(self._download_shard)
         self._fetch = functools.cache(self._start_download)
 
         self._names = sorted(name for name in files if name.endswith(_SHARDS))
@@ -2238,7 +2251,7 @@ class _HubDataset:
         its layout gives the others' sizes."""
         later = f"{_VALIDATION}|{_INSTRUCTION}"  # a run does not start on these
         first = next((name for name in self._names if not _has_word(name, later)), self._names[0])
-        layout = self._open(first)
+        layout = self._layout_of(first)
         for name in "tokenizer.json", "tokenizer_config.json":
             beside = Path(first).with_name(name).as_posix()
             if beside in self._files:
@@ -2248,13 +2261,13 @@ class _HubDataset:
 
     def _shard(self, name: str, first: str) -> Shard:
         file = self._root / name
-        layout = self._open(first)
+        layout = self._layout_of(first)
         size = (self._files[name].size - layout.offset) // layout.dtype.itemsize
         _require(size > 0, f"{name} in {self._repo} is empty: remove it")
 
         def read(start: int, stop: int) -> np.ndarray:
             unlike = f"{name} is laid out unlike {first}: download the dataset, and open the copy"
-            _require(self._open(name) == layout, unlike)
+            _require(self._layout_of(name) == layout, unlike)
             return _read_ids(file, layout, start, stop)
 
         stamp = _crc(self._files[name].git_hash)
@@ -2279,7 +2292,7 @@ class _HubDataset:
     def _start_download(self, name: str) -> threading.Thread:
         def try_now() -> None:
             with contextlib.suppress(InputError, OSError):  # reading tries again, and reports
-                self._open(name)
+                self._layout_of(name)
 
         thread = threading.Thread(target=try_now, daemon=True)
         thread.start()

@@ -36,7 +36,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -1248,7 +1248,7 @@ def attention(
 # could make all three, in five products, but its programs would have to add to each other's dq, in
 # no fixed order. So there are two kernels, and seven products. One holds a tile of queries and
 # walks along the row. The other holds a tile of keys and walks down the column. The first leaves
-# the second each query's lse and delta in `notes`, (B, H, 2, L).
+# the second each query's lse, in powers of two, and its delta in `notes`, (B, H, 2, L).
 @_jit
 def _attention_dq_kernel(
     qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, notes: _Tiled,
@@ -1629,6 +1629,8 @@ def _own_error(x: Array, padded: Array, V: int, targets: Array, loss: _Loss) -> 
     """The losses and the error, by any function of the logits."""
     logits = matmul(x, padded.T, wide=True)[:, :V]
     losses, dlogits = loss(logits, targets)
+    if losses is None or dlogits is None:
+        raise ValueError("`loss` must return each row's loss, and its gradient by the logits")
     _sizes("NV N NV", logits, losses, dlogits)
     error = np.zeros_like(x, shape=(len(x), len(padded)))
     error[:, :V] = dlogits
@@ -1663,7 +1665,7 @@ def chunked_linear_loss_backward(
     for part in _chunks(x, targets, chunk):
         if loss is cross_entropy and _on_gpu(x):
             losses[part], error, factor = _softmax_error(x[part], table, targets[part])
-            factor *= dloss[part]
+            factor *= dloss[part]  # so each row's factor is dloss / total
         else:
             losses[part], error = _own_error(x[part], padded, V, targets[part], loss)
             factor = dloss[part]
@@ -1784,12 +1786,18 @@ def _radix_select_numpy(x: Array, k: Array, most: int) -> Array:
 # below it, and go on to the next byte. What survives four bytes is the answer, in its first order,
 # apart from too many ties with the k-th.
 #
-# Counting is dear, so the kernel thins the row first: deal it into k or more heaps, and the k-th
+# Counting is dear, so the kernel thins the row first: deal it into k or more piles, and the k-th
 # largest number is at least the smallest of their tops.
 #
 # One program takes a row. Its tiles are (32, WARPS), so that each column is one warp, whose 32
 # threads work together cheaply. Each warp has its own stretch of the row, and its own list of the
-# places that survive there. The warps meet only to add up their counts.
+# places that survive there. The warps meet only to add up their counts. With k = 3, and digits for
+# bytes:
+#
+#     survivors              prefix   need
+#     72  15  79  91  75              3       counts by first digit: one 9 is in, and then come 7s
+#     72      79  91  75     7        2       counts of the 7s by second digit: 79 is in, then 75
+#             79  91  75     75       1       all above the prefix, and the first that equals it
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
@@ -1818,16 +1826,16 @@ def _append(lists: _Tile, count: _Tile, place: _Tile, keep: _Tile) -> _Tile:
 @_jit
 def _thin(
     x: _Pointer, lists: _Tile, start: _Tile, stretch: int, size: int, most: int,
-    HEAPS: tl.constexpr, WARPS: tl.constexpr,
+    PILES: tl.constexpr, WARPS: tl.constexpr,
 ) -> _Tile:  # fmt: skip
     """Lists the places that may be among the largest, and returns how many each warp has."""
     lane = tl.arange(0, 32)[:, None]
     tops = tl.zeros((32, WARPS), tl.uint32)
-    length = stretch if most <= HEAPS else 0  # with too few heaps the floor stays 0, and all pass
+    length = stretch if most <= PILES else 0  # with too few piles the floor stays 0, and all pass
     for first in tl.range(0, length, 32, loop_unroll_factor=8):
         place = start + first + lane
         tops = tl.maximum(tops, _radix_key(x, place, place < size))
-    floor = tl.min(tl.max(tops.T.reshape(WARPS * 32 // HEAPS, HEAPS), 0))
+    floor = tl.min(tl.max(tops.T.reshape(WARPS * 32 // PILES, PILES), 0))
 
     count = tl.zeros((1, WARPS), tl.int32)
     for first in tl.range(0, stretch, 32, loop_unroll_factor=8):
@@ -1840,7 +1848,7 @@ def _thin(
 @_jit
 def _radix_select_kernel(
     xs: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, all_picks: _Pointer,
-    size: int, most: int, HEAPS: tl.constexpr, WARPS: tl.constexpr,
+    size: int, most: int, PILES: tl.constexpr, WARPS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     x = xs + row * stride
@@ -1849,7 +1857,7 @@ def _radix_select_kernel(
     stretch = tl.cdiv(size, WARPS * 32) * 32
     start = tl.arange(0, WARPS)[None, :] * stretch
     lists = scratch + row * size + start
-    count = _thin(x, lists, start, stretch, size, most, HEAPS, WARPS)
+    count = _thin(x, lists, start, stretch, size, most, PILES, WARPS)
 
     prefix = tl.zeros((), tl.uint32)  # the bytes of the k-th key that are known
     ties = tl.zeros((1, WARPS), tl.int32)  # how many survivors begin with just those
@@ -1931,7 +1939,7 @@ def radix_select(
         all_picks=picks,
         size=size,
         most=most,
-        HEAPS=min(triton.next_power_of_2(max(most, 32)), warps * 32),
+        PILES=min(triton.next_power_of_2(max(most, 32)), warps * 32),
         WARPS=warps,
         num_warps=warps,
     )
@@ -3126,7 +3134,8 @@ class Streams:
 
     def start(self, task: Callable[[], object], lane: int = 0) -> None:
         """Its kernels come after all that has been launched, and beside what is launched next.
-        The tasks of one lane run in turn."""
+        The tasks of one lane run in turn, so a later one may read what an earlier one writes. A
+        task must hold the arrays that it uses, as a closure or a partial does."""
         self.wait(but=len(self._streams) - 1)  # which bounds the memory that is held
         stream = self._streams[lane % len(self._streams)]
         stream.wait_event(cp.cuda.get_current_stream().record())
@@ -3256,9 +3265,11 @@ class Graphs:
             stream.begin_capture()
             try:
                 result = function(*_from_bytes(inputs, args))
-            finally:
-                graph = stream.end_capture()
-        return _Recording(graph, inputs, result)
+            except BaseException:
+                with suppress(cp.cuda.runtime.CUDARuntimeError):  # that a branch was never joined
+                    stream.end_capture()
+                raise
+            return _Recording(stream.end_capture(), inputs, result)
 
 
 @contextmanager

@@ -50,7 +50,6 @@ import shutil
 import socket
 import subprocess
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -111,7 +110,7 @@ class Model:
         self._xp = cp if self.device == "cuda" else np
         self.config = config
         self.weights = {name: self._xp.asarray(w) for name, w in weights.items()}
-        self.tokenizer = tokenizer
+        self.tokenizer = _tokenizer(tokenizer)
         self.pairs = False  # whether it has learnt rows of a prompt, a response and ends
         self.chat = False  # whether a prompt is the user's turn in a chat
         self._history: _Values = {}  # what else its file said of it
@@ -268,7 +267,9 @@ class Trainer:
         self.grads = self._buffer.by_name  # of the last step, named as `mdlm.select_band` names
         self.grad_norm = model._xp.zeros((), np.float32)  # before clipping
         self._loss = model._xp.zeros((), np.float32)
-        self._load = model._xp.zeros((model.config.layers_per_block, model.config.experts), "f")
+        self._expert_load = model._xp.zeros(
+            (model.config.layers_per_block, model.config.experts), "f"
+        )
         self._state: mdlm.Weights = {}
         for band, weights in enumerate(self._bands):
             on_muon, matrices, vectors = self._by_optimizer(band, weights)
@@ -280,7 +281,8 @@ class Trainer:
         """One step on rows of ids (B, L). Tokens that are `given` (B, L) are neither masked nor
         scored. Row i's gradient is multiplied by `row_weights[i]`, of any sign.
 
-        Returns the loss, unweighted. Nothing waits for the GPU until `float()` is called on it."""
+        Returns the loss with no `row_weights`: an estimate of the bound, which is noisy for a few
+        rows. Nothing waits for the GPU until `float()` is called on it."""
         clean = _checked_rows(self, rows, given, row_weights)
         band = self.steps_taken % len(self._bands)  # the bands take turns
         self._buffer.flat.fill(0)
@@ -330,7 +332,7 @@ class Trainer:
     def _update(self, band: int, rates: _Array) -> None:
         """Clip the gradient, and move each weight by its optimizer."""
         if self.model.config.experts:
-            self._load[...] = mdlm.balance_experts(self._bands[band], self.grads)
+            self._expert_load[...] = mdlm.balance_experts(self._bands[band], self.grads)
         norm, scale = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
         self.grad_norm[...] = norm[0]
 
@@ -572,7 +574,7 @@ def _call_directly(model: Model, function: Callable[..., _T], *args: object) -> 
 class _Threads:
     def __init__(self, trainer: Trainer) -> None:
         self.count = 1  # in this step
-        self._trainer = weakref.proxy(trainer)  # so that a dropped trainer is freed at once
+        self._trainer = trainer
         self._buffers: list[_GradientBuffer] = []  # of all threads but the first
 
     def _worth_having(self, clean: _CleanRows) -> int:
@@ -754,7 +756,7 @@ def _check_config(config: mdlm.Config, device: str) -> None:
 
 def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
     _check_names(changes, mdlm.Config)
-    sizes = sizes | changes
+    sizes = sizes | {name: _config_value(name, value) for name, value in changes.items()}
     if changes.get("block_size") and "diff_blocks_num" not in changes:
         sizes["diff_blocks_num"] = 1  # a block model has no bands
     sizes.setdefault("kv_heads", sizes["heads"])
@@ -763,6 +765,14 @@ def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
     idle = "experts_per_token" in changes and not config.experts
     _require(not idle, "`experts_per_token` needs `experts`")
     return config
+
+
+def _config_value(name: str, value: object) -> object:
+    """In Python's own type, so that a checkpoint's JSON can hold it."""
+    kind = mdlm.Config.__annotations__[name]
+    fits = isinstance(value, (bool, np.bool_)) if kind is bool else _is_a(kind, value)
+    _require(fits, f"`{name}` is {value!r}, and must be of type {kind.__name__}")
+    return kind(value)
 
 
 def _preset_config(preset: str, changes: _Values, device: str) -> mdlm.Config:
@@ -872,6 +882,7 @@ def _prompts(prompts: _Prompt | Iterable[_Prompt]) -> list[_Prompt]:
     """A lone text, or a lone list of turns, is one prompt."""
     if isinstance(prompts, str):
         return [prompts]
+    _require(not isinstance(prompts, Mapping), "`prompts` is a dictionary: give a list of turns")
     listed: list[Any] = _list("prompts", prompts)
     if listed and all(isinstance(turn, dict) for turn in listed):
         return [listed]
@@ -1208,7 +1219,11 @@ def _flags() -> dict[str, _Flag]:
 def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None) -> _Run:
     """Every flag gets its value here. The command line stands. Next come the flags that a resumed
     run has `kept`, and then the defaults, which follow from the preset, the mode and the model."""
-    said = (kept or {}) | {name: x for name, x in run.given.items() if name not in _MODEL_FLAGS}
+    said = {name: x for name, x in run.given.items() if name not in _MODEL_FLAGS}
+    kept = kept or {}
+    if any(said.get(name, kept.get(name)) != kept.get(name) for name in ("bell", "tilt")):
+        kept = {name: x for name, x in kept.items() if name not in ("bell", "tilt")}  # see `_noise`
+    said = kept | said
     is_base = run.preset == "base"
     preset = run.preset or "small"
     recipe = _recipe(model, preset)
@@ -1965,7 +1980,7 @@ class _RankTrainer(Trainer):
         loss = self._ranks.sum(np.array([float(self._loss)], np.float32))
         metrics = {"loss": loss.item(), "grad_norm": float(self.grad_norm)}
         if self.model.config.experts:
-            load = kernels.to_host(self._load).astype(float).round(3)
+            load = kernels.to_host(self._expert_load).astype(float).round(3)
             metrics |= {"max_load": load.max(), "expert_load": load.tolist()}
         return metrics
 

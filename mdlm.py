@@ -705,7 +705,7 @@ def backward(
 ) -> None:
     """Adds to `grads`, and empties `saved`. `order` is as in `kernels.embed_backward`.
     `layer_done` is told of each layer whose gradients are complete, so they can be sent off.
-    With `streams` it is told on the stream that completes them."""
+    With a GPU's `streams`, the sums that no layer waits for run in turn on their first lane."""
     _check_grads(weights, grads)
     ends = saved.pop()
     assert isinstance(ends, _EndsSaved)
@@ -815,8 +815,9 @@ def corrupt(
     """Masks counts[i] tokens of rows[i], at places drawn from seeds[i], and never a `given` one.
     All training and all evaluation get their masks here, on the CPU.
 
-    Each row's loss is divided by `batch_size`, so the losses of a step's slices add up. A row is
-    one block, except in block diffusion, where `counts` has a k for each.
+    Each row's loss is divided by `batch_size`, so the losses of a step's slices add up. That may
+    be a divisor for each row. A row is one block, except in block diffusion, where `counts` has a
+    k for each.
 
     The gradient and the reported loss can be weighted apart. Few masks give a noisy gradient, so
     `tilt` weights it by (2 * the masked share)^tilt, and `row_weights` by a number for each row.
@@ -829,8 +830,8 @@ def corrupt(
     free = free.reshape(B, -1, size)  # (B, blocks, size)
     k = np.reshape(counts, (B, -1)).astype(int)  # (B, blocks)
     n = free.sum(2)
-    order = _shuffled_places(seeds, free.shape, is_pairs)
-    masked = _first_free(order, free, k)
+    shuffled = _shuffled_places(seeds, free.shape, is_pairs)
+    masked = _first_free(shuffled, free, k)
 
     # A block's part of the row's loss is its part of the free places. Its masks share that equally.
     shares = n / (n.sum(1, keepdims=True) * k).clip(1) / np.reshape(batch_size, (-1, 1))
@@ -1782,7 +1783,7 @@ class _Board:
         self.keys = xp.zeros(shape, np.uint64)
         self.forced: Array | None = None
         self.last = _Guesses(xp.zeros(shape, np.int32), xp.zeros(shape, np.float32))
-        self.drafts = xp.zeros(2, int)  # how many were made, and how many accepted
+        self.draft_counts = xp.zeros(2, int)  # how many were made, and how many accepted
 
     def load(self, batch: _Canvases) -> None:
         spare_row = (0, 1), (0, 0)
@@ -1809,7 +1810,7 @@ class _Board:
             if self.forced is None:
                 self.forced = np.zeros_like(self.whole.canvas)
             self.forced[:-1] = self.xp.asarray(batch.forced)
-        for array in *self.last, self.drafts, self.pages:
+        for array in *self.last, self.draft_counts, self.pages:
             if array is not None:
                 array.fill(0)
 
@@ -1915,7 +1916,11 @@ class _Board:
         """Speculative decoding, with the model as its own draft. The noise is fixed, so the last
         pass's guesses are a good guess at the next ones. Take some steps on those, and put all the
         drafted canvases through one pass. Wherever a true step arrives at a drafted canvas, in the
-        same band, its next pass is done already."""
+        same band, its next pass is done already.
+
+            drafted from old guesses    now  ->  A  ->  B          one pass guesses at all three
+            true steps                  now  ->  A  ->  C          two steps for that pass
+        """
         rows = len(view.at)
         last = _Guesses(self.last.tokens.take(view.at), self.last.scores.take(view.at))
         chain = [view]
@@ -1931,7 +1936,7 @@ class _Board:
             unfinished = draft.clock.any(1)
             on_track &= unfinished & (draft.canvas == view.canvas).all(1) & (bands[n] == bands[0])
             if n > 0:
-                self.drafts += np.stack([unfinished, on_track]).sum(1)
+                self.draft_counts += np.stack([unfinished, on_track]).sum(1)
             guesses = _Guesses(*(x[n * rows : (n + 1) * rows] for x in fresh))
             after = self._keep(draft, guesses, plan.most)
             accept = functools.partial(np.where, on_track[:, None])  # the first, or else the second
@@ -1994,10 +1999,10 @@ class _PageTable:
         self.common_blocks = is_common.argmin() // size
 
         in_sight = min(config.window or config.seq_len, config.seq_len - size)  # earlier tokens
-        ring = math.ceil(in_sight / size) + 1
+        per_row = math.ceil(in_sight / size) + 1
         blocks = np.arange(W // size)
         owners = np.where(blocks < self.common_blocks, 0, np.arange(B)[:, None])
-        slots = owners * ring + blocks % ring
+        slots = owners * per_row + blocks % per_row
         used, table = np.unique(slots, return_inverse=True)  # numbers them with no gaps
         self.used = len(used)
         self.count = self.used + 1 + B * drafts
@@ -2099,7 +2104,7 @@ class _Passes:
             yield from self._fill(stage)
             todo = stage.later
         if how.speculate:
-            made, accepted = self.board.drafts.tolist()
+            made, accepted = self.board.draft_counts.tolist()
             self.tally.update(drafts=made, accepted=accepted)
         if self.table:
             self.tally["cache_pages"] = max(self.tally["cache_pages"], self.table.count - 1)

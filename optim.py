@@ -161,28 +161,28 @@ def plain_newton_schulz(x: _Array) -> _Array:
 #     A + B G + C G^2  =  C ((G + B / 2C)^2 + A / C - (B / 2C)^2)
 #
 # Adding a number to a matrix touches only its diagonal. The factor C would be one more pass, so it
-# is left out, and we keep track of how far off we are: y = size * X. For that y, with G = y y^T,
+# is left out, and we keep track of how far off we are: y = scale * X. For that y, with G = y y^T,
 #
-#     P = (G + size^2 B / 2C)^2 + size^4 (A / C - (B / 2C)^2)
+#     P = (G + scale^2 B / 2C)^2 + scale^4 (A / C - (B / 2C)^2)
 #
-# and P y is the next X times size^5 / C. Start at the one size that five rounds bring to 1.
+# and P y is the next X times scale^5 / C. Start at the one scale that five rounds bring to 1.
 
-_FIRST_SIZE = _C ** ((1 - 5**-5) / 4)
+_FIRST_SCALE = _C ** ((1 - 5**-5) / 4)
 
 
-def _size_before(round_number: int) -> float:
-    size = _FIRST_SIZE
+def _scale_before(round_number: int) -> float:
+    scale = _FIRST_SCALE
     for _ in range(round_number):
-        size = size**5 / _C
-    return size
+        scale = scale**5 / _C
+    return scale
 
 
 def _round_matrix(G: _Array, round_number: int, gram: _Matmul) -> _Array:
     """P, for a stack. It overwrites G."""
-    size = _size_before(round_number)
-    _add_to_diagonals(G, size**2 * _B / (2 * _C))
+    scale = _scale_before(round_number)
+    _add_to_diagonals(G, scale**2 * _B / (2 * _C))
     P = gram(G, G)
-    _add_to_diagonals(P, size**4 * (_A / _C - (_B / (2 * _C)) ** 2))
+    _add_to_diagonals(P, scale**4 * (_A / _C - (_B / (2 * _C)) ** 2))
     return P
 
 
@@ -216,7 +216,7 @@ def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: _Matmul | None =
     norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
     dtype = x.dtype if isinstance(x, np.ndarray) else np.float16  # three more bits than bfloat16
     y = np.empty_like(x, dtype, order="C")
-    np.multiply(x, (_FIRST_SIZE / (norms + 1e-12))[:, None, None], out=y)
+    np.multiply(x, (_FIRST_SCALE / (norms + 1e-12))[:, None, None], out=y)
 
     # Rounding errors pile up while y sits out, so it comes back in once on the way.
     _, rows, columns = x.shape

@@ -96,20 +96,20 @@ def check(forward, backward, *inputs):
     places = [place for place, x in enumerate(inputs) if is_float(x)]
     grads = as_list(backward(*copies(douts), *copies(inputs)))
     require(len(grads) == len(places) > 0, f"{len(grads)} gradients for {len(places)} float inputs")
+
+    # Twice the h has four times the error from the curve. That lets us take the error out, and it
+    # shows how far the slopes can be trusted.
+    fine = [differences(loss, inputs[place]) for place in places]
+    coarse = [differences(loss, inputs[place], h=2e-5) for place in places]
+    largest = max(np.abs(slopes).max() for slopes in fine)
+    require(largest != 0, "no input moves the output, so any dead backward would pass")
     errors = []
-    any_slope = False
-    for place, grad in zip(places, grads, strict=True):
-        slopes = differences(loss, inputs[place])
-        any_slope = any_slope or slopes.any()
-        # Each element is held to its own size, unless the slopes' own error would rule. Taking them
-        # again with another h shows that error. It is capped, so that a kink excuses nothing.
-        doubt = np.abs(slopes - differences(loss, inputs[place], h=2e-5)).max()
-        largest = np.abs(slopes).max()
-        sizes = np.abs(slopes) + np.clip(1e7 * doubt, 1e-5 * largest, largest)
-        errors.append(
-            compare(f"the gradient of {name_of(forward, place)}", grad, slopes, sizes, 1e-6)
-        )
-    require(any_slope, "no input moves the output, so any dead backward would pass")
+    for place, grad, near, far in zip(places, grads, fine, coarse, strict=True):
+        slopes = (4 * near - far) / 3
+        # Each element is held to its own size, unless doubt would rule. A kink excuses nothing.
+        doubt = np.clip(1e7 * np.abs(near - far).max(), 1e-5 * largest, largest)
+        name = f"the gradient of {name_of(forward, place)}"
+        errors.append(compare(name, grad, slopes, np.abs(slopes) + doubt, bound=1e-6))
     return max(errors)
 
 
@@ -153,7 +153,7 @@ def check_kernel(kernel_op, twin, *inputs, bound=None):
         is_narrow = any(is_float(x) and x.itemsize < 4 for x in inputs)
         bound = BFLOAT16_BOUND if is_narrow else FLOAT32_BOUND
 
-    with device.running(), device.making_all_new_arrays():
+    with device.running(), device.guarding_a_users_arrays():
         results = as_list(kernel_op(*map(device.copy, inputs)))
         results = [device.get(y) for y in results]
     require(device.launched, "the op launched no kernel: it must call kernels.launch")
@@ -161,8 +161,11 @@ def check_kernel(kernel_op, twin, *inputs, bound=None):
     require(len(results) == len(wanted), f"{len(results)} outputs, and the twin has {len(wanted)}")
     errors = []
     for number, (got, want) in enumerate(zip(results, map(np.asarray, wanted), strict=True)):
+        allowed = bound if is_float(want) else 0
         size = np.abs(want[np.isfinite(want)]).max(initial=0)
-        errors.append(compare(f"output {number}", got, want, size, bound if is_float(want) else 0))
+        if got.shape == want.shape:  # a NaN is right where the twin has one too
+            got, want = np.where(np.isnan(got) & np.isnan(want), 0, [got, want])
+        errors.append(compare(f"output {number}", got, want, size, allowed))
     return max(errors)
 
 
@@ -1442,14 +1445,25 @@ class Device:
         return self.copy(self.round(name, x) if is_float(x) else x)
 
     def copy(self, x):
-        if not isinstance(x, np.ndarray):
+        if not isinstance(x, (np.ndarray, self.xp.ndarray)):
             return x
         array = self.empty(x.shape, x.dtype)
         array[...] = self.xp.asarray(x)
         return array
 
-    def making_all_new_arrays(self):
-        """A user's op gets its outputs from NumPy or CuPy, and not from kernels.py."""
+    @contextlib.contextmanager
+    def guarding_a_users_arrays(self):
+        """They come from NumPy or CuPy. The empty ones are filled with NaN, and a kernel works on
+        guarded copies of all."""
+
+        def launch(kernel, grid, *args, real=K.launch, **named):
+            arrays = [x for x in (*args, *named.values()) if isinstance(x, self.xp.ndarray)]
+            arrays = [x for x in arrays if x.flags.c_contiguous]  # `launch` refuses the others
+            guarded = {id(x): self.copy(x) for x in arrays}
+            named = {name: guarded.get(id(x), x) for name, x in named.items()}
+            real(kernel, grid, *(guarded.get(id(x), x) for x in args), **named)
+            for x in arrays:
+                x[...] = guarded[id(x)]
 
         def empty(shape, dtype=float, order="C"):
             return self.empty(np.ravel(shape).astype(int).tolist(), dtype)
@@ -1457,7 +1471,9 @@ class Device:
         def empty_like(x, dtype=None, order="K", shape=None):
             return empty(x.shape if shape is None else shape, dtype or x.dtype)
 
-        return mock.patch.multiple(self.xp, empty=empty, empty_like=empty_like)
+        with mock.patch.multiple(self.xp, empty=empty, empty_like=empty_like):
+            with mock.patch.object(K, "launch", launch):
+                yield
 
     def get(self, x):
         return (x.get() if hasattr(x, "get") else np.asarray(x)).astype(np.float64)

@@ -41,6 +41,18 @@ def test_check_names_any_element_that_is_off_by_a_thousandth():
                 checks.check(product, wrong, *inputs)
 
 
+def test_check_passes_a_sharp_curve_and_a_gradient_that_is_truly_zero():
+    assert checks.check(np.log, np.divide, np.array([1e-3, 1, 2])) < 1e-6
+
+    def backward(dy, x, shift):
+        p = kernels.softmax(x)
+        return p * (dy - p @ dy), np.zeros(1)
+
+    assert (
+        checks.check(lambda x, b: kernels.softmax(x + b), backward, np.eye(3)[0], np.ones(1)) < 1e-6
+    )
+
+
 @pytest.mark.parametrize(
     "forward, backward, naming",
     [
@@ -62,6 +74,7 @@ def test_check_cannot_be_passed_idly(forward, backward, naming):
         ("", "", "the kernel agrees"),
         ("triton.cdiv(x.size, 256)", "x.size // 256", "at element (5, 12), is nan"),
         ("tanh, mask=at < size", "tanh", "wrote outside"),
+        ("tanh, mask=at < size)", "tanh); ZEROS", "wrote outside"),
         ("kernels.launch(softcap_kernel,", "y = softcap_numpy(x, cap); (", "launched no kernel"),
     ],
 )
@@ -69,7 +82,10 @@ def test_check_kernel_from_a_users_own_script(right, wrong, naming):
     pytest.importorskip("triton")
     source = (ROOT / "examples/own_op.py").read_text().replace("from flat_mdlm import", "import")
     assert right in source
-    Path("mine.py").write_text(source.replace(right, wrong).replace("TILE=256)", "256)"))
+    source = source.replace(right, wrong).replace("TILE=256)", "256)")
+    if "ZEROS" in wrong:  # an output that is not made empty
+        source = source.replace("; ZEROS", "").replace("np.empty_like(x)", "x * 0")
+    Path("mine.py").write_text(source)
     done = run("mine.py", program=[sys.executable], env={"PYTHONPATH": str(ROOT)})
     assert naming in (done.stderr if right else done.stdout), done.stderr
 

@@ -65,6 +65,23 @@ def test_a_loop_of_steps_is_the_run(flags, settings):
     assert snapshot(model) == {name: want[name].tobytes() for name in model.weights}
 
 
+def test_the_bell_is_for_text_and_gives_way_to_a_tilt():
+    def noise(*flags):
+        stored = data.load_checkpoint(ok(MICRO, "--data text.txt", *flags)["checkpoint"])[1][
+            "flags"
+        ]
+        return stored["bell"], stored["tilt"]
+
+    write_pairs("pairs.jsonl", 30)
+    assert (
+        noise("--checkpoint_dir a")
+        == noise("--checkpoint_dir a --resume --total_steps 4")
+        == (4, 0)
+    )
+    assert noise("--checkpoint_dir a --resume --total_steps 5 --tilt 1") == (1, 1)
+    assert noise("--data pairs.jsonl") == noise("--diff_blocks_num 2") == (1, 0.5)
+
+
 def test_the_tilt_weighs_the_gradient_of_a_run():
     """A first step has the weights of `new_model`, so the library alone can give its gradient."""
     ok(MICRO, "--data text.txt --total_steps 1 --tilt 2 --checkpoint_dir a")
@@ -162,6 +179,10 @@ BAD = {
     "preset": lambda model, step: launch.new_model("huge"),
     "device": lambda model, step: launch.new_model(device="tpu"),
     "dim": lambda model, step: launch.new_model(dim=-2),
+    "qk_norm": lambda model, step: launch.new_model(qk_norm="no"),
+    "loss": lambda model, step: launch.Trainer(
+        model, total_steps=1, loss=lambda x, _: (x[:, 0], None)
+    ).step(ROWS),
     "depth": lambda model, step: launch.new_model(depth=2),
     "name": lambda model, step: launch.load("nowhere"),
     "prompts": lambda model, step: model.write([1]),

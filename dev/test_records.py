@@ -64,6 +64,8 @@ SPELLINGS = {
     "commas.tsv": table("response,prompt\n", '"{1}","{0}"\n'),
     "exact.csv": table("Prompt,prompt,completion\n", "wrong,{},{}\n"),
     "tenth.csv": table("A title\n" * 9 + "prompt,response\n", "{},{}\n") + " , \n",
+    "quoted_title.csv": table('"Sums" by me\nprompt,response\n', "{},{}\n"),
+    "unused.jsonl": lines(objects(text=None, messages=None)),
     "one_line.json": json.dumps({"rows": objects(), "tags": ["a"]}),
     "wrapped.jsonl": json.dumps({"data": objects()}, indent=1),
     "array.ndjson": "\n" + json.dumps(objects("Prompt", "Completion ")),
@@ -104,9 +106,11 @@ def test_only_the_wanted_columns_of_parquet_are_read():
         ("a.tsv", b'prompt\tresponse\na\t"b\nc\td"\n', "line 2 opens a quote"),
         ("a.tsv", b'prompt\tresponse\na\tb\n"Hi," he said\td\n', "line 3 has a stray quote"),
         ("a.jsonl", b'{"prompt": "a", "response": null}\n', "line 1 has no text in .*'response'"),
+        ("a.tsv", b'prompt\tresponse\tnote\na\t"b\nc\td"\n', "line 2 opens a quote"),
+        ("a.csv", b"question,answer\na,b\n", r"only \['question', 'answer'\]"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", "too long a window"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_data_that_cannot_be_read_is_never_skipped(name, content, naming):
     pytest.importorskip("pyarrow")
