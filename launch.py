@@ -281,8 +281,8 @@ class Trainer:
         """One step on rows of ids (B, L). Tokens that are `given` (B, L) are neither masked nor
         scored. Row i's gradient is multiplied by `row_weights[i]`, of any sign.
 
-        Returns the loss with no `row_weights`: an estimate of the bound, which is noisy for a few
-        rows. Nothing waits for the GPU until `float()` is called on it."""
+        Returns the loss with no `row_weights`: an estimate of the bound. Nothing waits for the
+        GPU until `float()` is called on it."""
         clean = _checked_rows(self, rows, given, row_weights)
         band = self.steps_taken % len(self._bands)  # the bands take turns
         self._buffer.flat.fill(0)

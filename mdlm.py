@@ -1110,15 +1110,26 @@ def _from_bell(fractions: np.ndarray, n: int, bell: float) -> tuple[np.ndarray, 
     return picks, 1 / (n * chances[picks])
 
 
+def _bell_edges(n: int, bell: float, slices: int) -> np.ndarray:
+    """Where to cut 0..n so that all slices have the same chance: the bell's quantiles."""
+    chance_below = np.append(0, _bell_chances(n, bell).cumsum())
+    return np.interp(np.linspace(0, 1, slices + 1), chance_below, np.arange(n + 1))
+
+
 def _draw_for_text(
     config: Config, band: int, batch_size: int, seed: int, step: int, bell: float
 ) -> _Draw:
+    """Each row takes a slice of the counts that has an equal share of the bell, and draws evenly
+    within it. Its weight is then the slice's width, so a step's weights always have a mean of 1."""
     if bell == 1:
         return _Draw(mask_counts(config, band, batch_size, seed, step))
     counts = _counts_in(config, band)
     rng = _step_rng(seed, step)
-    fractions = (_strata(rng, batch_size) + rng.random()) / batch_size
-    picks, weights = _from_bell(fractions, len(counts), bell)
+    edges = _bell_edges(len(counts), bell, batch_size)
+    strata = _strata(rng, batch_size)
+    widths = np.diff(edges)[strata]
+    picks = (edges[strata] + rng.random() * widths).astype(int).clip(max=len(counts) - 1)
+    weights = widths * batch_size / len(counts)
     mirrored = _in_pairs(counts[picks], counts[::-1][picks], batch_size)  # a bell is symmetric
     return _Draw(mirrored, _in_pairs(weights, weights, batch_size))
 

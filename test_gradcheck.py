@@ -1096,11 +1096,16 @@ def check_bell(config, given=None):
     chance. A row's draw rests on one uniform number, and changes only where that passes an edge
     between two counts. So one number between each two edges stands for all: the sum is exact."""
     size = config.block_size or config.seq_len
-    edges = np.concatenate([mdlm._bell_chances(n, 4.0).cumsum() for n in range(1, size + 1)])
-    edges = np.unique(np.concatenate([[0, 1], edges, 2 * edges, np.arange(60) / 60]).round(12) % 1)
-    edges = np.append(edges, 1)
-    rows = np.zeros((2, config.seq_len), int)
-    given = None if given is None else np.tile(given, (2, 1))
+    B = 5
+    edges = [np.arange(60) / 60]  # the even draw's
+    for n in range(1, size + 1):
+        edges.append(B * mdlm._bell_chances(n, 4.0).cumsum() % 1)  # of pairs,
+        edges.append(mdlm._bell_chances(n, 4.0).cumsum())  # of blocks,
+        for low, high in itertools.pairwise(mdlm._bell_edges(n, 4.0, B)):  # and of text
+            edges.append(((np.arange(n) - low) / (high - low)).clip(0, 1))
+    edges = np.unique(np.concatenate([*edges, [1]]).round(12))
+    rows = np.zeros((B, config.seq_len), int)
+    given = None if given is None else np.tile(given, (B, 1))
     loss = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}  # by k, of each row's first block
     gradient = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}
     for bell, band in itertools.product(loss, range(config.diff_blocks_num)):
@@ -1129,6 +1134,16 @@ class Uniform(Dealt):
 
     def integers(self, n, size=None):
         return np.int64(self.random(size) * n)
+
+
+def check_bell_weights():
+    """However few its rows, a step on text reports the true loss of a model that knows nothing."""
+    config = sized(seq_len=256, diff_blocks_num=1)
+    for B in 1, 2, 7, 64:
+        (batch,) = mdlm.micro_batches(config, np.zeros((B, 256), int), 0, 0, 0, bell=16)
+        yield within(1e-6, f"all shares of {B} rows", batch.shares[0].sum(dtype=float), 1)
+    near_half = (abs(batch.t - 0.5) < 0.15).mean()  # where Beta(16, 16) has 0.92
+    assert abs(near_half - (0.9 * 0.92 + 0.1 * 0.3)) < 2 / 64
 
 
 def check_zero_logits():
@@ -1302,6 +1317,7 @@ def maths():
         ("tilt", check_tilt, sized(diff_blocks_num=1)),
         ("tilt, blocks", check_tilt, sized(diff_blocks_num=1, block_size=3)),
         ("bell", check_bell, sized(diff_blocks_num=1)),
+        ("bell, weights", check_bell_weights),
         ("bell, two bands", check_bell, sized(diff_blocks_num=2)),
         ("bell, blocks", check_bell, sized(diff_blocks_num=1, block_size=3)),
         ("bell, pairs", check_bell, sized(diff_blocks_num=2), np.arange(6) < 1),

@@ -142,3 +142,12 @@ def test_the_terms_of_a_tilted_batch_are_the_bounds():
         (batch,) = mdlm.micro_batches(checks.SMALLEST, np.eye(6, dtype=int), 0, 0, 0, tilt=tilt)
         terms.append(mdlm.loss_terms(weights, checks.SMALLEST, batch, mix).tolist())
     assert terms[0] == terms[1]
+
+
+def test_muon_multiplies_in_the_order_that_rounds_least():
+    """In float16, as on a GPU, and for a gradient of nearly one rank, which suffers most."""
+    u, _, vt = np.linalg.svd(np.random.default_rng(0).normal(size=(2, 64, 256)), False)
+    x = u / np.arange(1, 65) ** 2 @ vt
+    rounded = optim.newton_schulz(x, lambda a, b: (a @ b).astype(np.float16).astype(float))
+    exact = optim.newton_schulz(x)
+    assert np.linalg.norm(rounded - exact) < 0.01 * np.linalg.norm(exact)

@@ -354,6 +354,7 @@ def test_a_file_of_prompts_gives_each_its_own_answers_in_order(trained):
     Path("p.jsonl").write_text("".join(json.dumps({"q": x}) + "\n" for x in reversed(prompts)))
     flags = SAMPLE, trained, "--num_samples 2"
     whole = ok(*flags, "--prompts p.txt")
+    prompts.remove("")  # a blank is no prompt
     assert whole["ids"] == [ids for x in prompts for ids in ok(*flags, "--prompt", [x])["ids"]]
     assert whole["texts"][0] == "Line 1" + whole["answers"][0] and whole["answers"][2] == ""
     turned = ok(*flags, "--prompts p.jsonl --prompt_field q --batch_size 3")["ids"]
