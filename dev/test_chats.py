@@ -43,6 +43,7 @@ def test_the_templates_tokens_are_tokens_and_a_messages_stay_text(folder):
     want += [START, *tokenizer.encode("assistant ")]
     assert (want.count(START), want.count(END)) == (5, 3)
     assert data.chat_canvas(turns[:3], tokenizer, 262) == want
+    assert data.chat_canvas(turns[:3], data.stored_tokenizer(tokenizer.stored()), 262) == want
     assert tokens("a.jsonl", tokenizer=tokenizer) == [*want, 262, *tokenizer.encode("yes")]
 
     write("model/chat_template.jinja", "<s>{{ messages | length }}")  # this file goes first

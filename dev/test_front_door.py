@@ -14,6 +14,7 @@ import data
 import kernels
 import launch
 import mdlm
+import optim
 import test_gradcheck as checks
 
 SIZES = dict(dim=16, heads=2, head_dim=8, mlp_dim=24, layers_per_block=2, seq_len=16)
@@ -63,6 +64,25 @@ def test_a_loop_of_steps_is_the_run(flags, settings):
     for step in range(6):
         trainer.step(rows.take(range(8 * step, 8 * step + 8)))
     assert snapshot(model) == {name: want[name].tobytes() for name in model.weights}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_step_is_the_librarys_functions_in_turn(threads):
+    model = small_model()
+    model.weights["embedding"] *= 20  # so that the gradient is long enough to be clipped
+    config = model.config
+    w = {name: x.copy() for name, x in mdlm.select_band(model.weights, 0).items()}
+    state = optim.adamw_state(w)
+    settings = dict(muon_lr=0, adamw_lr=0.01, weight_decay=0, bell=9, cooldown=0.5, warmup_steps=2)
+    trainer = launch.Trainer(model, total_steps=6, threads=threads, **settings)
+    for step, rows in enumerate(np.random.default_rng(0).integers(256, size=(6, 8, 16))):
+        (batch,) = mdlm.micro_batches(config, rows, 0, 0, step, bell=9)
+        loss, grads = checks.model_grads(config, w, batch)
+        norm, scale = optim.clipping(np.concatenate([grad.ravel() for grad in grads.values()]))
+        optim.adamw_step(w, grads, state, 0.01 * optim.schedule(step, 6, 2, 0.5), scale=scale)
+        assert float(trainer.step(rows)) == pytest.approx(loss, rel=1e-5) and norm > 1
+    checks.within(1e-4, "mean", trainer._state["final_gain.mean"], state["final_gain.mean"])
+    checks.within(1e-5, "weights", model.weights["final_gain"], w["final_gain"])
 
 
 def test_the_bell_is_for_text_and_gives_way_to_a_tilt():

@@ -60,6 +60,10 @@ def test_a_task_is_learnt_scored_and_answered(capitals):
     scored = ok(*flags, "--mode eval --data new.jsonl --split all --nproc 2")
     assert (scored["pairs"], scored["exact_match"]) == (50, np.mean(right))
     assert scored["tokens"] == sum(len(word) + 1 for word in words) and scored["val_nelbo"] < 0.2
+    with open("new.jsonl", "a") as file:
+        print(json.dumps({"prompt": "a" * 20, "response": "A"}), file=file)
+    longer = ok(*flags, "--mode eval --data new.jsonl --split all")
+    assert (longer["left_out"], longer["exact_match"]) == (1, sum(right) / 51)
     records("wrong.jsonl", [{"prompt": word, "completion": word} for word in words * 20])
     hot = ok(*flags, "--mode eval --data wrong.jsonl --temperature 9 --span 2")
     assert (hot["pairs"], hot["exact_match"]) == (100, 0) and hot["val_nelbo"] > 3

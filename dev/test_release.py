@@ -88,17 +88,21 @@ def test_a_shard_of_version_1():
     assert (corpus.vocab_size, corpus.tokenizer.spec) == (258, "bytes")
 
 
-@pytest.mark.parametrize("name, nelbo", [("v1_plain", 3.331839), ("v1_extended", 2.872034)])
-def test_a_checkpoint_of_version_1(name, nelbo):
-    """It scores what it scored when it was written, samples, and resumes with all of its state."""
+@pytest.mark.parametrize(
+    "name, nelbo, later", [("v1_plain", 3.331839, 3.319443), ("v1_extended", 2.872034, 2.842211)]
+)
+def test_a_checkpoint_of_version_1(name, nelbo, later):
+    """It scores what it scored when it was written, samples, and goes on as it did in a release."""
     file, flags = DEV / f"{name}.safetensors", ["--device", "cpu", "--data", DEV / "v1_shard.bin"]
     assert ok(flags, "--mode eval --checkpoint", file)["val_nelbo"] == pytest.approx(nelbo, 1e-5)
     assert ok("--mode sample --prompt Doc --checkpoint", file)["texts"][0].startswith("Doc")
     Path("a").mkdir()
     shutil.copy(file, "a/step_200.safetensors")
-    resumed = tensors(ok(flags, "--checkpoint_dir a --resume --total_steps 201"))
+    result = ok(flags, "--checkpoint_dir a --resume --total_steps 230")
+    assert result["val_nelbo"] == pytest.approx(later, 1e-4)
+    resumed = tensors(result)
     assert resumed.keys() == safetensors.numpy.load_file(file).keys()
-    assert resumed["embedding.steps"] == 201
+    assert resumed["embedding.steps"] == 230
     assert data.load_checkpoint("a")[1]["flags"]["tilt"] == 0
 
 
