@@ -2927,6 +2927,133 @@ def experts_backward(
     return dx, dscores, dw_up, dw_down
 
 
+# ---- FP4: numbers of four bits, and their product. The model does not use it ---------------------
+#
+# A sign, two bits of exponent and one of mantissa (e2m1) give eight sizes. That is far too narrow
+# a range for a matrix, so every 32 numbers of a row share a *scale*, a power of two. This is the
+# Open Compute Project's MXFP4, which Blackwell's tensor cores multiply as it is.
+#
+#     codes    (N, D / 2)    a byte has two numbers, the first in its low half: 8 * sign + size
+#     scales   (N, D / 32)   a byte s stands for 2^(s - 127), and 255 for a block that is not finite
+#
+# The scale puts a block's largest number between 4 and 8. Each is rounded to the nearest size, and
+# a tie goes to the even code.
+
+_FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+
+
+def _to_fp4_numpy(x: Array) -> tuple[Array, Array]:
+    blocks = x.reshape(len(x), -1, 32).astype(np.float64)
+    largest = np.abs(blocks).max(2)
+    is_finite = np.isfinite(largest)
+    _, exponent = np.frexp(np.where(is_finite, largest, 0).clip(2.0**-125))  # 4 is 0.5 * 2^3
+    scaled = np.where(is_finite[..., None], blocks, 0) / 2.0 ** (exponent[..., None] - 3)
+    even_first = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+    distances = np.abs(np.abs(scaled)[..., None] - np.take(_FP4_SIZES, even_first))
+    codes = (8 * (scaled < 0) + even_first[distances.argmin(3)]).reshape(len(x), -1)
+    scales = np.where(is_finite, exponent - 3 + 127, 255)
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).astype(np.uint8), scales.astype(np.uint8)
+
+
+def _from_fp4_numpy(codes: Array, scales: Array) -> Array:
+    halves = np.stack([codes % 16, codes // 16], axis=2).reshape(len(codes), -1)
+    numbers = np.where(halves < 8, 1, -1) * np.take(_FP4_SIZES, halves % 8)
+    return numbers * np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).repeat(32, axis=1)
+
+
+# A float32's bits are a sign, 8 bits of exponent plus 127, and 23 of mantissa. So a scale is read
+# off the largest number's bits, and its inverse is written as bits.
+@_jit
+def _to_fp4_kernel(
+    xs: _Pointer, codes: _Pointer, scales: _Pointer, blocks: int, ROWS: tl.constexpr
+) -> None:
+    block = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    x = _load(xs + block * 32 + tl.arange(0, 32)[None, :], block < blocks)
+    exponent = tl.max((x.to(tl.int32, bitcast=True) >> 23) & 255, 1, keep_dims=True)
+    is_finite = exponent < 255
+    scale = tl.maximum(exponent - 2, 0)
+    inverse = ((254 - scale) << 23).to(tl.float32, bitcast=True)
+    scaled = tl.where(is_finite, x * inverse, 0.0)
+
+    size = tl.abs(scaled)
+    code = tl.where(scaled < 0, 8, 0)  # and one more for each midpoint that it has passed
+    code += (size > 0.25).to(tl.int32) + (size > 1.25) + (size > 2.5) + (size > 5.0)
+    code += (size >= 0.75).to(tl.int32) + (size >= 1.75) + (size >= 3.5)
+    first, second = tl.split(code.reshape(ROWS, 16, 2))
+    tl.store(codes + block * 16 + tl.arange(0, 16)[None, :], first + 16 * second, block < blocks)
+    tl.store(scales + block, tl.where(is_finite, scale, 255), block < blocks)
+
+
+def to_fp4(x: Array) -> tuple[Array, Array]:
+    """From (N, D) to the codes and the scales. 32 must divide D."""
+    N, D = _sizes("ND", x)
+    if D % 32:
+        raise ValueError(f"FP4 takes rows in blocks of 32, not of {D} numbers")
+    if not _on_gpu(x):
+        return _to_fp4_numpy(x)
+    codes = _empty((N, D // 2), np.uint8)
+    scales = _empty((N, D // 32), np.uint8)
+    launch(_to_fp4_kernel, [_cdiv(scales.size, 128)], x, codes, scales, scales.size, ROWS=128)
+    return codes, scales
+
+
+# The textbook product, with `tl.dot_scaled`. A chip with no FP4 unpacks each tile to bfloat16.
+@_jit
+def _fp4_tile(
+    array: _Pointer, row: _Tile, rows: int, step: int, width: int, COLS: tl.constexpr
+) -> _Tile:
+    """These rows of a (rows, width) array, and its columns of this step."""
+    col = step * COLS + tl.arange(0, COLS)[None, :]
+    return tl.load(array + row * width + col, (row < rows) & (col < width), other=0)
+
+
+@_jit
+def _matmul_fp4_kernel(
+    x_codes: _Pointer, x_scales: _Pointer, w_codes: _Pointer, w_scales: _Pointer, y: _Pointer,
+    N: int, D: tl.constexpr, F: int, T: tl.constexpr,
+) -> None:  # fmt: skip
+    left = tl.program_id(0) % tl.cdiv(F, T) * T
+    top = (tl.program_id(0) // tl.cdiv(F, T)).to(tl.int64) * T
+    x_row = top + tl.arange(0, T)[:, None]
+    w_row = left.to(tl.int64) + tl.arange(0, T)[:, None]
+    total = tl.zeros((T, T), tl.float32)
+    for step in range(tl.cdiv(D, T)):
+        x = _fp4_tile(x_codes, x_row, N, step, D // 2, T // 2)
+        w = _fp4_tile(w_codes, w_row, F, step, D // 2, T // 2)
+        x_scale = _fp4_tile(x_scales, x_row, N, step, D // 32, T // 32)
+        w_scale = _fp4_tile(w_scales, w_row, F, step, D // 32, T // 32)
+        total = tl.dot_scaled(x, x_scale, "e2m1", w.T, w_scale, "e2m1", total)
+    tl.store(y + x_row * F + w_row.T, total, (x_row < N) & (w_row.T < F))
+
+
+def matmul_fp4(x_codes: Array, x_scales: Array, w_codes: Array, w_scales: Array) -> Array:
+    """x (N, D) times w (F, D) transposed, in float32. Both are as `to_fp4` gives them."""
+    N, width, blocks, F = _sizes("NC NS FC FS", x_codes, x_scales, w_codes, w_scales)
+    are_bytes = all(x.dtype == np.uint8 for x in (x_codes, x_scales, w_codes, w_scales))
+    if width != 16 * blocks or not are_bytes:
+        raise ValueError("FP4 takes uint8 arrays, with one scale for every 16 bytes of codes")
+    if not _on_gpu(x_codes):
+        y = _from_fp4_numpy(x_codes, x_scales) @ _from_fp4_numpy(w_codes, w_scales).T
+        return y.astype(np.float32)
+    y = _empty((N, F), np.float32)
+    launch(
+        _matmul_fp4_kernel,
+        [_cdiv(N, 128) * _cdiv(F, 128)],
+        x_codes,
+        x_scales,
+        w_codes,
+        w_scales,
+        y,
+        N=N,
+        D=2 * width,
+        F=F,
+        T=128,
+        num_warps=8,
+        num_stages=2,
+    )
+    return y
+
+
 # ==== The plumbing: checks, and Triton, cuBLAS and CUDA graphs on CuPy's arrays ===================
 
 

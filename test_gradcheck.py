@@ -476,6 +476,14 @@ def draw_inputs(draw, N, V, heat=10, k=0, p=100, ties=0):
     return {"scores": scores, "keys": keys, "heat": heat / 10, "top_k": k, "top_p": p / 100}
 
 
+def fp4_inputs(draw, N, D, ties=0):
+    """Blocks of very different sizes, the last of them all zeros."""
+    x = draw.ids(-31, 32, (N, D // 32, 32)) / 4 if ties else draw.normal(N, D // 32, 32)
+    x *= 2.0 ** draw.ids(-60, 60, (N, D // 32, 1))
+    x[1:][-1:, -1] = 0
+    return {"x": x.reshape(N, D)}
+
+
 OPS = [
     Op(
         "matmul",
@@ -625,6 +633,26 @@ OPS = [
         cases="N=5 | N=1 | N=8192 | N=20001",
         long=("N=9000", {"x": 0}),
         huge=("N=9001", {"x": 0}, 9001),
+    ),
+    Op(
+        "to_fp4",
+        fp4_inputs,
+        lambda x: K.to_fp4(x),
+        None,
+        kernels="to_fp4",
+        cases="N=2 D=32 | N=1 D=32 | N=16 D=256 ties=1 | N=131 D=96",
+        long=("N=64 D=64", {"x": 0}),
+        huge=("N=67 D=2048", {"x": 0}, 67 * 2048),
+    ),
+    Op(
+        "matmul_fp4",
+        lambda draw, N, D, F: {"x": draw.normal(N, D), "w": draw.normal(F, D)},
+        lambda x, w: (K.matmul_fp4(*K.to_fp4(x), *K.to_fp4(w)),),
+        None,
+        kernels="to_fp4 matmul_fp4",
+        cases="N=2 D=32 F=3 | N=1 D=32 F=1 | N=128 D=256 F=128 | N=131 D=160 F=129",
+        long=("N=64 D=4096 F=72", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
     ),
     Op(
         "draw",
@@ -1306,6 +1334,19 @@ def check_select_is_a_sort():
     yield "the picks of a stable sort", sum(k), 0.0
 
 
+def check_fp4_is_the_standards():
+    """ml_dtypes has both of its types. Beyond 6 the standard saturates."""
+    x = op_named("to_fp4").make("N=64 D=256 ties=1")["x"]
+    codes, scales = K.to_fp4(x)
+    scale = scales.view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
+    largest = np.abs(x / scale).reshape(-1, 32).max(1)
+    assert ((4 <= largest) & (largest < 8) | (largest == 0)).all()
+    halves = np.stack([codes & 15, codes >> 4], axis=2).reshape(x.shape)
+    want = (x / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float)
+    yield within(0, "the codes", halves.view(ml_dtypes.float4_e2m1fn), want)
+    yield within(0, "and back", K._from_fp4_numpy(codes, scales) / scale, want)
+
+
 def maths():
     return [
         ("mask counts", check_uniform_counts),
@@ -1331,6 +1372,7 @@ def maths():
         ("optimizers", check_optimizers),
         ("clipping and schedule", check_clip_and_schedule),
         ("optimizer of each weight", check_who_takes_what),
+        ("to_fp4", check_fp4_is_the_standards),
         ("radix_select", check_select_is_a_sort),
     ]
 
@@ -1421,6 +1463,15 @@ def start_interpreter():
         return result
 
     builder.binary_op = binary_op
+
+    def dot_of_fp4(x, x_scales, x_format, w, w_scales, w_format, total):
+        """3.6 cannot interpret `dot_scaled`. So here only the rest of that kernel is checked."""
+        x = K._from_fp4_numpy(x.handle.data, x_scales.handle.data)
+        w = K._from_fp4_numpy(w.handle.data.T, w_scales.handle.data)
+        y = (total.handle.data + x @ w.T).astype(np.float32)
+        return K.tl.tensor(interpreter.TensorHandle(y, K.tl.float32), total.type)
+
+    K.tl.dot_scaled = dot_of_fp4
 
     # It would also spend most of its time on a table of types, on tests for overflow whose results
     # it then drops, and on its garbage.
@@ -1849,6 +1900,8 @@ SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "causal_conv": ["B=2 L=64 D=512 W=4"],
     "route": ["N=64 X=8 K=2"],
     "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=16 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
+    "to_fp4": ["N=64 D=512"],
+    "matmul_fp4": ["N=128 D=512 F=128"],
     "squared_norm": ["N=16384"],
     "gram": ["X=2 N=512 D=512"],
     "draw": ["N=2 V=257", "N=2 V=2048 k=1"],
@@ -1882,6 +1935,8 @@ def gate_limits(chip, ops):
         wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
         if "decode" in name or ("grouped_matmul" in name and named["ROWS"] == 16):
             wanted = "mma.sync"  # the larger instructions need tiles of 64 rows
+        if "matmul_fp4" in name and chip >= 100:
+            assert "block_scale" in binary.asm["ptx"], f"{name} does not use the chip's FP4"
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
     for op in ops:

@@ -51,6 +51,8 @@ def cases(name, on_kernels):
         "draw": {"N": upto(3, 3), "V": upto(9, 3000, 9), "p": upto(100, 100), "k": upto(9, 99, 0)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
     }
+    sizes["to_fp4"] = {"N": upto(4, 70), "D": st.sampled_from([32, 96, 256])}
+    sizes["matmul_fp4"] = sizes["to_fp4"] | {"F": upto(4, 150)}
     sizes["textbook_matmul"] = sizes["matmul"]
     sizes["textbook_attention"] = {"B": upto(2, 2), "L": upto(4, 150), "H": upto(2, 2), "E": head}
     sizes["padded attention"] = sizes["attention"]
