@@ -1722,7 +1722,7 @@ def gram(x: Array, z: Array) -> Array:
 
 
 @_jit
-def _squares_kernel(x: _Pointer, parts: _Pointer, size: int, COLS: tl.constexpr) -> None:
+def _squares_kernel(x: _Pointer, parts: _Pointer, size: tl.int64, COLS: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
     tile = _load(x + at, at < size)
     tl.store(parts + tl.program_id(0), tl.sum(tile * tile))

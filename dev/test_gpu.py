@@ -80,7 +80,8 @@ def test_too_many_ranks_and_too_little_memory():
     done = run(TINY, "--nproc 16", env={"CUDA_VISIBLE_DEVICES": "0"})
     assert done.returncode == 2 and "--nproc" in done.stderr.splitlines()[-1]
     done = run(
-        "--mode bench --preset tiny --vocab_size 1000000 --batch_size 8192 --cce_chunk_size 99999"
+        "--mode bench --preset tiny --vocab_size 1000000 --batch_size 8192",
+        "--micro_batch_size 8192 --cce_chunk_size 999999",  # 500 GB at once, which no card has
     )
     assert done.returncode == 2 and "--micro_batch_size" in done.stderr.splitlines()[-1]
 
