@@ -58,6 +58,13 @@ def test_the_reference_examples_run():
         assert last < 0.8 * first
 
 
+def test_the_readmes_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    Path("flat_mdlm").symlink_to(ROOT)
+    Path("examples").symlink_to(ROOT / "examples")
+    assert re.fullmatch(r"To be, or .{9}, that\n\d\.\d+\n", python(example), re.S)
+
+
 STATE = """
 import logging, os, random, signal, sys, threading, warnings, importlib.util
 import numpy as np
