@@ -1248,8 +1248,9 @@ def _found(path: str | None, files: list[Path], taken: list[Path], scoring: bool
 
 def _find_text(path: str | None, how: Reading, scoring: bool = False) -> _Found:
     files = _walk(path)
-    taken = _data_among(files, _forms(how)) if path and Path(path).is_dir() else files
-    wanted = _forms(how)[0].names[0]
+    forms = _forms(how)
+    taken = _data_among(files, forms) if path and Path(path).is_dir() else files
+    wanted = forms[0].names[0]
     _require(taken, f"{path} is empty of text, and of records with the field {wanted!r}")
     return _found(path, files, taken, scoring)
 

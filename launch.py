@@ -1062,7 +1062,7 @@ _SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and
     },
     "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
 }
-_STEPS_WITH_A_BELL = 3_000  # in which `small` gets as far as in its 5,000 without
+_STEPS_WITH_A_BELL = 3_000  # in which `small` gets about as far as in its 5,000 without
 
 
 class _Flag(NamedTuple):
@@ -1343,12 +1343,8 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
 _FIXED = "preset seed batch_size sft_share long_context_from".split()
 _KEPT = _FIXED + "total_steps muon_lr adamw_lr weight_decay warmup_steps".split()
 _KEPT += "tilt bell cooldown threads log_interval eval_interval checkpoint_interval".split()
-_BEFORE_THE_FLAG = {
-    "tilt": 0.0,
-    "bell": 1.0,
-    "cooldown": 0.0,
-    "threads": 1,
-}  # if a checkpoint lacks it
+# A checkpoint that lacks one of these settings is older than its flag, and ran with this value.
+_BEFORE_THE_FLAG = {"tilt": 0.0, "bell": 1.0, "cooldown": 0.0, "threads": 1}
 
 
 class _Job:
@@ -2613,7 +2609,8 @@ def _with_flags(message: str) -> str:
 
     def spell(name: re.Match[str]) -> str:
         flag = "allow" if name[1] == "allowed" else name[1]
-        return f"--{flag}" if flag in _flags() or flag == "data_dir" else name[0]
+        is_alias = any(f"--{flag}" in other.alias.split() for other in _flags().values())
+        return f"--{flag}" if flag in _flags() or is_alias else name[0]
 
     return re.sub(r"`(\w+)`", spell, message)
 

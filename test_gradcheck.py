@@ -263,7 +263,7 @@ def upstream(op, inputs):
 
 
 def check_op(op, case=None):
-    """`check`, with a row of the table for each input."""
+    """Holds an op's backward to central differences, with a row of the table for each input."""
     inputs = op.make(case or op.each_case()[0])
     douts = upstream(op, inputs)
 

@@ -15,7 +15,6 @@ import argparse
 import json
 import math
 import statistics
-import sys
 import time
 
 import torch
@@ -29,16 +28,16 @@ DEFAULTS = {  # those sizes, and then the vocabulary, the batch and the length
     "cpu": [128, 2, 64, 352, 2, 1, 258, 32, 64],
 }
 parser.add_argument("--device", choices=DEFAULTS, default="cuda")
-ON_GPU = "cpu" not in sys.argv and "--device=cpu" not in sys.argv
 names = [*SIZES, "vocab_size", "batch_size", "seq_len"]
-for name, size in zip(names, DEFAULTS["cuda" if ON_GPU else "cpu"], strict=True):
-    parser.add_argument(f"--{name}", type=int, default=size)
+for name in names:
+    parser.add_argument(f"--{name}", type=int)
 parser.add_argument("--kv_heads", type=int, help="default: as many as --heads")
 parser.add_argument("--steps", type=int, default=21, help="timed steps, three to a round")
-parser.add_argument(
-    "--compile", default="default" if ON_GPU else "off", help="a torch.compile mode, or 'off'"
-)
+parser.add_argument("--compile", help="a torch.compile mode, or 'off'")
 parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
+ON_GPU = parser.parse_args().device == "cuda"  # which decides the other defaults
+parser.set_defaults(**dict(zip(names, DEFAULTS["cuda" if ON_GPU else "cpu"], strict=True)))
+parser.set_defaults(compile="default" if ON_GPU else "off")
 args = parser.parse_args()
 D, HEADS, HEAD_DIM, HIDDEN, LAYERS, BANDS = (getattr(args, name) for name in SIZES)
 VOCAB, ROUND = args.vocab_size, math.lcm(3, BANDS)
