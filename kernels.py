@@ -36,7 +36,9 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -636,26 +638,27 @@ class _Tiling(NamedTuple):
 
 
 _TILES = {  # "masked" is for all three kernels of attention
-    #                    H100                  width 1024, heads 128  any chip with 99 KiB
-    "swiglu":           [(128, 64, 32, 4, 4),  (128, 128, 64, 8, 4), (128, 64, 32, 4, 3)],
-    "swiglu_backward":  [(128, 128, 64, 8, 3), (128, 128, 64, 8, 3), (128, 64, 32, 4, 3)],
-    "attention":        [(128, 0, 64, 4, 3),   (128, 0, 64, 4, 2),   (64, 0, 64, 4, 2)],
-    "attention_dq":     [(128, 0, 64, 4, 3),   (128, 0, 64, 8, 3),   (64, 0, 32, 4, 3)],
-    "attention_dkv":    [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 32, 4, 3)],
-    "masked":           [(64, 0, 64, 4, 3),    (64, 0, 64, 4, 2),    (64, 0, 64, 4, 2)],
-    "logits":           [(128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (128, 128, 32, 4, 3)],
-    "gram":             [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
-    "grouped":          [(128, 128, 64, 4, 3), (128, 128, 64, 4, 3), (128, 128, 32, 4, 3)],
-    "grouped_decode":   [(16, 64, 128, 4, 4),  (16, 64, 128, 4, 4),  (16, 64, 64, 4, 3)],
-    "grouped_dw":       [(128, 128, 64, 4, 4), (128, 128, 64, 4, 4), (128, 128, 32, 4, 3)],
+    #                   any chip with 99 KiB  H100                   width 1024, or heads of 128
+    "swiglu":          [(128, 64, 32, 4, 3),  (128, 64, 32, 4, 4),   (128, 128, 64, 8, 4)],
+    "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3)],
+    "attention":       [(64, 0, 64, 4, 2),    (128, 0, 64, 4, 3),    (128, 0, 64, 4, 2)],
+    "attention_dq":    [(64, 0, 32, 4, 3),    (128, 0, 64, 4, 3),    (128, 0, 64, 8, 3)],
+    "attention_dkv":   [(64, 0, 32, 4, 3),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
+    "masked":          [(64, 0, 64, 4, 2),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
+    "logits":          [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3),  (256, 128, 64, 8, 3)],
+    "gram":            [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)],
+    "grouped":         [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)],
+    "grouped_decode":  [(16, 64, 64, 4, 3),   (16, 64, 128, 4, 4)],
+    "grouped_dw":      [(128, 128, 32, 4, 3), (128, 128, 64, 4, 4)],
+    "head_lse_fp8":    [(128, 128, 64, 4, 3), (128, 128, 64, 4, 4)],
+    "head_error_fp8":  [(128, 128, 64, 4, 3), (128, 128, 128, 4, 3)],
 }  # fmt: skip
 
 
 def _tile(kernel: str, large: bool = False) -> _Tiling:
-    usual, for_large, for_other_chips = _TILES[kernel]
     if _chip() != 90:
-        return _Tiling(*for_other_chips)
-    return _Tiling(*(for_large if large else usual))
+        return _Tiling(*_TILES[kernel][0])
+    return _Tiling(*_TILES[kernel][2 if large else 1])
 
 
 @_jit
@@ -764,7 +767,7 @@ def swiglu_backward(
         return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
-    rows, cols, step, warps, stages = _tile("swiglu_backward", large=D >= 1024)
+    rows, cols, step, warps, stages = _tile("swiglu_backward")
     launch(
         _swiglu_backward_kernel,
         [_cdiv(F, cols), _cdiv(N, rows)],
@@ -1517,6 +1520,16 @@ _Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # a function l
 
 
 @_jit
+def _logits(x: _Tiled, table: _Tiled, top: int, left: int, V: int, D: int) -> _Tile:
+    """A tile of x @ table.T, with minus infinity past the vocabulary's end."""
+    logits = _product(x, table, top, left, D)
+    if left + table.block_shape[0] > V:
+        col = left + tl.arange(0, table.block_shape[0])[None, :]
+        logits = tl.where(col < V, logits, -float("inf"))
+    return logits
+
+
+@_jit
 def _exp_logits_kernel(
     x: _Tiled, table: _Tiled, exps: _Tiled, peaks: _Pointer, totals: _Pointer,
     N: int, V: int, D: int, PATCH: tl.constexpr,
@@ -1528,10 +1541,7 @@ def _exp_logits_kernel(
     )
     top = row_tile * exps.block_shape[0]
     left = tile * exps.block_shape[1]
-    logits = _product(x, table, top, left, D)
-    if left + exps.block_shape[1] > V:
-        col = left + tl.arange(0, exps.block_shape[1])[None, :]
-        logits = tl.where(col < V, logits, -float("inf"))
+    logits = _logits(x, table, top, left, V, D)
 
     peak = tl.max(logits, 1)
     peak = tl.where(tl.abs(peak) < SAFE, 0.0, peak)
@@ -1703,7 +1713,7 @@ def gram(x: Array, z: Array) -> Array:
     if not _on_gpu(x):
         return x @ z.mT
     y = _empty((X, N, N), x.dtype)
-    side, _, step, warps, stages = _tile("gram", large=N >= 1024)
+    side, _, step, warps, stages = _tile("gram")
     launch(
         _gram_kernel,
         [_cdiv(N, side), _cdiv(N, side), X],
@@ -2927,6 +2937,519 @@ def experts_backward(
     return dx, dscores, dw_up, dw_down
 
 
+# ---- FP8: products of 8-bit numbers, at up to twice bfloat16's speed -----------------------------
+#
+#              sign  exponent  mantissa   rounds by up to   full precision from   largest
+#     e4m3       1       4         3           1 / 16              2^-6               448
+#     e5m2       1       5         2           1 / 8               2^-14           57,344
+#
+# The errors of a long sum's terms mostly cancel, which is why a product can bear them. Activations
+# and weights take e4m3. Gradients vary far more in size, and take e5m2 (Micikevicius et al., 2022).
+#
+# Neither range is wide, so an array is stored as codes times one *scale*. Ours is a power of two,
+# which changes no mantissa. So any scale gives the same numbers, for as long as none overflows and
+# none sinks to the bottom of the range.
+#
+# The usual scale comes from the array's *peak*, its largest size. But the peak is known only once
+# the whole array has been made and written, and then a cast must read it again. So we guess, as the
+# attention kernel does. The kernel that makes an array runs three times:
+#
+#     1. On the first 256 rows, only to find their peak.
+#     2. On all rows, with a scale that leaves room above that peak. It notes the true one.
+#     3. With a scale for the true peak. If the guess held, as it nearly always does, this run
+#        returns at once.
+
+
+class _Kind(NamedTuple):
+    name: str  # in ml_dtypes
+    largest: float
+    aim: float  # a true peak is scaled to between this and twice this
+
+
+_E4M3 = _Kind("float8_e4m3fn", 448.0, 128.0)
+_E5M2 = _Kind("float8_e5m2", 57_344.0, 16_384.0)
+_AIM_OF_A_GUESS = 8.0  # which leaves e4m3 room for 28 times as much
+_FIRST_ROWS = 256
+_LEAST_SCALE = 2.0**-126  # whose inverse still is a float32
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """An array (..., D), seen as (N, D). An FP8 product wants both operands dense along its sum,
+    and a backward sums along the other axis. So the codes are kept in both orders.
+
+    On a GPU they are bytes, and zeros pad N to a multiple of 16. A twin keeps them as floats.
+    """
+
+    shape: tuple[int, ...]
+    kind: _Kind
+    scale: Array  # (1,)
+    by_rows: Array  # (N, D)
+    by_columns: Array  # (D, N)
+
+    @property
+    def T(self) -> Fp8:
+        turned = self.shape[-1], math.prod(self.shape[:-1])
+        return Fp8(turned, self.kind, self.scale, self.by_columns, self.by_rows)
+
+    def __getitem__(self, index: int) -> Fp8:
+        """One matrix of a stack."""
+        rows = slice(index * self.shape[1], (index + 1) * self.shape[1])
+        by_columns = self.by_columns[:, rows]
+        return Fp8(self.shape[1:], self.kind, self.scale, self.by_rows[rows], by_columns)
+
+
+def _scale_for(x: Array, aim: float) -> Array:
+    """The power of two that puts x's peak between aim and 2 * aim."""
+    mantissa, exponent = np.frexp(np.abs(x).max(keepdims=True).ravel())
+    power_of_two = np.ldexp(np.ceil(mantissa), exponent - 1)  # 0, infinity and NaN stay as they are
+    return np.maximum(power_of_two / aim, _LEAST_SCALE)
+
+
+def _round_numpy(x: Array, kind: _Kind) -> Array:
+    return x.astype(getattr(import_module("ml_dtypes"), kind.name)).astype(x.dtype)
+
+
+def _to_fp8_numpy(x: Array, kind: _Kind) -> Fp8:
+    rows = _flat(x)
+    scale = _scale_for(rows[:_FIRST_ROWS], _AIM_OF_A_GUESS)
+    if not np.abs(rows).max() < scale * kind.largest:
+        scale = _scale_for(rows, kind.aim)
+    codes = _round_numpy(rows / scale, kind)
+    return Fp8(x.shape, kind, scale, codes, codes.T)
+
+
+# Each run leaves the next a *note* of two numbers: its scale, and the peak that it found.
+@_jit
+def _next_scale(
+    before: _Pointer, note: _Pointer, aim: float, limit: float, LEAST: tl.constexpr = _LEAST_SCALE
+) -> tuple[_Tile, _Tile]:
+    """Whether the run before kept its codes below the limit, and the scale to go on with."""
+    old_scale = tl.load(before)
+    peak = tl.load(before + 1)
+    is_done = peak < old_scale * limit
+    power_of_two = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    scale = tl.where(is_done, old_scale, tl.maximum(power_of_two / aim, LEAST))
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        tl.store(note, scale)
+    return is_done, scale
+
+
+@_jit
+def _size_bits(tile: _Tile) -> _Tile:
+    """Without the sign, a float's bits order as its size does, and a NaN's are the largest."""
+    return tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@_jit
+def _note_peak(note: _Pointer, bits: _Tile) -> None:
+    """Here programs do share an address. But a maximum, unlike a sum, is the same in any order."""
+    tl.atomic_max(note.to(tl.pointer_type(tl.int32)) + 1, tl.max(bits), sem="relaxed")
+
+
+def _three_runs(
+    kernel: triton.JITFunction, shape: tuple[int, int], kind: _Kind, **named: object
+) -> Array:
+    """Has a kernel make codes of this shape, and returns their scale."""
+    N, D = shape
+    notes = cp.zeros((4, 4), np.float32)  # cuBLAS wants a scale at a multiple of 16 bytes
+    runs = [
+        (min(N, _FIRST_ROWS), 1.0, 0.0),
+        (N, _AIM_OF_A_GUESS, 0.0),
+        (N, kind.aim, kind.largest),  # the only one that may find its work done
+    ]
+    for number, (rows, aim, limit) in enumerate(runs):
+        launch(
+            kernel,
+            [_cdiv(D, 128), _cdiv(rows, 64)],
+            **named,
+            before=notes[number],
+            note=notes[number + 1],
+            aim=aim,
+            limit=limit,
+            ROWS=64,
+            COLS=128,
+            num_warps=8,
+        )
+    return notes[3, :1]
+
+
+def _empty_codes(rows: int, cols: int) -> Array:
+    return _empty((rows, _cdiv(cols, 16) * 16), np.uint8)
+
+
+@_jit
+def _own_tile(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    return row, col
+
+
+# A store rounds to its pointer's type. Adding zero only turns -0 into 0, but it makes this a second
+# cast. Where one cast feeds stores in both orders, CUDA 12's assembler gives wrong bytes.
+@_jit
+def _store_by_columns(
+    by_columns: _Pointer, x: _Tile, row: _Tile, col: _Tile, padded: int, D: int
+) -> None:
+    tl.store(by_columns + col * padded + row, x + 0.0, (row < padded) & (col < D))
+
+
+@_jit
+def _to_fp8_kernel(
+    xs: _Pointer, stride: int, by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, D: int,
+    before: _Pointer, note: _Pointer, aim: float, limit: float,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    is_done, scale = _next_scale(before, note, aim, limit)
+    if is_done:
+        return
+    row, col = _own_tile(ROWS, COLS)
+    inside = (row < N) & (col < D)
+    x = _load(xs + row * stride + col, inside)
+    scaled = x * (1 / scale)
+    tl.store(by_rows + row * D + col, scaled, inside)
+    _store_by_columns(by_columns, scaled, row, col, padded, D)
+    _note_peak(note, _size_bits(x))
+
+
+def to_fp8(x: Array, is_gradient: bool = False) -> Fp8:
+    """From (..., D) to e4m3, or to e5m2 for a gradient. On a GPU, 16 must divide D."""
+    kind = _E5M2 if is_gradient else _E4M3
+    if not _on_gpu(x):
+        return _to_fp8_numpy(x, kind)
+    matrix = _flat(x)
+    N, D = matrix.shape
+    _check_fp8(D)
+    by_rows = _empty_codes(N, D)
+    by_columns = _empty_codes(D, N)
+    scale = _three_runs(
+        _to_fp8_kernel,
+        (N, D),
+        kind,
+        xs=_view(matrix),
+        stride=_stride(matrix),
+        by_rows=_codes(by_rows, kind),
+        by_columns=_codes(by_columns, kind),
+        N=N,
+        padded=by_columns.shape[1],
+        D=D,
+    )
+    return Fp8(x.shape, kind, scale, by_rows, by_columns)
+
+
+def _check_fp8(*widths: int) -> None:
+    if _chip() < 89:
+        raise ValueError("this GPU has no FP8")
+    if any(width % 16 for width in widths):
+        raise ValueError(f"FP8 takes widths that are multiples of 16, not {widths}")
+
+
+def fp8_product(x: Fp8, w: Fp8, wide: bool = False, add_to: Array | None = None) -> Array:
+    """x @ w, as `matmul` gives it."""
+    if x.shape[-1] != math.prod(w.shape[:-1]):
+        raise ValueError(f"cannot multiply {x.shape} by {w.shape}")
+    if _on_gpu(x.scale):
+        y = _cublas_fp8_matmul(x, w, wide, add_to)
+    else:
+        y = _added((x.by_rows * x.scale) @ (w.by_columns * w.scale).T, add_to)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def matmul_fp8(x: Array, w: Fp8) -> tuple[Array, Fp8]:
+    """Returns x @ w, and what the backward wants of x: half the bytes that bfloat16 would keep."""
+    narrow = to_fp8(x)
+    return fp8_product(narrow, w), replace(narrow, by_rows=None)
+
+
+def matmul_fp8_backward(
+    dy: Array, x: Fp8, w: Fp8, add_to: Array | None = None
+) -> tuple[Array, Array]:
+    """`matmul_backward`. Rounding has no useful slope, so it is passed over as if it were not
+    there: the *straight-through estimator*."""
+    return _fp8_product_backward(to_fp8(dy, is_gradient=True), x, w, add_to)
+
+
+def _fp8_product_backward(dy: Fp8, x: Fp8, w: Fp8, add_to: Array | None) -> tuple[Array, Array]:
+    return fp8_product(dy, w.T), fp8_product(x.T, dy, wide=True, add_to=add_to)
+
+
+# ---- SwiGLU in FP8 -------------------------------------------------------------------------------
+#
+# act, and the gradients of gate and up, are half of all that a layer casts. Their kernels cast them
+# on the way out, so that they never exist in bfloat16. The backward wants act by columns, and makes
+# it again. Unlike bfloat16's, these kernels gain nothing by holding the products too.
+
+
+class _SwigluFp8Saved(NamedTuple):
+    x: Fp8
+    gate_up: Array  # (N, 2F)
+    act_scale: Array
+
+
+def _act_fp8_numpy(gate_up: Array) -> Fp8:
+    gate, up = np.split(gate_up, 2, axis=1)
+    return to_fp8(silu(gate) * up)
+
+
+def _act_fp8_backward_numpy(dact: Array, gate_up: Array) -> Fp8:
+    gate, up = np.split(gate_up, 2, axis=1)
+    dgate = silu_backward(dact * up, gate)
+    dup = dact * silu(gate)
+    return to_fp8(np.concatenate([dgate, dup], axis=1), is_gradient=True)
+
+
+@_jit
+def _act_fp8_kernel(
+    gate_up: _Pointer, acts: _Pointer, N: int, F: int,
+    before: _Pointer, note: _Pointer, aim: float, limit: float,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    is_done, scale = _next_scale(before, note, aim, limit)
+    if is_done:
+        return
+    row, col = _own_tile(ROWS, COLS)
+    inside = (row < N) & (col < F)
+    gate = _load(gate_up + row * 2 * F + col, inside)
+    up = _load(gate_up + row * 2 * F + col + F, inside)
+    act = gate * tl.sigmoid(gate) * up
+    tl.store(acts + row * F + col, act * (1 / scale), inside)
+    _note_peak(note, _size_bits(act))
+
+
+def _act_fp8(gate_up: Array) -> Fp8:
+    if not _on_gpu(gate_up):
+        return _act_fp8_numpy(gate_up)
+    N = len(gate_up)
+    F = gate_up.shape[1] // 2
+    _check_fp8(F)
+    by_rows = _empty_codes(N, F)
+    acts = _codes(by_rows, _E4M3)
+    scale = _three_runs(_act_fp8_kernel, (N, F), _E4M3, gate_up=gate_up, acts=acts, N=N, F=F)
+    return Fp8((N, F), _E4M3, scale, by_rows, by_columns=None)
+
+
+def swiglu_fp8(x: Array, w_gate_up: Fp8, w_down: Fp8) -> tuple[Array, _SwigluFp8Saved]:
+    """`swiglu` for x (N, D), with weights from `to_fp8`."""
+    _sizes("ND", x)
+    gate_up, kept = matmul_fp8(x, w_gate_up)
+    act = _act_fp8(gate_up)
+    return fp8_product(act, w_down), _SwigluFp8Saved(kept, gate_up, act.scale)
+
+
+@_jit
+def _act_fp8_backward_kernel(
+    dacts: _Pointer, gate_up: _Pointer, act_columns: _Pointer, act_scale: _Pointer,
+    by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, F: int,
+    before: _Pointer, note: _Pointer, aim: float, limit: float,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    is_done, scale = _next_scale(before, note, aim, limit)
+    if is_done:
+        return
+    row, col = _own_tile(ROWS, COLS)
+    inside = (row < N) & (col < F)
+    at = row * 2 * F + col  # of the gate. Its up is F further on
+    dact = _load(dacts + row * F + col, inside)
+    gate = _load(gate_up + at, inside)
+    up = _load(gate_up + at + F, inside)
+
+    sigmoid = tl.sigmoid(gate)
+    opening = gate * sigmoid
+    act = opening * up
+    dgate = dact * up * sigmoid * (1 + gate * (1 - sigmoid))
+    dup = dact * opening
+    _note_peak(note, tl.maximum(_size_bits(dgate), _size_bits(dup)))
+
+    inverse = 1 / scale
+    tl.store(by_rows + at, dgate * inverse, inside)
+    tl.store(by_rows + at + F, dup * inverse, inside)
+    _store_by_columns(by_columns, dgate * inverse, row, col, padded, F)
+    _store_by_columns(by_columns, dup * inverse, row, col + F, padded, 2 * F)
+    _store_by_columns(act_columns, act * (1 / tl.load(act_scale)), row, col, padded, F)
+
+
+def _act_fp8_backward(dact: Array, saved: _SwigluFp8Saved) -> tuple[Fp8, Fp8]:
+    """Returns act, and the gradient of gate_up."""
+    N, F = _sizes("NF NF", dact, np.split(saved.gate_up, 2, axis=1)[0])
+    if not _on_gpu(dact):
+        return _act_fp8_numpy(saved.gate_up), _act_fp8_backward_numpy(dact, saved.gate_up)
+    act = Fp8((N, F), _E4M3, saved.act_scale, by_rows=None, by_columns=_empty_codes(F, N))
+    by_rows = _empty_codes(N, 2 * F)
+    by_columns = _empty_codes(2 * F, N)
+    scale = _three_runs(
+        _act_fp8_backward_kernel,
+        (N, F),
+        _E5M2,
+        dacts=dact,
+        gate_up=saved.gate_up,
+        act_columns=_codes(act.by_columns, _E4M3),
+        act_scale=act.scale,
+        by_rows=_codes(by_rows, _E5M2),
+        by_columns=_codes(by_columns, _E5M2),
+        N=N,
+        padded=by_columns.shape[1],
+        F=F,
+    )
+    return act, Fp8((N, 2 * F), _E5M2, scale, by_rows, by_columns)
+
+
+def swiglu_fp8_backward(
+    dy: Array,
+    w_gate_up: Fp8,
+    w_down: Fp8,
+    saved: _SwigluFp8Saved,
+    add_to: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array, Array]:
+    """`swiglu_backward`: returns the gradients of x, w_gate_up and w_down."""
+    gate_up_sum, down_sum = add_to or (None, None)
+    narrow = to_fp8(dy, is_gradient=True)
+    act, dgate_up = _act_fp8_backward(fp8_product(narrow, w_down.T), saved)
+    dw_down = fp8_product(act.T, narrow, wide=True, add_to=down_sum)
+    dx, dw_gate_up = _fp8_product_backward(dgate_up, saved.x, w_gate_up, gate_up_sum)
+    return dx, dw_gate_up, dw_down
+
+
+# ---- The head in FP8 -----------------------------------------------------------------------------
+#
+# bfloat16's head stores exp(logits), and divides by their total later. FP8 has no range for that:
+# what it stores must be the logits' gradient itself, dloss * (softmax - onehot). So the logits are
+# made twice, first for their log-sum-exp alone. Four products in FP8 still beat three in bfloat16.
+# No guess is needed here, since the largest dloss bounds that gradient.
+
+
+def _head_error_fp8_numpy(
+    dloss: Array, x: Fp8, table: Fp8, targets: Array, scale: Array
+) -> tuple[Array, Fp8]:
+    logits = fp8_product(x, table.T)
+    codes = _round_numpy(_cross_entropy_backward_numpy(dloss, logits, targets) / scale, _E5M2)
+    return _cross_entropy_numpy(logits, targets), Fp8(logits.shape, _E5M2, scale, codes, codes.T)
+
+
+# The online softmax. SPLITS programs share a row's vocabulary. `factor` takes a product of codes to
+# a logit in powers of two.
+@_jit
+def _head_lse_fp8_kernel(
+    x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, N: int, V: int, D: int,
+    SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    split = tl.program_id(0)
+    top = tl.program_id(1) * x.block_shape[0]
+    factor = tl.load(factors)
+    peak = tl.full((x.block_shape[0],), -1e30, tl.float32)
+    total = tl.full((x.block_shape[0],), 0, tl.float32)
+    for left in range(split * table.block_shape[0], V, SPLITS * table.block_shape[0]):
+        logits = _logits(x, table, top, left, V, D)
+        new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
+        exps = tl.exp2(logits * factor - new_peak[:, None])
+        total = total * tl.exp2(peak - new_peak) + tl.sum(exps, 1)
+        peak = new_peak
+    row = top + tl.arange(0, x.block_shape[0])
+    tl.store(lses + split * N + row, peak + tl.log2(total), row < N)
+
+
+@_jit
+def _head_error_fp8_kernel(
+    x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, targets: _Pointer,
+    weights: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
+    N: int, V: int, D: int, LOG2_E: tl.constexpr = _LOG2_E,
+) -> None:  # fmt: skip
+    tile, row_tile = tl.swizzle2d(  # as in `_exp_logits_kernel`
+        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 16
+    )
+    top = row_tile * x.block_shape[0]
+    left = tile * table.block_shape[0]
+    row = top + tl.arange(0, x.block_shape[0])
+    lse = _load(lses + row, row < N)
+    weight = _load(weights + row, row < N)
+    target = tl.load(targets + row, row < N, other=-1)
+    is_here = (left <= target) & (target < tl.minimum(left + table.block_shape[0], V))
+    has_a_target = tl.max(is_here.to(tl.int32)) > 0
+    factor = tl.load(factors)
+
+    log_p = _logits(x, table, top, left, V, D) * factor - lse[:, None]
+    if has_a_target:  # as few tiles have
+        is_target = (target - left)[:, None] == tl.arange(0, table.block_shape[0])[None, :]
+        tl.store(losses + row, tl.sum(tl.where(is_target, log_p, 0.0), 1) / -LOG2_E, is_here)
+        error = tl.exp2(log_p) - is_target
+    else:
+        error = tl.exp2(log_p)
+    codes = (error * weight[:, None]).to(by_rows.dtype)
+    by_rows.store([top, left], codes)
+    by_columns.store([left, top], codes.T)
+
+
+_SPLITS = 16
+
+
+def _head_error_fp8(dloss: Array, x: Fp8, table: Fp8, targets: Array) -> tuple[Array, Fp8]:
+    """The losses, and the gradient of the logits."""
+    N, D, V = _sizes("ND VD N N", x.by_rows, table.by_rows, dloss, targets)
+    scale = _scale_for(dloss, _E5M2.aim)
+    if not _on_gpu(dloss):
+        return _head_error_fp8_numpy(dloss, x, table, targets, scale)
+    factors = np.maximum(x.scale * table.scale, _LEAST_SCALE) * _LOG2_E
+
+    rows, cols, step, warps, stages = _tile("head_lse_fp8")
+    parts = _empty((_SPLITS, N), np.float32)
+    launch(
+        _head_lse_fp8_kernel,
+        [_SPLITS, _cdiv(N, rows)],
+        x=_tiled(x.by_rows, rows, step, x.kind),
+        table=_tiled(table.by_rows, cols, step, table.kind),
+        factors=factors,
+        lses=parts,
+        N=N,
+        V=V,
+        D=D,
+        SPLITS=_SPLITS,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    peaks = parts.max(0)
+    lses = peaks + np.log2(np.exp2(parts - peaks).sum(0))
+
+    rows, cols, step, warps, stages = _tile("head_error_fp8")
+    losses = np.full_like(lses, np.nan)  # a target outside the table has no loss
+    error = Fp8((N, V), _E5M2, scale, _empty_codes(N, V), _empty_codes(V, N))
+    launch(
+        _head_error_fp8_kernel,
+        [_cdiv(N, rows), _cdiv(V, cols)],
+        x=_tiled(x.by_rows, rows, step, x.kind),
+        table=_tiled(table.by_rows, cols, step, table.kind),
+        factors=factors,
+        lses=lses,
+        targets=targets,
+        weights=dloss / scale,
+        losses=losses,
+        by_rows=_tiled(error.by_rows, rows, cols, _E5M2),
+        by_columns=_tiled(error.by_columns, cols, rows, _E5M2),
+        N=N,
+        V=V,
+        D=D,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return losses, error
+
+
+def head_fp8_backward(
+    dloss: Array, x: Array, table: Fp8, targets: Array, chunk: int
+) -> tuple[Array, Array, Array]:
+    """`chunked_linear_loss_backward` for the cross-entropy, with a table from `to_fp8`."""
+    _sizes("N ND", dloss, x)
+    wide = np.promote_types(x.dtype, np.float32)
+    losses = np.empty_like(dloss, wide)
+    dx = np.empty_like(x, order="C")
+    dtable = np.zeros_like(x, wide, order="C", shape=table.shape)
+    for part in _chunks(x, targets, chunk):
+        narrow = to_fp8(x[part])
+        losses[part], error = _head_error_fp8(dloss[part], narrow, table, targets[part])
+        dx[part] = fp8_product(error, table)
+        fp8_product(error.T, narrow, add_to=dtable)
+        del error  # before the next chunk's is made
+    return losses, dx, dtable
+
+
 # ---- FP4: numbers of four bits, and their product. The model does not use it ---------------------
 #
 # A sign, two bits of exponent and one of mantissa (e2m1) give eight sizes. That is far too narrow
@@ -3087,6 +3610,11 @@ def _pointer(x: Array) -> SimpleNamespace:
     return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
 
 
+def _codes(x: Array, kind: _Kind) -> SimpleNamespace:
+    """An array of bytes, as the FP8 numbers that it holds."""
+    return SimpleNamespace(data_ptr=_pointer(x).data_ptr, dtype=np.dtype(kind.name))
+
+
 def _view(x: Array) -> SimpleNamespace:
     """A matrix whose rows may lie apart, for a kernel that also takes its `_stride`."""
     if x.strides[1] != x.itemsize and x.shape[1] > 1:
@@ -3098,11 +3626,12 @@ def _stride(x: Array) -> int:
     return x.strides[0] // x.itemsize
 
 
-def _tiled(x: Array, rows: int, cols: int) -> _Descriptor:
-    """Triton's tensor descriptor, for tiles of rows x cols in the last two axes."""
-    if x.dtype not in (ml_dtypes.bfloat16, np.float16) and rows > 1:
+def _tiled(x: Array, rows: int, cols: int, kind: _Kind | None = None) -> _Descriptor:
+    """Triton's tensor descriptor, for tiles of rows x cols in the last two axes. `kind` is the FP8
+    type that an array of bytes holds."""
+    if x.dtype not in (ml_dtypes.bfloat16, np.float16) and rows > 1 and not kind:
         raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
-    base = _pointer(x)
+    base = _codes(x, kind) if kind else _pointer(x)
     strides = [stride // x.itemsize for stride in x.strides]
     aligned = base.data_ptr() % 16 == 0 and all(s >= 0 and s % 8 == 0 for s in strides[:-1])
     if strides[-1] != 1 or not aligned:
@@ -3154,11 +3683,15 @@ def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **nam
 
 
 # The numbers by which cuBLAS's header names types and modes.
-_CUDA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_CUDA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
 _SUMS_IN_FLOAT32 = 68
 _SUMS_IN_FLOAT32_OF_TF32 = 77
 _PARTIAL_SUMS_IN_FLOAT32 = 16
 _DEFAULT_ALGORITHM = -1
+_TRANSPOSE_A = 3
+_SCALE_OF_A = 17
+_SCALE_OF_B = 18
+_WORKSPACE = ctypes.c_size_t(32 << 20)
 
 
 class _Cublas:
@@ -3179,12 +3712,54 @@ class _Cublas:
 
     def gemm(self, *args: object) -> None:
         stream = ctypes.c_void_p(cp.cuda.get_current_stream().ptr)
-        size = ctypes.c_size_t(32 << 20)
-        scratch = cp.cuda.alloc(size.value)  # from this stream's pool, so no other stream has it
-        workspace = ctypes.c_void_p(scratch.ptr)
+        scratch = cp.cuda.alloc(_WORKSPACE.value)  # from this stream's pool, so no other has it
         self._call("cublasSetStream_v2", self._handle, stream)
-        self._call("cublasSetWorkspace_v2", self._handle, workspace, size)
+        self._call("cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(scratch.ptr), _WORKSPACE)
         self._call("cublasGemmStridedBatchedEx", self._handle, *args)
+
+    def fp8_gemm(self, x: Fp8, w: Fp8, y: Array, beta: float) -> None:
+        """y = x @ w + beta * y. FP8 is in cuBLASLt, which cuBLAS brings along. That takes
+        *descriptors*, small objects that describe the product and each matrix."""
+        with ExitStack() as made:
+
+            def describe(what: str, *args: object) -> ctypes.c_void_p:
+                descriptor = ctypes.c_void_p()
+                self._call(f"cublasLt{what}Create", ctypes.byref(descriptor), *args)
+                made.callback(self._call, f"cublasLt{what}Destroy", descriptor)
+                return descriptor
+
+            def matrix(array: Array, kind: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
+                rows, cols = array.shape
+                sizes = map(ctypes.c_int64, [cols, rows, max(cols, _stride(array))])
+                return ctypes.c_void_p(array.data.ptr), describe("MatrixLayout", kind, *sizes)
+
+            product = describe("MatmulDesc", _SUMS_IN_FLOAT32, _CUDA_TYPES["float32"])
+            for name, value in (
+                (_TRANSPOSE_A, ctypes.c_int(1)),
+                (_SCALE_OF_A, ctypes.c_void_p(w.scale.data.ptr)),
+                (_SCALE_OF_B, ctypes.c_void_p(x.scale.data.ptr)),
+            ):
+                size = ctypes.c_size_t(ctypes.sizeof(value))
+                self._call(
+                    "cublasLtMatmulDescSetAttribute", product, name, ctypes.byref(value), size
+                )
+            scratch = cp.cuda.alloc(_WORKSPACE.value)
+            result = matrix(y, _CUDA_TYPES[y.dtype.name])
+            self._call(
+                "cublasLtMatmul",
+                self._handle,
+                product,
+                ctypes.byref(ctypes.c_float(1)),
+                *matrix(w.by_columns, _CUDA_TYPES[w.kind.name]),
+                *matrix(x.by_rows, _CUDA_TYPES[x.kind.name]),
+                ctypes.byref(ctypes.c_float(beta)),
+                *result,  # to be read,
+                *result,  # and to be written
+                None,  # it picks the algorithm
+                ctypes.c_void_p(scratch.ptr),
+                _WORKSPACE,
+                ctypes.c_void_p(cp.cuda.get_current_stream().ptr),
+            )
 
 
 @functools.cache
@@ -3247,6 +3822,19 @@ def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Arra
         sums,
         _DEFAULT_ALGORITHM,
     )
+    return y
+
+
+def _cublas_fp8_matmul(x: Fp8, w: Fp8, wide: bool, add_to: Array | None) -> Array:
+    N, _, F = _sizes("ND FD NF", x.by_rows, w.by_columns, add_to)
+    if add_to is None:
+        y = _empty((N, F), np.float32 if wide else ml_dtypes.bfloat16)
+    else:
+        y = add_to
+        is_transposed, _ = _cublas_matrix(y)
+        if is_transposed:
+            raise ValueError(f"the rows of `add_to` must be dense, and its strides are {y.strides}")
+    _cublas(y.device.id).fp8_gemm(x, w, y, beta=0 if add_to is None else 1)
     return y
 
 

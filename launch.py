@@ -228,6 +228,7 @@ class _Settings:
     cooldown: float = 0.0  # see `optim.schedule`
     bell: float = 1.0  # see `mdlm.micro_batches`
     tilt: float = 0.5  # see `mdlm.corrupt`
+    fp8: bool = False  # see `mdlm.for_fp8`
     threads: int = 0  # on a CPU. 0 is one for each core, up to 8
     cce_chunk_size: int = 16_384  # rows of logits at a time
 
@@ -309,8 +310,9 @@ class Trainer:
     def _loss_and_grads(
         self, band: int, mix: mdlm.Mix, batch: mdlm.Batch, grads: mdlm.Weights
     ) -> _Array:
+        narrow = mdlm.for_fp8 if self._settings.fp8 else mdlm.for_products
         return mdlm.loss_and_grads(
-            mdlm.for_products(self._bands[band]),
+            narrow(self._bands[band]),
             grads,
             self.model.config,
             batch,
@@ -447,7 +449,19 @@ def _settings(model: Model, said: _Values, is_pairs: bool) -> _Settings:
     settings = _Settings(**defaults | said | _noise(recipe, said, is_pairs))
     fits = settings.warmup_steps <= settings.total_steps
     _require(fits, "`warmup_steps` must fit in `total_steps`")
+    _require(isinstance(settings.fp8, (bool, np.bool_)), "`fp8` must be True or False")
+    if settings.fp8:
+        _check_fp8(model)
     return settings
+
+
+def _check_fp8(model: Model) -> None:
+    config = model.config
+    _require(not config.experts, "`fp8` has no form for `experts`: leave one out")
+    if model.device == "cuda":
+        has_fp8 = int(cp.cuda.Device().compute_capability) >= 89
+        _require(has_fp8, "this GPU has no FP8: use an H100, an RTX 40 or later, or no `fp8`")
+        _require(config.dim % 16 == config.mlp_dim % 16 == 0, "`fp8` needs 16 to divide the widths")
 
 
 class _GradientBuffer:
@@ -1062,7 +1076,7 @@ _SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and
     },
     "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
 }
-_STEPS_WITH_A_BELL = 3_000  # in which `small` gets about as far as in its 5,000 without
+_STEPS_WITH_A_BELL = 3_100  # in which `small` gets about as far as in its 5,000 without
 
 
 class _Flag(NamedTuple):
@@ -1073,6 +1087,7 @@ class _Flag(NamedTuple):
     most: float = 1 << 31
     choices: Sequence[str] = ()
     alias: str = ""
+    opposite: str = ""  # turns a switch off again
     group: str = ""  # starts a heading in the help
     kind: type = int
 
@@ -1097,6 +1112,7 @@ class _Run:
     batch_size: int = _flag(_MODELS, "rows in a step, or samples at a time", most=1 << 20)
     micro_batch_size: int = _flag(_BATCHES, "rows at a time (default: 131,072 tokens; CPU 8,192)")
     cce_chunk_size: int = _flag(_BATCHES, "rows of logits held at a time", _Settings.cce_chunk_size)
+    fp8: bool = _flag(_STEPS, "8-bit operands in the layers' products", False, opposite="--no-fp8")
     threads: int = _flag(
         _STEPS, "of a lone CPU process (default: its cores, to 8)", 0, least=0, most=256
     )
@@ -1342,9 +1358,9 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
 # each step sees, and cannot change.
 _FIXED = "preset seed batch_size sft_share long_context_from".split()
 _KEPT = _FIXED + "total_steps muon_lr adamw_lr weight_decay warmup_steps".split()
-_KEPT += "tilt bell cooldown threads log_interval eval_interval checkpoint_interval".split()
+_KEPT += "tilt bell cooldown threads fp8 log_interval eval_interval checkpoint_interval".split()
 # A checkpoint that lacks one of these settings is older than its flag, and ran with this value.
-_BEFORE_THE_FLAG = {"tilt": 0.0, "bell": 1.0, "cooldown": 0.0, "threads": 1}
+_BEFORE_THE_FLAG = {"tilt": 0.0, "bell": 1.0, "cooldown": 0.0, "threads": 1, "fp8": False}
 
 
 class _Job:
@@ -2419,6 +2435,7 @@ def _flops_per_token(model: Model) -> float:
 # each op, and the times are those between the events as the graphs are replayed.
 
 _OPS_BOTH_WAYS = "embed adaln_norm qk_norm_rope matmul swiglu attention causal_conv route experts"
+_OPS_BOTH_WAYS += " matmul_fp8 swiglu_fp8"
 
 
 @dataclasses.dataclass
@@ -2435,6 +2452,11 @@ def _cost(op: str, args: argparse.Namespace) -> tuple[float, float | None]:
     """From an op's arguments to its multiply-adds and its bytes, as in `_Mark`."""
     passes = 2 if op.endswith("backward") else 1
     match op.removesuffix("_backward"):
+        case "matmul_fp8":
+            return passes * math.prod(args.x.shape) * args.w.shape[-1], None
+        case "swiglu_fp8":
+            rows = args.x if passes == 1 else args.dy
+            return passes * 1.5 * rows.size * args.w_gate_up.shape[1], None
         case "matmul":
             return passes * args.x.size * args.w.shape[-1], None
         case "swiglu":
@@ -2446,8 +2468,8 @@ def _cost(op: str, args: argparse.Namespace) -> tuple[float, float | None]:
             if args.mask:  # those that a query sees, on average
                 keys = np.diff(args.mask.ranges).clip(0).sum() / args.mask.shape[0]
             return passes * 2 * args.q.size * keys, None
-        case "chunked_linear_loss":
-            return 3 * args.x.size * len(args.table), None
+        case "chunked_linear_loss" | "head_fp8":
+            return 3 * args.x.size * args.table.shape[0], None
         case "embed" if passes == 1:
             return 0, 2 * args.ids.size * args.table[0].nbytes
         case "qk_norm_rope":
@@ -2465,6 +2487,8 @@ def _cost(op: str, args: argparse.Namespace) -> tuple[float, float | None]:
 
 
 def _nbytes(x: object) -> int:
+    if isinstance(x, kernels.Fp8):
+        return _nbytes((x.by_rows, x.by_columns))
     return sum(map(_nbytes, x)) if isinstance(x, tuple) else getattr(x, "nbytes", 0)
 
 
@@ -2474,7 +2498,7 @@ class _OpWatcher:
     def __init__(self) -> None:
         names = _OPS_BOTH_WAYS.split()
         names += [f"{name}_backward" for name in names]
-        names += ["chunked_linear_loss_backward", "for_products"]
+        names += ["chunked_linear_loss_backward", "head_fp8_backward", "for_products", "to_fp8"]
         ops = [getattr(kernels, name) for name in names]
         ops += [optim.clipping, optim.muon_step, optim.adamw_step]
         self._codes = {op.__code__ for op in ops}
@@ -2550,6 +2574,10 @@ class _TimedTrainer(_RankTrainer):
         side = 8192
         x, y = kernels.for_products(cp.random.default_rng(0).standard_normal((2, side, side), "f"))
         per_multiply_add = _milliseconds(lambda: kernels.matmul(x, y)) / side**3
+        if self._settings.fp8:
+            x8 = kernels.to_fp8(x)
+            y8 = kernels.to_fp8(y)
+            in_fp8 = _milliseconds(lambda: kernels.fp8_product(x8, y8)) / side**3
         copy = _milliseconds(lambda: x.data.copy_from_device_async(y.data, x.nbytes))
         per_byte = copy / (2 * x.nbytes)
 
@@ -2567,7 +2595,8 @@ class _TimedTrainer(_RankTrainer):
                 for mark, after in itertools.pairwise(marks):
                     taken = cp.cuda.get_elapsed_time(mark.event, after.event)
                     moving = (mark.bytes_moved or 0) * per_byte
-                    floor = max(moving, mark.multiply_adds * per_multiply_add)
+                    rate = in_fp8 if "fp8" in mark.name else per_multiply_add
+                    floor = max(moving, mark.multiply_adds * rate)
                     table.setdefault(mark.name, np.zeros(2))
                     table[mark.name] += share * np.array([taken, floor])
         return {name: times.round(4).tolist() for name, times in table.items()}
@@ -2684,6 +2713,8 @@ def _parser() -> _Parser:
         spellings = [f"--{name}", *flag.alias.split()]
         if flag.kind is bool:
             group.add_argument(*spellings, action="store_true", help=flag.help)
+            if flag.opposite:
+                group.add_argument(flag.opposite, dest=name, action="store_false", help="or not")
         elif flag.choices:
             group.add_argument(*spellings, choices=flag.choices, help=_help(name, flag))
         else:

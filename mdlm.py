@@ -392,6 +392,19 @@ def for_products(weights: Weights) -> Weights:
     return narrow
 
 
+def _linear(x: Array, w: Array) -> tuple[Array, Array]:
+    """x @ w, and what the backward wants of x. Weights from `for_fp8` are an extension."""
+    if isinstance(w, kernels.Fp8):
+        return kernels.matmul_fp8(x, w)
+    return kernels.matmul(x, w), x
+
+
+def _linear_backward(dy: Array, saved: Array, w: Array) -> tuple[Array, Array]:
+    if isinstance(w, kernels.Fp8):
+        return kernels.matmul_fp8_backward(dy, saved, w)
+    return kernels.matmul_backward(dy, saved, w)
+
+
 # ---- Only masked tokens are scored, so the last layer skips the rest: half its work --------------
 #
 # Rows have different numbers of masks, and arrays are rectangles. So each row's masks are cut into
@@ -468,11 +481,13 @@ def full_mix(config: Config, weights: Weights) -> Mix:
 
 
 def _project(w: Weights, config: Config, h: Array, rope: Array) -> tuple[Array, ...]:
-    """Attention's first half. Returns the product (B, L, H + 2G, E), and q, k and v from it."""
+    """Attention's first half. Returns what to keep of h, the product (B, L, H + 2G, E), and
+    q, k and v from that."""
     B, L, _ = h.shape
-    qkv = kernels.matmul(h, w["qkv"]).reshape(B, L, -1, config.head_dim)
+    qkv, kept = _linear(h, w["qkv"])
+    qkv = qkv.reshape(B, L, -1, config.head_dim)
     q, k, v = kernels.qk_norm_rope(qkv, w.get("qk_gain"), rope[:L], config.heads, config.norm_eps)
-    return qkv, q, k, v
+    return kept, qkv, q, k, v
 
 
 def _attention_mix(
@@ -485,29 +500,29 @@ def _attention_mix(
     H, E = config.heads, config.head_dim
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
-        qkv, q, k, v = _project(w, config, h, rope)
+        h, qkv, q, k, v = _project(w, config, h, rope)
         q = _pick(q, wanted.places)
         out, lse = attention(q, k, v, wanted.owners)
-        y = kernels.matmul(out.reshape(len(q), -1, H * E), w["out"])
-        return y, (h, qkv, q, k, v, out, lse)
+        y, heads = _linear(out.reshape(len(q), -1, H * E), w["out"])
+        return y, (h, qkv, q, k, v, out, lse, heads)
 
     def backward(dy: Array, w: Weights, wanted: Wanted, saved: _Saved) -> tuple[Array, Weights]:
-        h, qkv, q, k, v, out, lse = saved
+        h, qkv, q, k, v, out, lse, heads = saved
         B, L, _ = h.shape
         dw = {}
-        dout, dw["out"] = kernels.matmul_backward(dy, out.reshape(len(q), -1, H * E), w["out"])
+        dout, dw["out"] = _linear_backward(dy, heads, w["out"])
         dout = dout.reshape(q.shape)
 
         dqkv = np.empty_like(qkv)
         dq, dk, dv = kernels.split_heads(dqkv, H)  # views: the next lines fill dqkv through them
         dpicked = dq if wanted.places is None else np.empty_like(q)
         attention_backward(dout, q, k, v, out, lse, wanted.owners, into=(dpicked, dk, dv))
-        _pick_backward(dpicked, wanted.places, h, out=dq)
+        _pick_backward(dpicked, wanted.places, qkv, out=dq)
 
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(
             dqkv, qkv, w.get("qk_gain"), rope[:L], H, config.norm_eps
         )
-        dh, dw["qkv"] = kernels.matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
+        dh, dw["qkv"] = _linear_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
         return dh, dw
 
     return Mix(forward, backward)
@@ -552,6 +567,8 @@ def _add_and_norm(
 
 
 def _mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
+    if isinstance(w["down"], kernels.Fp8):
+        return _fp8_mlp(w, h)
     y, inner = kernels.swiglu(_by_token(h), w["gate_up"], w["down"])
     return y.reshape(h.shape), (_by_token(h), inner)
 
@@ -559,6 +576,8 @@ def _mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
 def _mlp_backward(
     dy: Array, w: Weights, grads: Weights, saved: _Saved, streams: kernels.Streams | None
 ) -> Array:
+    if isinstance(w["down"], kernels.Fp8):
+        return _fp8_mlp_backward(dy, w, grads, saved)
     h, inner = saved
     sums = grads["gate_up"], grads["down"]
     dh, _, _ = kernels.swiglu_backward(
@@ -947,9 +966,13 @@ def loss_and_grads(
     states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
     x = _pick(states, batch.scored)  # (M, D)
     shares = batch.shares.reshape(-1, len(x))  # first the loss's, and last the gradient's
-    losses, dx, dtable = kernels.chunked_linear_loss_backward(
-        shares[-1], x, weights["embedding"][:-1], batch.targets, chunk, loss
-    )
+    if "head" in weights and loss is kernels.cross_entropy:  # see `for_fp8`
+        table = weights["head"]
+        losses, dx, dtable = kernels.head_fp8_backward(shares[-1], x, table, batch.targets, chunk)
+    else:
+        losses, dx, dtable = kernels.chunked_linear_loss_backward(
+            shares[-1], x, weights["embedding"][:-1], batch.targets, chunk, loss
+        )
     grads["embedding"][:-1] += dtable
     dstates = _pick_backward(dx, batch.scored, states)
     del states, x, dx, dtable  # the backward can use their memory
@@ -1291,7 +1314,8 @@ def score_rows(
 
     nats, real_tokens = scores = np.zeros((2, count))
     mine = np.arange(count)[part]
-    for start in range(0, len(mine), micro_batch_size):
+    # The most masked rows go first, so that the rest fit in the GPU memory that those have used.
+    for start in reversed(range(0, len(mine), micro_batch_size)):
         numbers = mine[start : start + micro_batch_size]
         taken = take(numbers)
         rows, given = taken if isinstance(taken, tuple) else (taken, None)
@@ -1388,6 +1412,37 @@ def _noise_levels(config: Config, w: Weights, tokens: Array, lengths: Array = No
         return np.ones_like(tokens, dtype, shape=len(tokens))
     masks = (tokens == config.mask_id).sum(1, dtype=dtype)
     return masks / (tokens.shape[1] if lengths is None else lengths.astype(dtype))
+
+
+# ---- FP8: the layers' products with 8-bit operands -----------------------------------------------
+#
+# kernels.py explains the formats and the scales. As with a GPU's arrays, the type picks the path:
+# a weight that is an `Fp8` has its three products in FP8, one forward and two backward. The stored
+# weights, the gradients' sums, attention itself and the head stay as they are.
+
+
+def for_fp8(weights: Weights) -> Weights:
+    """`for_products`, with the layers' large matrices in FP8. A band's layers share a scale."""
+    large = {name for name in weights if name.rpartition(".")[2] in _IN_FP8}
+    _require(all(weights[name].ndim == 3 for name in large), "`fp8` has no form for `experts`")
+    narrow = for_products({name: w for name, w in weights.items() if name not in large})
+    narrow["head"] = kernels.to_fp8(narrow["embedding"][:-1])
+    return narrow | {name: kernels.to_fp8(weights[name]) for name in sorted(large)}
+
+
+_IN_FP8 = {"qkv", "out", "gate_up", "down"}
+
+
+def _fp8_mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
+    y, inner = kernels.swiglu_fp8(_by_token(h), w["gate_up"], w["down"])
+    return y.reshape(h.shape), (inner,)
+
+
+def _fp8_mlp_backward(dy: Array, w: Weights, grads: Weights, saved: _Saved) -> Array:
+    (inner,) = saved
+    sums = grads["gate_up"], grads["down"]
+    dh, _, _ = kernels.swiglu_fp8_backward(_by_token(dy), w["gate_up"], w["down"], inner, sums)
+    return dh.reshape(dy.shape)
 
 
 # ---- Windows and block diffusion -----------------------------------------------------------------
@@ -1844,8 +1899,11 @@ class _Board:
         """A token and a score for each row's next holes."""
         how = self.how
         guesses = _Guesses(np.zeros_like(view.canvas), view.turn.astype(np.float32))
-        places = kernels.radix_select(guesses.scores * (view.clock > 0), plan.asked)
-        places += self.xp.arange(0, view.canvas.size, plan.width, np.int32)[:, None]
+        if plan.asked == plan.width:
+            places = self.xp.arange(view.canvas.size, dtype=np.int32).reshape(view.canvas.shape)
+        else:
+            places = kernels.radix_select(guesses.scores * (view.clock > 0), plan.asked)
+            places += self.xp.arange(0, view.canvas.size, plan.width, np.int32)[:, None]
 
         run = self._states_by_call if self.call else self._states
         lengths = view.real.sum(1, dtype=np.int32) if plan.padded else None
@@ -1902,8 +1960,11 @@ class _Board:
         """Fills each row's best holes: as many as spread those that wait over the steps left."""
         rows, width = view.canvas.shape
         waiting = view.clock > 0
-        steps_left = np.maximum(view.clock.max(1), 1)
-        due = (waiting.sum(1) - 1) // steps_left + 1  # rounded up
+        if most == 1:  # the usual case, in fewer ops
+            due = waiting.any(1)
+        else:
+            steps_left = np.maximum(view.clock.max(1), 1)
+            due = (waiting.sum(1) - 1) // steps_left + 1  # rounded up
         scores = np.where(waiting, guesses.scores, np.float32(-np.inf))
         picks = kernels.radix_select(scores, due, most=most)
 
@@ -2035,7 +2096,7 @@ def _cached_mix(config: Config, all_pages: Array, paging: _Paging) -> Mix:
     layers = iter(all_pages)
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
-        qkv, _, k, v = _project(w, config, h, paging.rope)
+        _, qkv, _, k, v = _project(w, config, h, paging.rope)
         pages = next(layers)
         pages[paging.fresh] = np.concatenate([k, v], axis=2)
         raw_q = qkv[:, :, : config.heads]  # the op norms and turns the queries itself

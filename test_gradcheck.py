@@ -33,6 +33,7 @@ import re
 import sys
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.util import find_spec
@@ -237,6 +238,7 @@ class Op(NamedTuple):
     cases: str  # the first is the gradient check's; then size one, tile edges and odd sizes
     long: tuple = ()  # for sums: a case, and {input: axis} along which to repeat it
     huge: tuple = ()  # the same, and the elements a repeat adds to the largest array
+    coarse: bool = False  # whether the outputs' gradients are whole numbers
 
     def make(self, case, seed=0):
         rng = np.random.default_rng(seed)
@@ -259,7 +261,13 @@ def upstream(op, inputs):
     """A random gradient for each float output. An op lists those before any others."""
     rng = np.random.default_rng(1)
     outputs = op.forward(*inputs.values())
-    return [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
+    douts = [rng.normal(size=y.shape) for y in outputs if op.backward and is_float(y)]
+    return [dy.round() for dy in douts] if op.coarse else douts
+
+
+def without_rounding():
+    """FP8's steps have no useful slope. Its backward is the gradient of the op with no rounding."""
+    return mock.patch.object(K, "_round_numpy", lambda x, kind: x)
 
 
 def check_op(op, case=None):
@@ -271,8 +279,10 @@ def check_op(op, case=None):
         outputs = filter(is_float, op.forward(*inputs.values()))
         return sum((y * dy).sum() for y, dy in zip(outputs, douts, strict=True))
 
-    for name, grad in zip(variables(inputs), op.backward(*douts, *inputs.values()), strict=True):
-        yield within(1e-6, name, grad, differences(loss, inputs[name]))
+    with without_rounding():
+        grads = op.backward(*douts, *inputs.values())
+        for name, grad in zip(variables(inputs), grads, strict=True):
+            yield within(1e-6, name, grad, differences(loss, inputs[name]))
 
 
 # ---- The ops: for each, its inputs, a backward in the form above, and a row of `OPS` -------------
@@ -484,6 +494,48 @@ def fp4_inputs(draw, N, D, ties=0):
     return {"x": x.reshape(N, D)}
 
 
+def fp8_inputs(draw, N, D, F, late=0, size=0):
+    """The last row is 2^late times the rest, which no guess foresees. All are times 2^size."""
+    x = draw.normal(N, D) * 2.0**size
+    x[-1] *= 2.0**late
+    return {"x": x, "w": draw.normal(D, F)}
+
+
+def fp8_backward(dy, x, w):
+    narrow = K.to_fp8(w)
+    return K.matmul_fp8_backward(dy, K.matmul_fp8(x, narrow)[1], narrow)
+
+
+def swiglu_fp8_inputs(draw, N, D, F, shut=0, late=0):
+    """Next to a midpoint, an error in a sum's last bit becomes a whole step of FP8. With numbers as
+    coarse as these the sums are exact, so the kernels and the twin round the same act."""
+    x = draw.ids(-2, 3, (N, D)).astype(float)
+    x[-1] *= 2.0**late
+    unit = 2.0 ** -round(math.log2(4 * D) / 2)
+    w_gate_up = draw.ids(-2, 3, (D, 2 * F)) * unit
+    w_gate_up[:, :shut] = 0
+    return {"x": x, "w_gate_up": w_gate_up, "w_down": draw.ids(-2, 3, (F, D)) * unit}
+
+
+def swiglu_fp8_both_ways(dy, x, *weights):
+    weights = [K.to_fp8(w) for w in weights]
+    y, saved = K.swiglu_fp8(x, *weights)
+    return (y,) if dy is None else K.swiglu_fp8_backward(dy, *weights, saved)
+
+
+def head_fp8_inputs(draw, N, V, D, chunk, spread=1):
+    """As coarse, for the same reason."""
+    inputs = head_inputs(draw, N, V, D, chunk)
+    table = draw.ids(-2, 3, (V, D)) * spread * 2.0 ** -round(math.log2(4 * D) / 2)
+    return inputs | {"x": draw.ids(-2, 3, (N, D)).astype(float), "table": table}
+
+
+def head_fp8(dloss, x, table, *rest):
+    if dloss is None:
+        dloss = np.ones_like(x, np.promote_types(x.dtype, "f"), shape=len(x))
+    return K.head_fp8_backward(dloss, x, K.to_fp8(table), *rest)
+
+
 OPS = [
     Op(
         "matmul",
@@ -633,6 +685,41 @@ OPS = [
         cases="N=5 | N=1 | N=8192 | N=20001",
         long=("N=9000", {"x": 0}),
         huge=("N=9001", {"x": 0}, 9001),
+    ),
+    Op(
+        "matmul_fp8",
+        fp8_inputs,
+        lambda x, w: K.matmul_fp8(x, K.to_fp8(w))[:1],
+        fp8_backward,
+        kernels="to_fp8",
+        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=256 D=128 F=128 | N=300 D=16 F=32 late=9"
+        "| N=9 D=16 F=16 size=-70 | N=9 D=16 F=16 size=70 | N=131 D=80 F=144",
+        long=("N=64 D=64 F=80", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
+        "swiglu_fp8",
+        swiglu_fp8_inputs,
+        lambda *inputs: swiglu_fp8_both_ways(None, *inputs),
+        swiglu_fp8_both_ways,
+        kernels="to_fp8 act_fp8 act_fp8_backward",
+        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=128 D=128 F=128 shut=9 | N=9 D=1024 F=144"
+        "| N=300 D=16 F=32 late=14 | N=131 D=80 F=144",
+        long=("N=64 D=64 F=128", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        coarse=True,
+    ),
+    Op(
+        "head_fp8",
+        head_fp8_inputs,
+        lambda *inputs: head_fp8(None, *inputs)[:1],
+        lambda *args: head_fp8(*args)[1:],
+        kernels="to_fp8 head_lse_fp8 head_error_fp8",
+        cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=16 chunk=1 | N=128 V=256 D=128 chunk=128"
+        "| N=40 V=300 D=64 chunk=40 spread=32 | N=3 V=4500 D=16 chunk=3"
+        "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=80 chunk=100",
+        long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
+        huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
     ),
     Op(
         "to_fp4",
@@ -797,20 +884,21 @@ def model_case(config, band, batch_size=3, randomise=True, ring=None):
     return weights, mdlm.corrupt(config, rows, counts, range(batch_size), batch_size, float, ring)
 
 
-def model_grads(config, weights, batch, ring=None):
+def model_grads(config, weights, batch, ring=None, narrow=mdlm.for_products):
     grads = {name: np.zeros_like(w) for name, w in weights.items()}
     mix = mdlm.make_mix(config, weights, ring)
-    return mdlm.loss_and_grads(mdlm.for_products(weights), grads, config, batch, mix, 100), grads
+    return mdlm.loss_and_grads(narrow(weights), grads, config, batch, mix, 100), grads
 
 
-def check_model(band, config=SMALLEST, pairs=False):
+def check_model(band, config=SMALLEST, pairs=False, narrow=mdlm.for_products):
     weights, batch = model_case(config, band)
     if pairs:  # with prompts of 0, 1 and 3 tokens
         rows = np.arange(18).reshape(3, 6) % 5
         given = np.arange(6) < np.array([[0], [1], [3]])
         (batch,) = mdlm.micro_batches(config, rows, band, 0, 0, given=given)
         batch = batch._replace(t=batch.t.astype(float), shares=batch.shares.astype(float))
-    loss, grads = model_grads(config, weights, batch)
+    with without_rounding():
+        loss, grads = model_grads(config, weights, batch, narrow=narrow)
     mix = mdlm.make_mix(config, weights)
 
     def forward_only():
@@ -918,6 +1006,7 @@ def check_nothing_unchecked(ops):
         list(check_ring(SMALLEST, 2))  # which also runs the plain model
         list(check_load(sized(experts=3, conv_width=2)))
         list(check_fast_is_plain())
+        model_grads(SMALLEST, *model_case(SMALLEST, 0), narrow=mdlm.for_fp8)
     finally:
         sys.setprofile(None)
     functions = defined(K) | defined(mdlm)
@@ -931,6 +1020,7 @@ def check_nothing_unchecked(ops):
 
 
 LLAMA = {"rope_theta": 30.0, "norm_eps": 0.1, "qk_norm": False, "scale_embedding": False}
+BLOCKS = {"block_size": 10, "diff_blocks_num": 1}
 MODELS = {  # each option of `Config` must be on in one of these
     "Llama's settings": sized(**LLAMA),
     "experts and conv": sized(experts=3, conv_width=3),
@@ -973,6 +1063,7 @@ def gradients():
         *((f"model, {name}", check_model, 0, config) for name, config in MODELS.items()),
         ("model, pairs", check_model, 1, SMALLEST, True),
         ("model, pairs in blocks", check_model, 0, MODELS["blocks"], True),
+        ("model, fp8", check_model, 0, SMALLEST, False, mdlm.for_fp8),
         ("model, load", check_load, sized(experts=3)),
         ("model, ring", check_ring, SMALLEST, 2),
         ("model, ring", check_ring, sized(window=1, global_tokens=1), 3),
@@ -1347,6 +1438,56 @@ def check_fp4_is_the_standards():
     yield within(0, "and back", K._from_fp4_numpy(codes, scales) / scale, want)
 
 
+def check_fp8_keeps_its_precision():
+    """Wherever the peak lies, and however large it is, nothing overflows, and a number that is no
+    more than 256 times smaller is rounded as the format promises."""
+    for late, size, is_gradient in itertools.product([0, 3, 9, 30], [-90, 0, 90], [False, True]):
+        x = op_named("matmul_fp8").make(f"N=300 D=16 F=1 late={late} size={size}")["x"]
+        narrow = K.to_fp8(x.astype(np.float32), is_gradient)
+        sizes = np.maximum(np.abs(x), np.abs(x).max() / 256)
+        compare("x", narrow.by_rows * narrow.scale, x, sizes, 1 / 8 if is_gradient else 1 / 16)
+    yield "24 arrays", x.size, 0.0
+
+
+def hard_cases(config):
+    """Names, and weights and batches that stretch FP8's range."""
+    weights, batch = model_case(config, 0)
+    yield "usual", weights, batch
+    yield "zero gates", *model_case(config, 0, randomise=False)
+    for name, factor in ("tiny activations", 1e-6), ("huge activations", 1e3):
+        changed = {key: weights[key] * factor for key in ("mix_gain", "mlp_gain")}
+        changed["ada"] = weights["ada"].copy()
+        changed["ada_bias"] = weights["ada_bias"].copy()
+        for key in "ada", "ada_bias":
+            changed[key][:, [0, 3]] *= factor  # the shifts
+        yield name, weights | changed, batch
+    rows = np.random.default_rng(0).integers(config.mask_id, size=(3, config.seq_len))
+    yield "all masks", weights, mdlm.corrupt(config, rows, [config.seq_len] * 3, range(3), 3, float)
+
+
+def check_fp8_is_near(on_kernels=False, kind=None):
+    """A cast moves a number by 3% or 5% on average, and a gradient has passed a dozen, whose
+    errors add as squares do: a fifth of its norm. Huge activations make a kink of the SiLU, where a
+    small error flips a whole slope, and that doubles it."""
+    device = Device() if on_kernels else None
+    config = sized(vocab_size=258, seq_len=100, dim=80, head_dim=32, mlp_dim=144, **kind or {})
+    is_slow = on_kernels and not has_gpu()  # the interpreter takes the first case only
+    for case, weights, batch in itertools.islice(hard_cases(config), 1 if is_slow else None):
+        loss, want = model_grads(config, weights, batch)
+        if device:
+            got_loss, got = device.model_grads(config, weights, batch, mdlm.for_fp8)
+        else:
+            got_loss, got = model_grads(config, weights, batch, narrow=mdlm.for_fp8)
+        rows = [within(1e-2, "loss", got_loss, loss)]
+        for name, grad in want.items():
+            is_idle = case == "all masks" and name == "qk_gain"  # all values are alike, so it is 0
+            size = np.linalg.norm(want["mix_gain"] if is_idle else grad)
+            error = np.linalg.norm(got[name] - grad) / max(size, 1e-300)
+            assert error <= (0.4 if "huge" in case else 0.2), f"{case}: {name} is off by {error}"
+            rows.append((name, grad.size, error))
+        yield summary(case, rows)
+
+
 def maths():
     return [
         ("mask counts", check_uniform_counts),
@@ -1372,6 +1513,10 @@ def maths():
         ("optimizers", check_optimizers),
         ("clipping and schedule", check_clip_and_schedule),
         ("optimizer of each weight", check_who_takes_what),
+        ("to_fp8", check_fp8_keeps_its_precision),
+        ("fp8 beside float64", check_fp8_is_near),
+        ("fp8 beside float64, blocks", check_fp8_is_near, False, BLOCKS),
+        ("fp8 beside float64, conv", check_fp8_is_near, False, {"conv_width": 2}),
         ("to_fp4", check_fp4_is_the_standards),
         ("radix_select", check_select_is_a_sort),
     ]
@@ -1400,6 +1545,11 @@ def need(what, present):
         raise SkipTest(f"needs {what}")
 
 
+def decoded(x):
+    """The numbers that a kernel's `Fp8` stands for."""
+    return x.by_rows.view(x.kind.name).astype(np.float32) * x.scale
+
+
 def without_a_gpu(chip, narrow, **more):
     """Sends NumPy arrays down the GPU path of kernels.py, with `narrow` standing for bfloat16."""
 
@@ -1408,6 +1558,10 @@ def without_a_gpu(chip, narrow, **more):
         if add_to is None:
             return y.astype(np.float32 if wide else x.dtype)
         return np.add(add_to, y, out=add_to)
+
+    def fp8_product(x, w, wide, add_to):
+        y = product(decoded(x), decoded(w.T).T, wide, add_to)
+        return y if wide else y.astype(narrow)
 
     stand_ins = {
         "cp": np,
@@ -1418,6 +1572,7 @@ def without_a_gpu(chip, narrow, **more):
         "_driver": lambda: None,
         "_pointer": lambda x: SimpleNamespace(data_ptr=lambda: x.ctypes.data, dtype=x.dtype),
         "_cublas_matmul": product,
+        "_cublas_fp8_matmul": fp8_product,
     }
     return mock.patch.multiple(K, create=True, **stand_ins | more)
 
@@ -1472,6 +1627,16 @@ def start_interpreter():
         return K.tl.tensor(interpreter.TensorHandle(y, K.tl.float32), total.type)
 
     K.tl.dot_scaled = dot_of_fp4
+
+    def convert(x, source, target, rounding):
+        """Its own cast to FP8 neither carries nor saturates, and its way back loses NaN."""
+        kinds = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+        if source.name in kinds:
+            return x.view(kinds[source.name]).astype(interpreter._get_np_dtype(target))
+        largest = float(ml_dtypes.finfo(kinds[target.name]).max)
+        return x.clip(-largest, largest).astype(kinds[target.name])
+
+    interpreter._convert_float = convert
 
     # It would also spend most of its time on a table of types, on tests for overflow whose results
     # it then drops, and on its garbage.
@@ -1574,6 +1739,15 @@ class Device:
         with self.running():
             results = both_ways(op, {n: change(n, self.put(n, x)) for n, x in args.items()})
             return {name: (get or self.get)(y) for name, y in results.items()}
+
+    def model_grads(self, config, weights, batch, narrow=mdlm.for_products):
+        def put(x):
+            return self.xp.asarray(x.astype(np.float32) if is_float(x) else x)
+
+        with self.running():
+            weights = {name: put(w) for name, w in weights.items()}
+            loss, grads = model_grads(config, weights, mdlm.Batch(*map(put, batch)), narrow=narrow)
+        return self.get(loss), {name: self.get(grad) for name, grad in grads.items()}
 
 
 def other_tiles(kernel, large=False, tile=K._tile):
@@ -1735,16 +1909,10 @@ def check_model_kernels(band, kind=None):
     if config.experts:  # so far apart that no rounding changes a choice
         weights["router_bias"] += 2 * np.arange(config.experts)
     loss, want = model_grads(config, weights, batch)
-
-    def put(x):
-        return device.xp.asarray(x.astype(np.float32) if is_float(x) else x)
-
-    with device.running():
-        on_device = {name: put(w) for name, w in weights.items()}, mdlm.Batch(*map(put, batch))
-        got_loss, got = model_grads(config, *on_device)
-    yield within(device.bound / 4, "loss", device.get(got_loss), loss)
+    got_loss, got = device.model_grads(config, weights, batch)
+    yield within(device.bound / 4, "loss", got_loss, loss)
     for name in want:
-        yield within(4 * device.bound, name, device.get(got[name]), want[name])
+        yield within(4 * device.bound, name, got[name], want[name])
 
 
 def check_rows_alone():
@@ -1849,7 +2017,7 @@ def planted_faults():
 
 
 def contract():
-    products = {"swiglu", "attention", "exp_logits", "grouped_matmul", "gram"}
+    products = {"swiglu", "attention", "exp_logits", "grouped_matmul", "gram", "head_lse_fp8"}
     tiled = [op for op in OPS if set(op.kernels.split()) & products]
     *planted, offsets = planted_faults()
     case = "N=1001 V=37 D=100 masks=100"
@@ -1872,6 +2040,7 @@ def contract():
         ("model on kernels, blocks", check_model_kernels, 0, dict(block_size=7, diff_blocks_num=1)),
         ("model on kernels, experts", check_model_kernels, 0, {"experts": 3, "conv_width": 4}),
         ("model on kernels, Llama's settings", check_model_kernels, 0, LLAMA),
+        ("model on kernels, fp8", check_fp8_is_near, True),
         ("experts, a row alone", check_rows_alone),
         ("matmul, stacks", check_stacks),
         ("optimizers on the GPU", check_optimizers_on_gpu),
@@ -1900,6 +2069,8 @@ SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "causal_conv": ["B=2 L=64 D=512 W=4"],
     "route": ["N=64 X=8 K=2"],
     "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=16 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
+    "swiglu_fp8": ["N=64 D=512 F=1408", "N=64 D=1024 F=1408"],
+    "head_fp8": ["N=16 V=4095 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"],
     "to_fp4": ["N=64 D=512"],
     "matmul_fp4": ["N=128 D=512 F=128"],
     "squared_norm": ["N=16384"],
@@ -1907,6 +2078,16 @@ SHIPPED = {  # the widths of `base`, and those that get the large tiles
     "draw": ["N=2 V=257", "N=2 V=2048 k=1"],
     "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],
 }
+
+
+def has_a_shared_cast(ptx):
+    """CUDA 12's assembler folds the packing of two pairs of FP8 codes into their cast. Any other
+    reader of such a pair then gets garbage, which only a GPU would show."""
+    uses = Counter(re.findall(r"%rs\d+", ptx))
+    pairs = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\S*\s+(%rs\d+)", ptx))
+    lists = re.findall(r"\{(%rs\d+(?:, %rs\d+)+)\}", ptx)
+    packed = [names.split(", ") for names in lists]
+    return any(uses[pair] > 2 for pair in pairs.intersection(itertools.chain(*packed)))
 
 
 def gate_limits(chip, ops):
@@ -1921,6 +2102,7 @@ def gate_limits(chip, ops):
     )
     triton.runtime.driver.set_active(driver)
     shared = {}
+    ops = [op for op in ops if chip >= 89 or "fp8" not in op.name]  # which older chips refuse
 
     def as_argument(x):
         return K._pointer(x) if isinstance(x, np.ndarray) else x
@@ -1937,6 +2119,7 @@ def gate_limits(chip, ops):
             wanted = "mma.sync"  # the larger instructions need tiles of 64 rows
         if "matmul_fp4" in name and chip >= 100:
             assert "block_scale" in binary.asm["ptx"], f"{name} does not use the chip's FP4"
+        assert not has_a_shared_cast(binary.asm["ptx"]), f"{name} would give wrong FP8 codes"
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
     for op in ops:
@@ -1958,10 +2141,20 @@ def with_tiles(tile, chip):
         yield from gate_limits(chip, [op_named("swiglu")])
 
 
+def check_shared_cast_is_seen():
+    once = """cvt.rn.satfinite.e4m3x2.f32 %rs1, %r52, %r51;
+              cvt.rn.satfinite.e4m3x2.f32 %rs2, %r54, %r53;
+              mov.b32 %r9, {%rs1, %rs2};"""
+    assert not has_a_shared_cast(once)
+    assert has_a_shared_cast(once + "st.shared.b8 [%r149], %rs1;")
+    yield "caught: a second reader", 0, 0.0
+
+
 def limits():
     return [
         *((f"5 limits, sm_{chip}", gate_limits, chip, OPS) for chip in SHARED_MEMORY),
         ("planted: a tile too large", caught, with_tiles, (128, 128, 64, 8, 4), 120),
+        ("planted: a shared cast", check_shared_cast_is_seen),
         ("planted: too few warps", caught, with_tiles, (64, 32, 64, 2, 2), 90),
     ]
 

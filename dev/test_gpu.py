@@ -1,7 +1,9 @@
 """The whole program on a GPU. The kernels themselves are test_gradcheck.py's subject."""
 
+import functools
 import gc
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -139,6 +141,27 @@ def test_pairs_are_learnt_and_prompts_of_any_length_are_answered(kind):
     assert gpu["exact_match"] > 0.8 and abs(gpu["exact_match"] - cpu["exact_match"]) < 0.03
     assert gpu["val_nelbo"] == pytest.approx(cpu["val_nelbo"], abs=3e-3)
     assert kind or content(ok(flags, "--checkpoint_dir b")) == content(first)
+
+
+def test_fp8_repeats_and_resumes_and_eight_ranks_agree():
+    flags = TINY, "--fp8 --total_steps 10 --checkpoint_interval 5 --checkpoint_dir"
+    whole = ok(*flags, "a")
+    Path("b").mkdir()
+    shutil.copy("a/step_5.safetensors", "b")
+    assert content(ok(TINY, "--resume --checkpoint_dir b")) == content(whole)
+    assert content(ok(*flags, "c")) == content(whole)
+    eight = ok(*flags, "d --nproc 8 --share_gpu")
+    assert eight["val_nelbo"] == pytest.approx(whole["val_nelbo"], abs=5e-3)
+    assert_same_tensors(eight, whole, 0.25)
+
+
+def test_a_validation_takes_no_more_memory_than_a_few_of_its_batches():
+    model = launch.new_model("tiny", tokenizer=None, vocab_size=50_000, seq_len=512)
+    rows = random_ids((1024, 512))
+    call = functools.partial(launch._call_directly, model)
+    mdlm.score_rows(model.weights, model.config, rows.__getitem__, len(rows), call=call)
+    logits_of_a_batch = 8 * 512 * 50_000 * 4
+    assert model._graphs.nbytes < 2 * logits_of_a_batch
 
 
 def test_the_profile_adds_up_to_the_step():

@@ -15,6 +15,7 @@ ADD_TO = {  # the places of the arguments that these add to
     "backward": [2],
     "embed_backward": [2],
     "_mlp_backward": [2],
+    "_fp8_mlp_backward": [2],
     "_experts_backward": [2],
     "_loose_ends_backward": [2, 4],
 }
@@ -34,6 +35,8 @@ NAMES = sorted(
 def leaves(x):
     if isinstance(x, np.ndarray):
         return [x] if checks.is_float(x) else []
+    if isinstance(x, kernels.Fp8):
+        return [x.scale]
     if x is None:
         return []
     return [leaf for item in (x.values() if isinstance(x, dict) else x) for leaf in leaves(item)]
@@ -43,6 +46,8 @@ def rebuilt(x, target):
     """x with one of its arrays scaled, and no array changed in place."""
     if isinstance(x, np.ndarray):
         return x * 1.001 if x is target else x
+    if isinstance(x, kernels.Fp8):
+        return dataclasses.replace(x, scale=rebuilt(x.scale, target))
     if x is None:
         return x
     if isinstance(x, dict):
@@ -57,6 +62,7 @@ def verdict():
     for op in checks.OPS:
         cases += [functools.partial(checks.check_op, op)] * bool(op.backward)
     cases.append(functools.partial(checks.check_model, 0, MODEL))
+    cases.append(functools.partial(checks.check_model, 0, MODEL, narrow=mdlm.for_fp8))
     extended = dataclasses.replace(MODEL, experts=3, conv_width=2)
     cases.append(functools.partial(checks.check_model, 0, extended))
     cases.append(functools.partial(checks.check_load, extended))

@@ -52,7 +52,7 @@ def surface():
         yield from public(f"{module}.", ast.parse((ROOT / f"{module}.py").read_text("utf-8")).body)
     for name, flag in launch._flags().items():
         kind = "|".join(flag.choices or [flag.kind.__name__])
-        names = " ".join([f"--{name}", *flag.alias.split()])
+        names = " ".join([f"--{name}", *flag.alias.split(), *flag.opposite.split()])
         default = "" if flag.default is None else f" = {flag.default}"
         yield f"{names} {kind}{default} in {flag.modes}"
 

@@ -5,6 +5,7 @@ fused QKV and gate/up products, the vocabulary projected for masked rows only, g
 clipping, batched Muon and fused AdamW. A step is timed whole, from masking to the update.
 
     python dev/torch_baseline.py --batch_size 64 --seq_len 2048
+    python dev/torch_baseline.py --fp8          # the layers' large products in FP8
     python dev/torch_baseline.py --device cpu   # `tiny`, eager and in float32
 
 It takes the model's flags of launch.py. The noise bands take turns, as in training. They share
@@ -34,6 +35,8 @@ for name in names:
 parser.add_argument("--kv_heads", type=int, help="default: as many as --heads")
 parser.add_argument("--steps", type=int, default=21, help="timed steps, three to a round")
 parser.add_argument("--compile", help="a torch.compile mode, or 'off'")
+parser.add_argument("--fp8", action="store_true", help="FP8 operands in the layers' products")
+parser.add_argument("--fp8_head", action="store_true", help="and in the head's")
 parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
 ON_GPU = parser.parse_args().device == "cuda"  # which decides the other defaults
 parser.set_defaults(**dict(zip(names, DEFAULTS["cuda" if ON_GPU else "cpu"], strict=True)))
@@ -82,6 +85,42 @@ def linear(x, w):
     return F.linear(x.to(NARROW), w.to(NARROW))
 
 
+def to_fp8(x, dtype, bound=None):
+    """One scale for the tensor, from its largest element or from a known bound on that."""
+    peak = x.abs().max() if bound is None else bound
+    scale = peak.float().clamp(min=1e-12) / torch.finfo(dtype).max
+    return (x.float() * scale.reciprocal()).to(dtype), scale
+
+
+def product(a, b, a_scale, b_scale, fast=False):
+    """a @ b.T. Both must be dense along the sum."""
+    a, b = a.contiguous(), b.contiguous()
+    return torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=NARROW, use_fast_accum=fast)
+
+
+class Fp8Linear(torch.autograd.Function):
+    """e4m3 for activations and weights, e5m2 for gradients, and fast sums in the forward."""
+
+    @staticmethod
+    def forward(ctx, x, w, dy_bound):
+        x, x_scale = to_fp8(x, torch.float8_e4m3fn)
+        w, w_scale = to_fp8(w, torch.float8_e4m3fn)
+        ctx.save_for_backward(x, x_scale, w, w_scale, dy_bound)
+        return product(x, w, x_scale, w_scale, fast=True)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, x_scale, w, w_scale, dy_bound = ctx.saved_tensors
+        dy, dy_scale = to_fp8(dy, torch.float8_e5m2, dy_bound)
+        return product(dy, w.T, dy_scale, w_scale), product(dy.T, x.T, dy_scale, x_scale), None
+
+
+def large_linear(x, w):
+    if not args.fp8:
+        return linear(x, w)
+    return Fp8Linear.apply(x.to(NARROW).flatten(0, 1), w, None).unflatten(0, x.shape[:2])
+
+
 def trunk(w, x, t, cos, sin):
     batch, length, _ = x.shape
     angles = t[:, None] * 10000 ** (-torch.arange(D // 2, device=x.device) / (D // 2))
@@ -90,7 +129,7 @@ def trunk(w, x, t, cos, sin):
         mod = (linear(cond, w[f"{i}.ada"]) + w[f"{i}.ada_bias"])[:, None]
         shift1, scale1, gate1, shift2, scale2, gate2 = mod.chunk(6, -1)
         h = rms_norm(x, w[f"{i}.norm1"]) * (1 + scale1) + shift1
-        qkv = linear(h, w[f"{i}.qkv"]).view(batch, length, -1, HEAD_DIM)
+        qkv = large_linear(h, w[f"{i}.qkv"]).view(batch, length, -1, HEAD_DIM)
         kv_heads = (qkv.shape[2] - HEADS) // 2
         q, k, v = qkv.split([HEADS, kv_heads, kv_heads], 2)
         q = rope(rms_norm(q, w[f"{i}.q_norm"]), cos, sin)
@@ -98,16 +137,17 @@ def trunk(w, x, t, cos, sin):
         h = F.scaled_dot_product_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), enable_gqa=kv_heads < HEADS
         )
-        h = linear(h.transpose(1, 2).reshape(batch, length, D), w[f"{i}.out"])
+        h = large_linear(h.transpose(1, 2).reshape(batch, length, D), w[f"{i}.out"])
         x = (x + gate1 * h).to(NARROW)
         h = rms_norm(x, w[f"{i}.norm2"]) * (1 + scale2) + shift2
-        gate, up = linear(h, w[f"{i}.gate_up"]).chunk(2, -1)
-        x = (x + gate2 * linear(F.silu(gate) * up, w[f"{i}.down"])).to(NARROW)
+        gate, up = large_linear(h, w[f"{i}.gate_up"]).chunk(2, -1)
+        x = (x + gate2 * large_linear(F.silu(gate) * up, w[f"{i}.down"])).to(NARROW)
     return rms_norm(x, w["norm"]).to(NARROW)
 
 
 def head_loss(hidden, emb, targets, weights):
-    nll = F.cross_entropy(linear(hidden, emb).float(), targets, reduction="none")
+    logits = Fp8Linear.apply(hidden, emb, weights.max()) if args.fp8_head else linear(hidden, emb)
+    nll = F.cross_entropy(logits.float(), targets, reduction="none")
     return (nll * weights).sum()
 
 
