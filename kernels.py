@@ -110,7 +110,9 @@ def _cdiv(a: _Count, b: int) -> _Count:
 def _embed_numpy(table: Array, ids: Array) -> Array:
     """An id outside the table gives a row of zeros, which is how callers pad."""
     inside = (ids >= 0) & (ids < len(table))
-    return np.where(inside[..., None], table[ids * inside], 0)
+    y = table.take(ids * inside, axis=0)
+    y[~inside] = 0
+    return y
 
 
 def embed_backward_numpy(dy: Array, ids: Array, vocab: int) -> Array:
@@ -810,12 +812,11 @@ def rope_table(positions: Array, head_dim: int, theta: float = 50_000.0) -> Arra
 
 
 def _rope_numpy(x: Array, rope: Array) -> Array:
-    """x is (B, L, heads, E), and `rope` is the table."""
-    half = x.shape[-1] // 2
-    a = x[..., :half]
-    b = x[..., half:]
-    cos, sin = np.split(rope[:, None], 2, axis=-1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    """x is (B, L, heads, E), and `rope` is the table. A head's halves a and b become
+    a * cos - b * sin, and b * cos + a * sin."""
+    cos, sin = np.split(rope[:, None].repeat(x.shape[2], axis=1), 2, axis=-1)
+    partners = np.roll(x, x.shape[-1] // 2, axis=-1)  # b, then a
+    return x * np.concatenate([cos, cos], axis=-1) + partners * np.concatenate([-sin, sin], axis=-1)
 
 
 def _rope_backward_numpy(dy: Array, rope: Array) -> Array:
@@ -1739,7 +1740,7 @@ def _squares_kernel(x: _Pointer, parts: _Pointer, size: tl.int64, COLS: tl.const
 
 
 def squared_norm(x: Array) -> Array:
-    """From (N,) to (1,). As a product, cuBLAS takes twice as long, and no N from 2^31 on."""
+    """From (N,) to (1,). As a product, cuBLAS would take no N from 2^31 on."""
     (N,) = _sizes("N", x)
     if not _on_gpu(x):
         return (x[None, :] @ x[:, None])[0]
