@@ -2995,7 +2995,9 @@ class Fp8:
 
     def __getitem__(self, index: int) -> Fp8:
         """One matrix of a stack."""
-        rows = slice(index * self.shape[1], (index + 1) * self.shape[1])
+        count, height, _ = self.shape
+        top = range(count)[index] * height
+        rows = slice(top, top + height)
         by_columns = self.by_columns[:, rows]
         return Fp8(self.shape[1:], self.kind, self.scale, self.by_rows[rows], by_columns)
 
@@ -3147,6 +3149,8 @@ def _check_fp8(*widths: int) -> None:
 
 def fp8_product(x: Fp8, w: Fp8, wide: bool = False, add_to: Array | None = None) -> Array:
     """x @ w, as `matmul` gives it."""
+    if not (isinstance(x, Fp8) and isinstance(w, Fp8)):
+        raise TypeError("an FP8 product takes what `to_fp8` returns")
     if x.shape[-1] != math.prod(w.shape[:-1]):
         raise ValueError(f"cannot multiply {x.shape} by {w.shape}")
     if _on_gpu(x.scale):
@@ -3349,10 +3353,20 @@ def _head_lse_fp8_kernel(
 
 
 @_jit
+def _merge_lses_kernel(
+    parts: _Pointer, lses: _Pointer, N: int, SPLITS: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    part = _load(parts + tl.arange(0, SPLITS)[:, None] * N + row, row[None, :] < N)
+    peak = tl.max(part, 0)
+    tl.store(lses + row, peak + tl.log2(tl.sum(tl.exp2(part - peak), 0)), row < N)
+
+
+@_jit
 def _head_error_fp8_kernel(
     x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, targets: _Pointer,
     weights: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
-    N: int, V: int, D: int, LOG2_E: tl.constexpr = _LOG2_E,
+    N: int, V: int, D: int, CAST_TWICE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     tile, row_tile = tl.swizzle2d(  # as in `_exp_logits_kernel`
         tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 16
@@ -3374,18 +3388,21 @@ def _head_error_fp8_kernel(
         error = tl.exp2(log_p) - is_target
     else:
         error = tl.exp2(log_p)
-    codes = (error * weight[:, None]).to(by_rows.dtype)
-    by_rows.store([top, left], codes)
-    by_columns.store([left, top], codes.T)
+    error *= weight[:, None]
+    by_rows.store([top, left], error.to(by_rows.dtype))
+    if CAST_TWICE:
+        error += 0.0
+    by_columns.store([left, top], error.to(by_columns.dtype).T)
 
 
 _SPLITS = 16
 
 
-def _head_error_fp8(dloss: Array, x: Fp8, table: Fp8, targets: Array) -> tuple[Array, Fp8]:
-    """The losses, and the gradient of the logits."""
+def _head_error_fp8(
+    dloss: Array, x: Fp8, table: Fp8, targets: Array, scale: Array
+) -> tuple[Array, Fp8]:
+    """The losses, and the gradient of the logits at this scale."""
     N, D, V = _sizes("ND VD N N", x.by_rows, table.by_rows, dloss, targets)
-    scale = _scale_for(dloss, _E5M2.aim)
     if not _on_gpu(dloss):
         return _head_error_fp8_numpy(dloss, x, table, targets, scale)
     factors = np.maximum(x.scale * table.scale, _LEAST_SCALE) * _LOG2_E
@@ -3406,8 +3423,8 @@ def _head_error_fp8(dloss: Array, x: Fp8, table: Fp8, targets: Array) -> tuple[A
         num_warps=warps,
         num_stages=stages,
     )
-    peaks = parts.max(0)
-    lses = peaks + np.log2(np.exp2(parts - peaks).sum(0))
+    lses = _empty((N,), np.float32)
+    launch(_merge_lses_kernel, [_cdiv(N, 128)], parts, lses, N, _SPLITS, ROWS=128)
 
     rows, cols, step, warps, stages = _tile("head_error_fp8")
     losses = np.full_like(lses, np.nan)  # a target outside the table has no loss
@@ -3427,6 +3444,7 @@ def _head_error_fp8(dloss: Array, x: Fp8, table: Fp8, targets: Array) -> tuple[A
         N=N,
         V=V,
         D=D,
+        CAST_TWICE=_chip() != 90,  # see `_store_by_columns`. An H100 does without
         num_warps=warps,
         num_stages=stages,
     )
@@ -3442,9 +3460,10 @@ def head_fp8_backward(
     losses = np.empty_like(dloss, wide)
     dx = np.empty_like(x, order="C")
     dtable = np.zeros_like(x, wide, order="C", shape=table.shape)
+    scale = _scale_for(dloss, _E5M2.aim)
     for part in _chunks(x, targets, chunk):
         narrow = to_fp8(x[part])
-        losses[part], error = _head_error_fp8(dloss[part], narrow, table, targets[part])
+        losses[part], error = _head_error_fp8(dloss[part], narrow, table, targets[part], scale)
         dx[part] = fp8_product(error, table)
         fp8_product(error.T, narrow, add_to=dtable)
         del error  # before the next chunk's is made
@@ -3692,6 +3711,7 @@ _DEFAULT_ALGORITHM = -1
 _TRANSPOSE_A = 3
 _SCALE_OF_A = 17
 _SCALE_OF_B = 18
+_FAST_SUMS = 25  # FP8's sums then keep about 14 bits, which is enough for a short one
 _WORKSPACE = ctypes.c_size_t(32 << 20)
 
 
@@ -3739,6 +3759,7 @@ class _Cublas:
                 (_TRANSPOSE_A, ctypes.c_int(1)),
                 (_SCALE_OF_A, ctypes.c_void_p(w.scale.data.ptr)),
                 (_SCALE_OF_B, ctypes.c_void_p(x.scale.data.ptr)),
+                (_FAST_SUMS, ctypes.c_int8(x.shape[-1] <= 512 and y.dtype != np.float32)),
             ):
                 size = ctypes.c_size_t(ctypes.sizeof(value))
                 self._call(

@@ -1076,7 +1076,7 @@ _SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and
     },
     "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
 }
-_STEPS_WITH_A_BELL = 3_100  # in which `small` gets about as far as in its 5,000 without
+_STEPS_WITH_A_BELL = 3_180  # in which `small` gets about as far as in its 5,000 without
 
 
 class _Flag(NamedTuple):
@@ -1112,7 +1112,7 @@ class _Run:
     batch_size: int = _flag(_MODELS, "rows in a step, or samples at a time", most=1 << 20)
     micro_batch_size: int = _flag(_BATCHES, "rows at a time (default: 131,072 tokens; CPU 8,192)")
     cce_chunk_size: int = _flag(_BATCHES, "rows of logits held at a time", _Settings.cce_chunk_size)
-    fp8: bool = _flag(_STEPS, "8-bit operands in the layers' products", False, opposite="--no-fp8")
+    fp8: bool = _flag(_STEPS, "8-bit operands in the large products", False, opposite="--no-fp8")
     threads: int = _flag(
         _STEPS, "of a lone CPU process (default: its cores, to 8)", 0, least=0, most=256
     )
@@ -2574,10 +2574,10 @@ class _TimedTrainer(_RankTrainer):
         side = 8192
         x, y = kernels.for_products(cp.random.default_rng(0).standard_normal((2, side, side), "f"))
         per_multiply_add = _milliseconds(lambda: kernels.matmul(x, y)) / side**3
+        per_fp8_multiply_add = 0.0
         if self._settings.fp8:
-            x8 = kernels.to_fp8(x)
-            y8 = kernels.to_fp8(y)
-            in_fp8 = _milliseconds(lambda: kernels.fp8_product(x8, y8)) / side**3
+            product = functools.partial(kernels.fp8_product, kernels.to_fp8(x), kernels.to_fp8(y))
+            per_fp8_multiply_add = _milliseconds(product) / side**3
         copy = _milliseconds(lambda: x.data.copy_from_device_async(y.data, x.nbytes))
         per_byte = copy / (2 * x.nbytes)
 
@@ -2595,7 +2595,7 @@ class _TimedTrainer(_RankTrainer):
                 for mark, after in itertools.pairwise(marks):
                     taken = cp.cuda.get_elapsed_time(mark.event, after.event)
                     moving = (mark.bytes_moved or 0) * per_byte
-                    rate = in_fp8 if "fp8" in mark.name else per_multiply_add
+                    rate = per_fp8_multiply_add if "fp8" in mark.name else per_multiply_add
                     floor = max(moving, mark.multiply_adds * rate)
                     table.setdefault(mark.name, np.zeros(2))
                     table[mark.name] += share * np.array([taken, floor])
@@ -2714,7 +2714,12 @@ def _parser() -> _Parser:
         if flag.kind is bool:
             group.add_argument(*spellings, action="store_true", help=flag.help)
             if flag.opposite:
-                group.add_argument(flag.opposite, dest=name, action="store_false", help="or not")
+                group.add_argument(
+                    flag.opposite,
+                    dest=name,
+                    action="store_false",
+                    help="on a resume, go back to bfloat16",
+                )
         elif flag.choices:
             group.add_argument(*spellings, choices=flag.choices, help=_help(name, flag))
         else:

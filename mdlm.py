@@ -966,8 +966,8 @@ def loss_and_grads(
     states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
     x = _pick(states, batch.scored)  # (M, D)
     shares = batch.shares.reshape(-1, len(x))  # first the loss's, and last the gradient's
-    if "head" in weights and loss is kernels.cross_entropy:  # see `for_fp8`
-        table = weights["head"]
+    if "fp8_table" in weights and loss is kernels.cross_entropy:  # see `for_fp8`
+        table = weights["fp8_table"]
         losses, dx, dtable = kernels.head_fp8_backward(shares[-1], x, table, batch.targets, chunk)
     else:
         losses, dx, dtable = kernels.chunked_linear_loss_backward(
@@ -1414,23 +1414,23 @@ def _noise_levels(config: Config, w: Weights, tokens: Array, lengths: Array = No
     return masks / (tokens.shape[1] if lengths is None else lengths.astype(dtype))
 
 
-# ---- FP8: the layers' products with 8-bit operands -----------------------------------------------
+# ---- FP8: the large products with 8-bit operands -------------------------------------------------
 #
 # kernels.py explains the formats and the scales. As with a GPU's arrays, the type picks the path:
 # a weight that is an `Fp8` has its three products in FP8, one forward and two backward. The stored
-# weights, the gradients' sums, attention itself and the head stay as they are.
+# weights, the gradients' sums and attention itself stay as they are.
+
+_IN_FP8 = {"qkv", "out", "gate_up", "down"}
 
 
 def for_fp8(weights: Weights) -> Weights:
-    """`for_products`, with the layers' large matrices in FP8. A band's layers share a scale."""
-    large = {name for name in weights if name.rpartition(".")[2] in _IN_FP8}
+    """`for_products` for `loss_and_grads` in FP8. The layers of a band share each matrix's scale.
+    The embedding stays as it is for looking up tokens, and the head gets a copy."""
+    large = [name for name in weights if name.rpartition(".")[2] in _IN_FP8]
     _require(all(weights[name].ndim == 3 for name in large), "`fp8` has no form for `experts`")
     narrow = for_products({name: w for name, w in weights.items() if name not in large})
-    narrow["head"] = kernels.to_fp8(narrow["embedding"][:-1])
-    return narrow | {name: kernels.to_fp8(weights[name]) for name in sorted(large)}
-
-
-_IN_FP8 = {"qkv", "out", "gate_up", "down"}
+    narrow["fp8_table"] = kernels.to_fp8(narrow["embedding"][:-1])
+    return narrow | {name: kernels.to_fp8(weights[name]) for name in large}
 
 
 def _fp8_mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:

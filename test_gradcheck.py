@@ -714,7 +714,7 @@ OPS = [
         head_fp8_inputs,
         lambda *inputs: head_fp8(None, *inputs)[:1],
         lambda *args: head_fp8(*args)[1:],
-        kernels="to_fp8 head_lse_fp8 head_error_fp8",
+        kernels="to_fp8 head_lse_fp8 merge_lses head_error_fp8",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=16 chunk=1 | N=128 V=256 D=128 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=32 | N=3 V=4500 D=16 chunk=3"
         "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=80 chunk=100",

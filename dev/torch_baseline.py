@@ -5,7 +5,7 @@ fused QKV and gate/up products, the vocabulary projected for masked rows only, g
 clipping, batched Muon and fused AdamW. A step is timed whole, from masking to the update.
 
     python dev/torch_baseline.py --batch_size 64 --seq_len 2048
-    python dev/torch_baseline.py --fp8          # the layers' large products in FP8
+    python dev/torch_baseline.py --fp8          # the large products in FP8
     python dev/torch_baseline.py --device cpu   # `tiny`, eager and in float32
 
 It takes the model's flags of launch.py. The noise bands take turns, as in training. They share
@@ -35,8 +35,7 @@ for name in names:
 parser.add_argument("--kv_heads", type=int, help="default: as many as --heads")
 parser.add_argument("--steps", type=int, default=21, help="timed steps, three to a round")
 parser.add_argument("--compile", help="a torch.compile mode, or 'off'")
-parser.add_argument("--fp8", action="store_true", help="FP8 operands in the layers' products")
-parser.add_argument("--fp8_head", action="store_true", help="and in the head's")
+parser.add_argument("--fp8", action="store_true", help="FP8 operands in the large products")
 parser.add_argument("--profile", action="store_true", help="print the time of each kernel")
 ON_GPU = parser.parse_args().device == "cuda"  # which decides the other defaults
 parser.set_defaults(**dict(zip(names, DEFAULTS["cuda" if ON_GPU else "cpu"], strict=True)))
@@ -146,7 +145,7 @@ def trunk(w, x, t, cos, sin):
 
 
 def head_loss(hidden, emb, targets, weights):
-    logits = Fp8Linear.apply(hidden, emb, weights.max()) if args.fp8_head else linear(hidden, emb)
+    logits = Fp8Linear.apply(hidden, emb, weights.max()) if args.fp8 else linear(hidden, emb)
     nll = F.cross_entropy(logits.float(), targets, reduction="none")
     return (nll * weights).sum()
 
