@@ -2944,18 +2944,19 @@ def experts_backward(
 #     e4m3       1       4         3           1 / 16              2^-6               448
 #     e5m2       1       5         2           1 / 8               2^-14           57,344
 #
+# So between 4 and 8, e4m3 has 4, 4.5, 5 and so on, and rounds 5.3 to 5.5. e5m2 has 4, 5, 6 and 7.
 # The errors of a long sum's terms mostly cancel, which is why a product can bear them. Activations
 # and weights take e4m3. Gradients vary far more in size, and take e5m2 (Micikevicius et al., 2022).
 #
-# Neither range is wide, so an array is stored as codes times one *scale*. Ours is a power of two,
-# which changes no mantissa. So any scale gives the same numbers, for as long as none overflows and
-# none sinks to the bottom of the range.
+# Neither range is wide, so an array is stored as 8-bit *codes* times one *scale*. Ours is a power
+# of two, which changes no mantissa. So any scale gives the same numbers, for as long as none
+# overflows and none sinks to the bottom of the range.
 #
 # The usual scale comes from the array's *peak*, its largest size. But the peak is known only once
 # the whole array has been made and written, and then a cast must read it again. So we guess, as the
 # attention kernel does. The kernel that makes an array runs three times:
 #
-#     1. On the first 256 rows, only to find their peak.
+#     1. On the first 256 rows, only to find their peak. Its codes are overwritten.
 #     2. On all rows, with a scale that leaves room above that peak. It notes the true one.
 #     3. With a scale for the true peak. If the guess held, as it nearly always does, this run
 #        returns at once.
@@ -2969,17 +2970,18 @@ class _Kind(NamedTuple):
 
 _E4M3 = _Kind("float8_e4m3fn", 448.0, 128.0)
 _E5M2 = _Kind("float8_e5m2", 57_344.0, 16_384.0)
-_AIM_OF_A_GUESS = 8.0  # which leaves e4m3 room for 28 times as much
+_AIM_OF_A_GUESS = 8.0  # so e4m3 is precise from 512 times less to 28 times more
 _FIRST_ROWS = 256
 _LEAST_SCALE = 2.0**-126  # whose inverse still is a float32
 
 
 @dataclass(frozen=True)
 class Fp8:
-    """An array (..., D), seen as (N, D). An FP8 product wants both operands dense along its sum,
-    and a backward sums along the other axis. So the codes are kept in both orders.
+    """An array (..., D), seen as (N, D). An FP8 product wants the terms of each sum side by side in
+    memory, and a backward sums along the other axis than the forward. So the codes are kept in both
+    orders. One that no product will read is None.
 
-    On a GPU they are bytes, and zeros pad N to a multiple of 16. A twin keeps them as floats.
+    On a GPU they are bytes, in rows that zeros pad to a multiple of 16. A twin keeps floats.
     """
 
     shape: tuple[int, ...]
@@ -3005,7 +3007,8 @@ class Fp8:
 def _scale_for(x: Array, aim: float) -> Array:
     """The power of two that puts x's peak between aim and 2 * aim."""
     mantissa, exponent = np.frexp(np.abs(x).max(keepdims=True).ravel())
-    power_of_two = np.ldexp(np.ceil(mantissa), exponent - 1)  # 0, infinity and NaN stay as they are
+    one = np.ceil(mantissa)  # from 0.5..1. But 0, infinity and NaN stay as they are
+    power_of_two = np.ldexp(one, exponent - 1)
     return np.maximum(power_of_two / aim, _LEAST_SCALE)
 
 
@@ -3014,9 +3017,10 @@ def _round_numpy(x: Array, kind: _Kind) -> Array:
 
 
 def _to_fp8_numpy(x: Array, kind: _Kind) -> Fp8:
-    rows = _flat(x)
+    rows = _flat(x).astype(np.promote_types(x.dtype, np.float32), copy=False)
     scale = _scale_for(rows[:_FIRST_ROWS], _AIM_OF_A_GUESS)
-    if not np.abs(rows).max() < scale * kind.largest:
+    guess_holds = np.abs(rows).max() < scale * kind.largest  # which no NaN is
+    if not guess_holds:
         scale = _scale_for(rows, kind.aim)
     codes = _round_numpy(rows / scale, kind)
     return Fp8(x.shape, kind, scale, codes, codes.T)
@@ -3031,7 +3035,8 @@ def _next_scale(
     old_scale = tl.load(before)
     peak = tl.load(before + 1)
     is_done = peak < old_scale * limit
-    power_of_two = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    exponent_alone = peak.to(tl.int32, bitcast=True) & 0x7F800000
+    power_of_two = exponent_alone.to(tl.float32, bitcast=True)
     scale = tl.where(is_done, old_scale, tl.maximum(power_of_two / aim, LEAST))
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.store(note, scale)
@@ -3056,10 +3061,10 @@ def _three_runs(
     """Has a kernel make codes of this shape, and returns their scale."""
     N, D = shape
     notes = cp.zeros((4, 4), np.float32)  # cuBLAS wants a scale at a multiple of 16 bytes
-    runs = [
-        (min(N, _FIRST_ROWS), 1.0, 0.0),
+    runs = [  # the rows, the aim and the limit. Nothing is below 0, so only the last can be spared
+        (min(N, _FIRST_ROWS), _AIM_OF_A_GUESS, 0.0),  # whose note before is blank
         (N, _AIM_OF_A_GUESS, 0.0),
-        (N, kind.aim, kind.largest),  # the only one that may find its work done
+        (N, kind.aim, kind.largest),
     ]
     for number, (rows, aim, limit) in enumerate(runs):
         launch(
@@ -3147,10 +3152,18 @@ def _check_fp8(*widths: int) -> None:
         raise ValueError(f"FP8 takes widths that are multiples of 16, not {widths}")
 
 
+def _check_operands(*operands: Fp8) -> None:
+    if not all(isinstance(x, Fp8) for x in operands):
+        raise TypeError("an FP8 product takes what `to_fp8` returns")
+
+
 def fp8_product(x: Fp8, w: Fp8, wide: bool = False, add_to: Array | None = None) -> Array:
     """x @ w, as `matmul` gives it."""
-    if not (isinstance(x, Fp8) and isinstance(w, Fp8)):
-        raise TypeError("an FP8 product takes what `to_fp8` returns")
+    _check_operands(x, w)
+    if x.by_rows is None or w.by_columns is None or x.kind == w.kind == _E5M2:
+        raise ValueError(
+            "an FP8 product takes x by rows and w by columns, and one gradient at most"
+        )
     if x.shape[-1] != math.prod(w.shape[:-1]):
         raise ValueError(f"cannot multiply {x.shape} by {w.shape}")
     if _on_gpu(x.scale):
@@ -3365,7 +3378,7 @@ def _merge_lses_kernel(
 @_jit
 def _head_error_fp8_kernel(
     x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, targets: _Pointer,
-    weights: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
+    dlosses: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
     N: int, V: int, D: int, CAST_TWICE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     tile, row_tile = tl.swizzle2d(  # as in `_exp_logits_kernel`
@@ -3375,7 +3388,7 @@ def _head_error_fp8_kernel(
     left = tile * table.block_shape[0]
     row = top + tl.arange(0, x.block_shape[0])
     lse = _load(lses + row, row < N)
-    weight = _load(weights + row, row < N)
+    dloss = _load(dlosses + row, row < N)  # over the scale
     target = tl.load(targets + row, row < N, other=-1)
     is_here = (left <= target) & (target < tl.minimum(left + table.block_shape[0], V))
     has_a_target = tl.max(is_here.to(tl.int32)) > 0
@@ -3388,9 +3401,9 @@ def _head_error_fp8_kernel(
         error = tl.exp2(log_p) - is_target
     else:
         error = tl.exp2(log_p)
-    error *= weight[:, None]
+    error *= dloss[:, None]
     by_rows.store([top, left], error.to(by_rows.dtype))
-    if CAST_TWICE:
+    if CAST_TWICE:  # see `_store_by_columns`. For an H100, these two stores compile safely
         error += 0.0
     by_columns.store([left, top], error.to(by_columns.dtype).T)
 
@@ -3405,6 +3418,7 @@ def _head_error_fp8(
     N, D, V = _sizes("ND VD N N", x.by_rows, table.by_rows, dloss, targets)
     if not _on_gpu(dloss):
         return _head_error_fp8_numpy(dloss, x, table, targets, scale)
+    # Two tiny scales could make 0, which times the minus infinity past the table's end is NaN.
     factors = np.maximum(x.scale * table.scale, _LEAST_SCALE) * _LOG2_E
 
     rows, cols, step, warps, stages = _tile("head_lse_fp8")
@@ -3437,14 +3451,14 @@ def _head_error_fp8(
         factors=factors,
         lses=lses,
         targets=targets,
-        weights=dloss / scale,
+        dlosses=dloss / scale,
         losses=losses,
         by_rows=_tiled(error.by_rows, rows, cols, _E5M2),
         by_columns=_tiled(error.by_columns, cols, rows, _E5M2),
         N=N,
         V=V,
         D=D,
-        CAST_TWICE=_chip() != 90,  # see `_store_by_columns`. An H100 does without
+        CAST_TWICE=_chip() != 90,
         num_warps=warps,
         num_stages=stages,
     )
@@ -3456,6 +3470,7 @@ def head_fp8_backward(
 ) -> tuple[Array, Array, Array]:
     """`chunked_linear_loss_backward` for the cross-entropy, with a table from `to_fp8`."""
     _sizes("N ND", dloss, x)
+    _check_operands(table)
     wide = np.promote_types(x.dtype, np.float32)
     losses = np.empty_like(dloss, wide)
     dx = np.empty_like(x, order="C")
@@ -3711,7 +3726,7 @@ _DEFAULT_ALGORITHM = -1
 _TRANSPOSE_A = 3
 _SCALE_OF_A = 17
 _SCALE_OF_B = 18
-_FAST_SUMS = 25  # FP8's sums then keep about 14 bits, which is enough for a short one
+_FAST_SUMS = 25
 _WORKSPACE = ctypes.c_size_t(32 << 20)
 
 
@@ -3754,12 +3769,14 @@ class _Cublas:
                 sizes = map(ctypes.c_int64, [cols, rows, max(cols, _stride(array))])
                 return ctypes.c_void_p(array.data.ptr), describe("MatrixLayout", kind, *sizes)
 
+            # Fast sums keep about 14 bits, which is plenty for a few terms that end in bfloat16.
+            is_short = x.shape[-1] <= 512 and y.dtype != np.float32
             product = describe("MatmulDesc", _SUMS_IN_FLOAT32, _CUDA_TYPES["float32"])
             for name, value in (
                 (_TRANSPOSE_A, ctypes.c_int(1)),
                 (_SCALE_OF_A, ctypes.c_void_p(w.scale.data.ptr)),
                 (_SCALE_OF_B, ctypes.c_void_p(x.scale.data.ptr)),
-                (_FAST_SUMS, ctypes.c_int8(x.shape[-1] <= 512 and y.dtype != np.float32)),
+                (_FAST_SUMS, ctypes.c_int8(is_short)),
             ):
                 size = ctypes.c_size_t(ctypes.sizeof(value))
                 self._call(
@@ -3849,6 +3866,7 @@ def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Arra
 
 def _cublas_fp8_matmul(x: Fp8, w: Fp8, wide: bool, add_to: Array | None) -> Array:
     N, _, F = _sizes("ND FD NF", x.by_rows, w.by_columns, add_to)
+    _check_fp8(F)
     if add_to is None:
         y = _empty((N, F), np.float32 if wide else ml_dtypes.bfloat16)
     else:

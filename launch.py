@@ -1112,7 +1112,9 @@ class _Run:
     batch_size: int = _flag(_MODELS, "rows in a step, or samples at a time", most=1 << 20)
     micro_batch_size: int = _flag(_BATCHES, "rows at a time (default: 131,072 tokens; CPU 8,192)")
     cce_chunk_size: int = _flag(_BATCHES, "rows of logits held at a time", _Settings.cce_chunk_size)
-    fp8: bool = _flag(_STEPS, "8-bit operands in the large products", False, opposite="--no-fp8")
+    fp8: bool = _flag(
+        _STEPS, "8-bit operands in the large products", False, opposite="--no-fp8 --no_fp8"
+    )
     threads: int = _flag(
         _STEPS, "of a lone CPU process (default: its cores, to 8)", 0, least=0, most=256
     )
@@ -1452,6 +1454,9 @@ class _Job:
         self.ranks.say(_describe(self.model, self.ranks))
         self.ranks.note(f"data    {self.corpus.source}: {self.rows.amounts}")
         self.ranks.say(f"run     {steps} on {run.preset}'s schedule, {places}")
+        if run.fp8:
+            cost = ", which a CPU imitates, slowly" if run.device == "cpu" else ""
+            self.ranks.say(f"numbers FP8 in the large products{cost}")
         if self.model._history["pretrained"]:
             rates = f"Muon {run.muon_lr:g}, AdamW {run.adamw_lr:g}"
             self.ranks.say(f"rates   {rates}, for pretrained weights")
@@ -2715,10 +2720,10 @@ def _parser() -> _Parser:
             group.add_argument(*spellings, action="store_true", help=flag.help)
             if flag.opposite:
                 group.add_argument(
-                    flag.opposite,
+                    *flag.opposite.split(),
                     dest=name,
                     action="store_false",
-                    help="on a resume, go back to bfloat16",
+                    help="on a resume, do without",
                 )
         elif flag.choices:
             group.add_argument(*spellings, choices=flag.choices, help=_help(name, flag))
@@ -2733,7 +2738,8 @@ def _parse(argv: list[str]) -> _Run:
     run = _Run(given, **{name: x for name, x in given.items() if name not in _MODEL_FLAGS})
     for name in given:
         applies = run.mode in _flags()[name].modes.split()
-        _require(applies, f"--{name} has no effect with --mode {run.mode}: leave it out")
+        typed = _flags()[name].opposite.split()[0] if given[name] is False else f"--{name}"
+        _require(applies, f"{typed} has no effect with --mode {run.mode}: leave it out")
     if run.mode in ("eval", "sample", "export"):
         _require(run.checkpoint, f"{run.mode} needs --checkpoint")
     if run.mode == "sample":

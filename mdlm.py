@@ -500,15 +500,15 @@ def _attention_mix(
     H, E = config.heads, config.head_dim
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
-        h, qkv, q, k, v = _project(w, config, h, rope)
+        kept, qkv, q, k, v = _project(w, config, h, rope)
         q = _pick(q, wanted.places)
         out, lse = attention(q, k, v, wanted.owners)
         y, heads = _linear(out.reshape(len(q), -1, H * E), w["out"])
-        return y, (h, qkv, q, k, v, out, lse, heads)
+        return y, (kept, qkv, q, k, v, out, lse, heads)
 
     def backward(dy: Array, w: Weights, wanted: Wanted, saved: _Saved) -> tuple[Array, Weights]:
-        h, qkv, q, k, v, out, lse, heads = saved
-        B, L, _ = h.shape
+        kept, qkv, q, k, v, out, lse, heads = saved
+        B, L = qkv.shape[:2]
         dw = {}
         dout, dw["out"] = _linear_backward(dy, heads, w["out"])
         dout = dout.reshape(q.shape)
@@ -522,7 +522,7 @@ def _attention_mix(
         dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(
             dqkv, qkv, w.get("qk_gain"), rope[:L], H, config.norm_eps
         )
-        dh, dw["qkv"] = _linear_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
+        dh, dw["qkv"] = _linear_backward(dqkv.reshape(B, L, -1), kept, w["qkv"])
         return dh, dw
 
     return Mix(forward, backward)
@@ -1425,7 +1425,8 @@ _IN_FP8 = {"qkv", "out", "gate_up", "down"}
 
 def for_fp8(weights: Weights) -> Weights:
     """`for_products` for `loss_and_grads` in FP8. The layers of a band share each matrix's scale.
-    The embedding stays as it is for looking up tokens, and the head gets a copy."""
+    The embedding stays as it is for looking up tokens. The cross-entropy's head takes a copy,
+    and a head with any other loss does without FP8."""
     large = [name for name in weights if name.rpartition(".")[2] in _IN_FP8]
     _require(all(weights[name].ndim == 3 for name in large), "`fp8` has no form for `experts`")
     narrow = for_products({name: w for name, w in weights.items() if name not in large})

@@ -9,6 +9,7 @@ import pytest
 from conftest import MICRO, assert_same_tensors, ok, random_ids, refused
 
 import data
+import kernels
 import launch
 import mdlm
 from test_gradcheck import squared_error
@@ -44,6 +45,7 @@ def test_ranks_agree_to_its_rounding(split):
 def test_what_has_no_fp8_form_is_refused():
     refused(*RUN, "--fp8 --experts 3", naming="--fp8 --experts")
     refused("--mode sample --checkpoint a --fp8", naming="--fp8 sample")
+    refused("--mode eval --checkpoint a --no-fp8", naming="--no-fp8 eval")
     with pytest.raises(ValueError, match="`fp8`"):
         launch.Trainer(launch.new_model(device="cpu"), total_steps=1, fp8="no")
     with pytest.raises(ValueError, match="`experts`"):
@@ -58,6 +60,20 @@ def test_a_gpu_that_cannot_is_refused(chip, dim, naming, monkeypatch):
     monkeypatch.setattr(launch, "cp", SimpleNamespace(cuda=cuda), raising=False)
     with pytest.raises(ValueError, match=naming):
         launch.Trainer(model, total_steps=1, fp8=True)
+
+
+def test_the_ops_name_what_they_cannot_take():
+    x = np.ones((16, 16), np.float16)
+    narrow = kernels.to_fp8(x)
+    gradient = kernels.to_fp8(0 * x, is_gradient=True)
+    assert (kernels.fp8_product(narrow, gradient) == 0).all()
+    with pytest.raises(TypeError, match="to_fp8"):
+        kernels.matmul_fp8(x, x)
+    with pytest.raises(TypeError, match="to_fp8"):
+        kernels.head_fp8_backward(x[0], x, x, np.arange(16), 16)
+    for pair in (gradient, gradient), (kernels.matmul_fp8(x, narrow)[1], narrow):
+        with pytest.raises(ValueError, match="by rows"):
+            kernels.fp8_product(*pair)
 
 
 def test_a_loss_of_ones_own_is_still_the_loss():
