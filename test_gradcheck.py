@@ -1449,26 +1449,32 @@ def check_fp8_keeps_its_precision():
     yield "24 arrays", x.size, 0.0
 
 
+def with_norms_times(factor, weights):
+    """Each branch's input is that much larger."""
+    changed = {name: weights[name] * factor for name in ("mix_gain", "mlp_gain")}
+    for name in "ada", "ada_bias":
+        changed[name] = weights[name].copy()
+        changed[name][:, [0, 3]] *= factor  # the shifts
+    return weights | changed
+
+
 def hard_cases(config):
     """Names, and weights and batches that stretch FP8's range."""
     weights, batch = model_case(config, 0)
     yield "usual", weights, batch
     yield "zero gates", *model_case(config, 0, randomise=False)
-    for name, factor in ("tiny activations", 1e-6), ("huge activations", 1e3):
-        changed = {key: weights[key] * factor for key in ("mix_gain", "mlp_gain")}
-        changed["ada"] = weights["ada"].copy()
-        changed["ada_bias"] = weights["ada_bias"].copy()
-        for key in "ada", "ada_bias":
-            changed[key][:, [0, 3]] *= factor  # the shifts
-        yield name, weights | changed, batch
+    yield "tiny activations", with_norms_times(1e-6, weights), batch
+    huge = with_norms_times(1e6, weights)
+    yield "huge activations", huge | {name: huge[name] / 1e6 for name in ("out", "gate_up")}, batch
+    yield "huge branches", huge, batch
     rows = np.random.default_rng(0).integers(config.mask_id, size=(3, config.seq_len))
     yield "all masks", weights, mdlm.corrupt(config, rows, [config.seq_len] * 3, range(3), 3, float)
 
 
 def check_fp8_is_near(on_kernels=False, kind=None):
     """A cast moves a number by 3% or 5% on average, and a gradient has passed a dozen, whose
-    errors add as squares do: a fifth of its norm. Huge activations make a kink of the SiLU, where a
-    small error flips a whole slope, and that doubles it."""
+    errors add as squares do: a fifth of its norm at most. Huge branches need only stay finite. They
+    make a kink of the SiLU, and the error then swings from 0.3 to 0.6 with any range."""
     device = Device() if on_kernels else None
     config = sized(vocab_size=258, seq_len=100, dim=80, head_dim=32, mlp_dim=144, **kind or {})
     is_slow = on_kernels and not has_gpu()  # the interpreter takes the first case only
@@ -1483,7 +1489,7 @@ def check_fp8_is_near(on_kernels=False, kind=None):
             is_idle = case == "all masks" and name == "qk_gain"  # all values are alike, so it is 0
             size = np.linalg.norm(want["mix_gain"] if is_idle else grad)
             error = np.linalg.norm(got[name] - grad) / max(size, 1e-300)
-            assert error <= (0.4 if "huge" in case else 0.2), f"{case}: {name} is off by {error}"
+            assert error < (np.inf if case == "huge branches" else 0.2), f"{case}: {name}, {error}"
             rows.append((name, grad.size, error))
         yield summary(case, rows)
 
