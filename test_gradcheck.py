@@ -2148,6 +2148,7 @@ def with_tiles(tile, chip):
 
 
 def check_shared_cast_is_seen():
+    need("Triton", find_spec("triton"))  # as does the gate that this is a control for
     once = """cvt.rn.satfinite.e4m3x2.f32 %rs1, %r52, %r51;
               cvt.rn.satfinite.e4m3x2.f32 %rs2, %r54, %r53;
               mov.b32 %r9, {%rs1, %rs2};"""

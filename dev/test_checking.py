@@ -92,8 +92,8 @@ def test_check_kernel_from_a_users_own_script(right, wrong, naming):
 
 def test_checks_are_picked_by_name():
     program = [sys.executable, str(ROOT / "test_gradcheck.py")]
-    done = run("gradients SwiGLU", program=program)
-    assert done.returncode == 0 and done.stdout.endswith("1 passed, 0 failed, 0 skipped\n")
+    done = run("gradients SwiGLU", program=program)  # which is in swiglu_fp8 too
+    assert done.returncode == 0 and done.stdout.endswith("2 passed, 0 failed, 0 skipped\n")
     done = run("swiglu swiglue", program=program)
     assert (done.returncode, done.stdout) == (2, "") and "'swiglue'" in done.stderr
 

@@ -65,7 +65,9 @@ def test_the_docs_name_every_flag_and_function():
     page = "".join(file.read_text("utf-8") for file in ROOT.glob("docs/*.md"))
     names = [line.split()[0] for line in surface() if line.startswith("--")]
     names += re.findall(r"^(?:kernels|mdlm|optim|data|launch)\.(\w+)\(", "\n".join(surface()), re.M)
-    names = [re.sub("(?<!plain)_backward(_numpy)?$", "", name) for name in names]
+    names = [
+        re.sub("(?<!plain)_backward(_numpy)?$", "", x) for x in names if x not in page.split("`")
+    ]
     assert [name for name in names if not re.search(rf"{name}(_numpy)?\b", page)] == []
 
 

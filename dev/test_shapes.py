@@ -51,6 +51,9 @@ def cases(name, on_kernels):
         "draw": {"N": upto(3, 3), "V": upto(9, 3000, 9), "p": upto(100, 100), "k": upto(9, 99, 0)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
     }
+    sixteens = st.integers(1, 10).map(lambda n: 16 * n) if on_kernels else width
+    sizes["matmul_fp8"] = sizes["swiglu_fp8"] = {"N": upto(4, 300), "D": sixteens, "F": sixteens}
+    sizes["head_fp8"] = sizes["chunked_linear_loss"] | {"D": sixteens}
     sizes["to_fp4"] = {"N": upto(4, 70), "D": st.sampled_from([32, 96, 256])}
     sizes["matmul_fp4"] = sizes["to_fp4"] | {"F": upto(4, 150)}
     sizes["textbook_matmul"] = sizes["matmul"]
@@ -64,7 +67,11 @@ def cases(name, on_kernels):
 @SEEDED
 @given(st.data())
 def test_twins(name, data):
-    assert list(checks.check_op(checks.op_named(name), data.draw(cases(name, on_kernels=False))))
+    op = checks.op_named(name)
+    fine = {"swiglu_fp8": checks.swiglu_inputs, "head_fp8": checks.head_inputs}
+    if name in fine:  # a few coarse numbers may well give a gradient of zero
+        op = op._replace(inputs=fine[name], coarse=False)
+    assert list(checks.check_op(op, data.draw(cases(name, on_kernels=False))))
 
 
 @SEEDED
