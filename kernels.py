@@ -652,8 +652,6 @@ _TILES = {  # "masked" is for all three kernels of attention
     "grouped":         [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)],
     "grouped_decode":  [(16, 64, 64, 4, 3),   (16, 64, 128, 4, 4)],
     "grouped_dw":      [(128, 128, 32, 4, 3), (128, 128, 64, 4, 4)],
-    "head_lse_fp8":    [(128, 128, 64, 4, 3), (128, 128, 64, 4, 4)],
-    "head_error_fp8":  [(128, 128, 64, 4, 3), (128, 128, 128, 4, 3)],
 }  # fmt: skip
 
 
@@ -3145,11 +3143,11 @@ def to_fp8(x: Array, is_gradient: bool = False) -> Fp8:
     return Fp8(x.shape, kind, scale, by_rows, by_columns)
 
 
-def _check_fp8(*widths: int) -> None:
+def _check_fp8(width: int) -> None:
     if _chip() < 89:
         raise ValueError("this GPU has no FP8")
-    if any(width % 16 for width in widths):
-        raise ValueError(f"FP8 takes widths that are multiples of 16, not {widths}")
+    if width % 16:
+        raise ValueError(f"FP8 takes widths that are multiples of 16, not {width}")
 
 
 def _check_operands(*operands: Fp8) -> None:
@@ -3379,10 +3377,11 @@ def _merge_lses_kernel(
 def _head_error_fp8_kernel(
     x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, targets: _Pointer,
     dlosses: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
-    N: int, V: int, D: int, CAST_TWICE: tl.constexpr, LOG2_E: tl.constexpr = _LOG2_E,
+    N: int, V: int, D: int, PATCH: tl.constexpr, CAST_TWICE: tl.constexpr,
+    LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     tile, row_tile = tl.swizzle2d(  # as in `_exp_logits_kernel`
-        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 16
+        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), PATCH
     )
     top = row_tile * x.block_shape[0]
     left = tile * table.block_shape[0]
@@ -3421,13 +3420,17 @@ def _head_error_fp8(
     # Two tiny scales could make 0, which times the minus infinity past the table's end is NaN.
     factors = np.maximum(x.scale * table.scale, _LEAST_SCALE) * _LOG2_E
 
-    rows, cols, step, warps, stages = _tile("head_lse_fp8")
+    rows, cols, step, warps, stages = _tile("logits")
+    step *= 2  # the same bytes hold twice the numbers
+    x_tiles = _tiled(x.by_rows, rows, step, x.kind)
+    table_tiles = _tiled(table.by_rows, cols, step, table.kind)
+
     parts = _empty((_SPLITS, N), np.float32)
     launch(
         _head_lse_fp8_kernel,
         [_SPLITS, _cdiv(N, rows)],
-        x=_tiled(x.by_rows, rows, step, x.kind),
-        table=_tiled(table.by_rows, cols, step, table.kind),
+        x=x_tiles,
+        table=table_tiles,
         factors=factors,
         lses=parts,
         N=N,
@@ -3440,14 +3443,13 @@ def _head_error_fp8(
     lses = _empty((N,), np.float32)
     launch(_merge_lses_kernel, [_cdiv(N, 128)], parts, lses, N, _SPLITS, ROWS=128)
 
-    rows, cols, step, warps, stages = _tile("head_error_fp8")
     losses = np.full_like(lses, np.nan)  # a target outside the table has no loss
     error = Fp8((N, V), _E5M2, scale, _empty_codes(N, V), _empty_codes(V, N))
     launch(
         _head_error_fp8_kernel,
         [_cdiv(N, rows), _cdiv(V, cols)],
-        x=_tiled(x.by_rows, rows, step, x.kind),
-        table=_tiled(table.by_rows, cols, step, table.kind),
+        x=x_tiles,
+        table=table_tiles,
         factors=factors,
         lses=lses,
         targets=targets,
@@ -3458,6 +3460,7 @@ def _head_error_fp8(
         N=N,
         V=V,
         D=D,
+        PATCH=16 if D >= 1024 else 1,
         CAST_TWICE=_chip() != 90,
         num_warps=warps,
         num_stages=stages,
