@@ -3058,25 +3058,28 @@ def _three_runs(
 ) -> Array:
     """Has a kernel make codes of this shape, and returns their scale."""
     N, D = shape
-    notes = cp.zeros((4, 4), np.float32)  # cuBLAS wants a scale at a multiple of 16 bytes
-    runs = [  # the rows, the aim and the limit. Nothing is below 0, so only the last can be spared
-        (min(N, _FIRST_ROWS), _AIM_OF_A_GUESS, 0.0),  # whose note before is blank
-        (N, _AIM_OF_A_GUESS, 0.0),
-        (N, kind.aim, kind.largest),
-    ]
-    for number, (rows, aim, limit) in enumerate(runs):
+    notes = cp.zeros((4, 4), np.float32)  # the first stays blank. cuBLAS wants rows of 16 bytes
+
+    def run(number: int, rows: int, aim: float, limit: float = 0.0, turns: int = 1) -> None:
+        """It returns at once if the run before kept its codes below the limit: never, for 0."""
         launch(
             kernel,
-            [_cdiv(D, 128), _cdiv(rows, 64)],
+            [_cdiv(D, 128), _cdiv(rows, 64 * turns)],
             **named,
-            before=notes[number],
-            note=notes[number + 1],
+            before=notes[number - 1],
+            note=notes[number],
             aim=aim,
             limit=limit,
+            TURNS=turns,
             ROWS=64,
             COLS=128,
             num_warps=8,
         )
+
+    run(1, min(N, _FIRST_ROWS), _AIM_OF_A_GUESS)
+    run(2, N, _AIM_OF_A_GUESS)
+    # Even a program that returns at once takes time. So start few, each with many tiles to make.
+    run(3, N, kind.aim, limit=kind.largest, turns=32)
     return notes[3, :1]
 
 
@@ -3085,8 +3088,10 @@ def _empty_codes(rows: int, cols: int) -> Array:
 
 
 @_jit
-def _own_tile(ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
-    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def _own_tile(turn: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
+    """The programs' tiles lie side by side, and each turn moves them all down."""
+    down = turn * tl.num_programs(1) + tl.program_id(1)
+    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     return row, col
 
@@ -3104,18 +3109,19 @@ def _store_by_columns(
 def _to_fp8_kernel(
     xs: _Pointer, stride: int, by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, D: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    row, col = _own_tile(ROWS, COLS)
-    inside = (row < N) & (col < D)
-    x = _load(xs + row * stride + col, inside)
-    scaled = x * (1 / scale)
-    tl.store(by_rows + row * D + col, scaled, inside)
-    _store_by_columns(by_columns, scaled, row, col, padded, D)
-    _note_peak(note, _size_bits(x))
+    for turn in range(TURNS):
+        row, col = _own_tile(turn, ROWS, COLS)
+        inside = (row < N) & (col < D)
+        x = _load(xs + row * stride + col, inside)
+        scaled = x * (1 / scale)
+        tl.store(by_rows + row * D + col, scaled, inside)
+        _store_by_columns(by_columns, scaled, row, col, padded, D)
+        _note_peak(note, _size_bits(x))
 
 
 def to_fp8(x: Array, is_gradient: bool = False) -> Fp8:
@@ -3218,18 +3224,19 @@ def _act_fp8_backward_numpy(dact: Array, gate_up: Array) -> Fp8:
 def _act_fp8_kernel(
     gate_up: _Pointer, acts: _Pointer, N: int, F: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    row, col = _own_tile(ROWS, COLS)
-    inside = (row < N) & (col < F)
-    gate = _load(gate_up + row * 2 * F + col, inside)
-    up = _load(gate_up + row * 2 * F + col + F, inside)
-    act = gate * tl.sigmoid(gate) * up
-    tl.store(acts + row * F + col, act * (1 / scale), inside)
-    _note_peak(note, _size_bits(act))
+    for turn in range(TURNS):
+        row, col = _own_tile(turn, ROWS, COLS)
+        inside = (row < N) & (col < F)
+        gate = _load(gate_up + row * 2 * F + col, inside)
+        up = _load(gate_up + row * 2 * F + col + F, inside)
+        act = gate * tl.sigmoid(gate) * up
+        tl.store(acts + row * F + col, act * (1 / scale), inside)
+        _note_peak(note, _size_bits(act))
 
 
 def _act_fp8(gate_up: Array) -> Fp8:
@@ -3257,31 +3264,32 @@ def _act_fp8_backward_kernel(
     dacts: _Pointer, gate_up: _Pointer, act_columns: _Pointer, act_scale: _Pointer,
     by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, F: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    row, col = _own_tile(ROWS, COLS)
-    inside = (row < N) & (col < F)
-    at = row * 2 * F + col  # of the gate. Its up is F further on
-    dact = _load(dacts + row * F + col, inside)
-    gate = _load(gate_up + at, inside)
-    up = _load(gate_up + at + F, inside)
+    for turn in range(TURNS):
+        row, col = _own_tile(turn, ROWS, COLS)
+        inside = (row < N) & (col < F)
+        at = row * 2 * F + col  # of the gate. Its up is F further on
+        dact = _load(dacts + row * F + col, inside)
+        gate = _load(gate_up + at, inside)
+        up = _load(gate_up + at + F, inside)
 
-    sigmoid = tl.sigmoid(gate)
-    opening = gate * sigmoid
-    act = opening * up
-    dgate = dact * up * sigmoid * (1 + gate * (1 - sigmoid))
-    dup = dact * opening
-    _note_peak(note, tl.maximum(_size_bits(dgate), _size_bits(dup)))
+        sigmoid = tl.sigmoid(gate)
+        opening = gate * sigmoid
+        act = opening * up
+        dgate = dact * up * sigmoid * (1 + gate * (1 - sigmoid))
+        dup = dact * opening
+        _note_peak(note, tl.maximum(_size_bits(dgate), _size_bits(dup)))
 
-    inverse = 1 / scale
-    tl.store(by_rows + at, dgate * inverse, inside)
-    tl.store(by_rows + at + F, dup * inverse, inside)
-    _store_by_columns(by_columns, dgate * inverse, row, col, padded, F)
-    _store_by_columns(by_columns, dup * inverse, row, col + F, padded, 2 * F)
-    _store_by_columns(act_columns, act * (1 / tl.load(act_scale)), row, col, padded, F)
+        inverse = 1 / scale
+        tl.store(by_rows + at, dgate * inverse, inside)
+        tl.store(by_rows + at + F, dup * inverse, inside)
+        _store_by_columns(by_columns, dgate * inverse, row, col, padded, F)
+        _store_by_columns(by_columns, dup * inverse, row, col + F, padded, 2 * F)
+        _store_by_columns(act_columns, act * (1 / tl.load(act_scale)), row, col, padded, F)
 
 
 def _act_fp8_backward(dact: Array, saved: _SwigluFp8Saved) -> tuple[Fp8, Fp8]:
@@ -3469,15 +3477,16 @@ def _head_error_fp8(
 
 
 def head_fp8_backward(
-    dloss: Array, x: Array, table: Fp8, targets: Array, chunk: int
+    dloss: Array, x: Array, table: Fp8, targets: Array, chunk: int, add_to: Array | None = None
 ) -> tuple[Array, Array, Array]:
-    """`chunked_linear_loss_backward` for the cross-entropy, with a table from `to_fp8`."""
+    """`chunked_linear_loss_backward` for the cross-entropy, with a table from `to_fp8`. The
+    table's gradient is summed into `add_to`, if there is one."""
     _sizes("N ND", dloss, x)
     _check_operands(table)
     wide = np.promote_types(x.dtype, np.float32)
     losses = np.empty_like(dloss, wide)
     dx = np.empty_like(x, order="C")
-    dtable = np.zeros_like(x, wide, order="C", shape=table.shape)
+    dtable = np.zeros_like(x, wide, order="C", shape=table.shape) if add_to is None else add_to
     scale = _scale_for(dloss, _E5M2.aim)
     for part in _chunks(x, targets, chunk):
         narrow = to_fp8(x[part])

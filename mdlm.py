@@ -967,13 +967,14 @@ def loss_and_grads(
     x = _pick(states, batch.scored)  # (M, D)
     shares = batch.shares.reshape(-1, len(x))  # first the loss's, and last the gradient's
     if "fp8_table" in weights and loss is kernels.cross_entropy:  # see `for_fp8`
-        table = weights["fp8_table"]
-        losses, dx, dtable = kernels.head_fp8_backward(shares[-1], x, table, batch.targets, chunk)
+        losses, dx, dtable = kernels.head_fp8_backward(
+            shares[-1], x, weights["fp8_table"], batch.targets, chunk, grads["embedding"][:-1]
+        )
     else:
         losses, dx, dtable = kernels.chunked_linear_loss_backward(
             shares[-1], x, weights["embedding"][:-1], batch.targets, chunk, loss
         )
-    grads["embedding"][:-1] += dtable
+        grads["embedding"][:-1] += dtable
     dstates = _pick_backward(dx, batch.scored, states)
     del states, x, dx, dtable  # the backward can use their memory
     backward(

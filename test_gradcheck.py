@@ -692,7 +692,7 @@ OPS = [
         lambda x, w: K.matmul_fp8(x, K.to_fp8(w))[:1],
         fp8_backward,
         kernels="to_fp8",
-        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=256 D=128 F=128 | N=300 D=16 F=32 late=9"
+        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=256 D=128 F=128 | N=2100 D=16 F=32 late=9"
         "| N=9 D=16 F=16 size=-70 | N=9 D=16 F=16 size=70 | N=131 D=80 F=144",
         long=("N=64 D=64 F=80", {"x": 0}),
         huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
