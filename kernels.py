@@ -21,12 +21,21 @@ over an edge. Memory is slow and arithmetic is fast: each kernel here exists to 
 memory. No two programs add to one address, so every result repeats bit for bit.
 
 To learn kernels, read three first: `_embed_kernel`, `_textbook_matmul_kernel` and
-`_textbook_attention_kernel`. The plumbing is at the end of the file, and need not be read:
+`_textbook_attention_kernel`. What starts them comes last, and can wait:
 `launch(kernel, grid, ...)` starts a kernel, `_empty` allocates, and `_sizes` checks shapes.
+
+The sections of the core:
+    The model's ops     embedding, matrix product, AdaLN, SwiGLU, QK-norm and RoPE, attention,
+                        cross-entropy, the head
+    The step's ops      the Gram matrix, the sum of squares, random bits
+    What starts them    checks, launches, cuBLAS, CUDA graphs
 
 Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width   V vocabulary
          H query heads   G key/value heads   E elements in a head
 """
+
+# Below the core, unless this copy was cut there: selective log-softmax, radix select, drawing a
+# token, masks, merging attention, decode attention, convolution, experts, FP8, FP4 and streams.
 
 from __future__ import annotations
 
@@ -36,9 +45,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from importlib import import_module
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -91,6 +98,10 @@ def array_module(x: Array) -> ModuleType:
 def to_host(x: Array) -> np.ndarray:
     """x as a NumPy array. This waits for the GPU."""
     return x.get() if _on_gpu(x) else x
+
+
+def _empty_like(x: Array) -> Array:
+    return _empty(x.shape, x.dtype)
 
 
 def _flat(x: Array) -> Array:
@@ -158,21 +169,7 @@ def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
     y = _flat(out)
     V, D, N = _sizes("VD ND N", table, y, ids.ravel())
     rows, cols = _row_tile(D)
-    grid = [_cdiv(N, rows)]
-    launch(
-        _embed_kernel,
-        grid,
-        _view(table),
-        _stride(table),
-        _view(y),
-        _stride(y),
-        ids,
-        N,
-        V,
-        D,
-        rows,
-        cols,
-    )
+    launch(_embed_kernel, [_cdiv(N, rows)], *_view(table), *_view(y), ids, N, V, D, rows, cols)
     return out
 
 
@@ -324,7 +321,7 @@ def matmul_backward(
 #                                  |     |  3  |                             + x3 @ w3
 #                                  +-----+-----+
 #
-# Each number that it fetches now serves T multiply-adds, so the fetches fall to 2NDF / T. For
+# Each number that it fetches is now used in T multiply-adds, so the fetches fall to 2NDF / T. For
 # (131,072 x 512) @ (512 x 2816) in bfloat16, T = 64 cuts 756 GB to 12, and the chip's cache
 # catches most of those. Y stays in the chip, in float32, and is written once.
 @_jit
@@ -423,27 +420,13 @@ def adaln_norm(
     if not _on_gpu(x):
         x = x + gate[:, None] * branch
         return x, adaln_numpy(x, gain, scale[:, None], shift[:, None], eps)
-    new_x = _empty(x.shape, x.dtype)
-    h = _empty(x.shape, x.dtype)
+    new_x = _empty_like(x)
+    h = _empty_like(x)
     rows, cols = _row_tile(D, 2048)
-    grid = [_cdiv(L, rows), B]
     launch(
-        _adaln_norm_kernel,
-        grid,
-        x,
-        branch,
-        gate,
-        gain,
-        scale,
-        shift,
-        new_x,
-        h,
-        L,
-        D,
-        eps,
-        rows,
-        cols,
-    )
+        _adaln_norm_kernel, [_cdiv(L, rows), B],
+        x, branch, gate, gain, scale, shift, new_x, h, L, D, eps, rows, cols,
+    )  # fmt: skip
     return new_x, h
 
 
@@ -456,25 +439,18 @@ def _sum_parts_kernel(
 ) -> None:
     col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     total = tl.zeros((ROWS, COLS), tl.float32)
-    for first in tl.range(0, N, ROWS, num_stages=3):  # loads run three turns ahead of the sums
+    for first in tl.range(0, N, ROWS, num_stages=3):  # loads run three iterations ahead
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         total += _load(parts + row * D + col, (row < N) & (col < D))
     tl.store(sums + col, tl.sum(total, 0, keep_dims=True), col < D)
 
 
-def _sum_parts(parts: Array, streams: Streams | None = None) -> Array:
+def _sum_parts(parts: Array) -> Array:
     """parts.sum(0), at which CuPy is several times slower."""
     sums = _empty(parts.shape[1:], np.float32)
-    rows, cols = (4, 512) if sums.size > 8192 else (256, 8)  # enough programs to fill the chip
-
-    def add_up() -> None:
-        grid = [_cdiv(sums.size, cols)]
-        launch(_sum_parts_kernel, grid, parts, sums, len(parts), sums.size, rows, cols)
-
-    if streams:
-        streams.start(add_up)
-    else:
-        add_up()
+    D = sums.size
+    rows, cols = (4, 512) if D > 8192 else (256, 8)  # enough programs to fill the chip
+    launch(_sum_parts_kernel, [_cdiv(D, cols)], parts, sums, len(parts), D, rows, cols)
     return sums
 
 
@@ -535,10 +511,8 @@ def adaln_norm_backward(
     gain: Array,
     scale: Array,
     eps: float = _EPS,
-    streams: Streams | None = None,
 ) -> tuple[Array, ...]:
-    """x is the forward's result. Returns the gradients of x, branch, gate, gain, scale, shift.
-    With `streams`, the last four are summed there: see `Streams`, at the end of this file."""
+    """x is the forward's result. Returns the gradients of x, branch, gate, gain, scale, shift."""
     B, L, D = _sizes("BLD BLD BLD BLD BD D BD", dx, dh, x, branch, gate, gain, scale)
     if not _on_gpu(x):
         dx_by_h, dgain, dscale, dshift = adaln_backward_numpy(dh, x, gain, scale[:, None], eps)
@@ -548,32 +522,16 @@ def adaln_norm_backward(
     span = 16 if is_small else 64
     warps = 2 if is_small and D <= 512 else 4
     rows, cols = _row_tile(max(D, 64), 256 * warps)
-    dx_before = _empty(x.shape, x.dtype)
-    dbranch = _empty(x.shape, x.dtype)
+    dx_before = _empty_like(x)
+    dbranch = _empty_like(x)
     parts = _empty((_cdiv(L, span), 4, B, D), np.float32)
     launch(
-        _adaln_norm_backward_kernel,
-        [len(parts), B],
-        dsums=dx,
-        dhs=dh,
-        sums=x,
-        branches=branch,
-        gates=gate,
-        gains=gain,
-        scales=scale,
-        dxs=dx_before,
-        dbranches=dbranch,
-        parts=parts,
-        L=L,
-        D=D,
-        EPS=eps,
-        SPAN=span,
-        ROWS=rows,
-        COLS=cols,
-        num_warps=warps,
-    )
-    dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts, streams)
-    return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq, streams), dscale, dshift
+        _adaln_norm_backward_kernel, [len(parts), B],
+        dx, dh, x, branch, gate, gain, scale, dx_before, dbranch, parts,
+        L, D, eps, span, rows, cols, num_warps=warps,
+    )  # fmt: skip
+    dgate, dgain_by_seq, dscale, dshift = _sum_parts(parts)
+    return dx_before, dbranch, dgate, _sum_parts(dgain_by_seq), dscale, dshift
 
 
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
@@ -628,37 +586,26 @@ def swiglu_backward_numpy(
 #               they leave the chip. So they are never read back, and `up` is never written.
 #
 # The best tile depends on the chip. A table, unlike a search at run time (autotuning), makes every
-# run sum in the same order.
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    cols: int  # attention's tiles are one head wide, and have 0 here
-    step: int  # along the sum
-    warps: int  # groups of 32 threads that share a program's work
-    stages: int  # tiles that are on their way at once
-
-
-_TILES = {  # "masked" is for all three kernels of attention
+# run sum in the same order. An entry is a tile's rows and columns, its step along the sum, the
+# *warps* (groups of 32 threads that share a program's work) and the *stages* (tiles that are on
+# their way at once). Attention's tiles are one head wide, and have 0 for their columns.
+_TILES = {
     #                   any chip with 99 KiB  H100                   width 1024, or heads of 128
     "swiglu":          [(128, 64, 32, 4, 3),  (128, 64, 32, 4, 4),   (128, 128, 64, 8, 4)],
     "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3)],
     "attention":       [(64, 0, 64, 4, 2),    (128, 0, 64, 4, 3),    (128, 0, 64, 4, 2)],
     "attention_dq":    [(64, 0, 32, 4, 3),    (128, 0, 64, 4, 3),    (128, 0, 64, 8, 3)],
     "attention_dkv":   [(64, 0, 32, 4, 3),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
-    "masked":          [(64, 0, 64, 4, 2),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
     "logits":          [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3),  (256, 128, 64, 8, 3)],
     "gram":            [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)],
-    "grouped":         [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)],
-    "grouped_decode":  [(16, 64, 64, 4, 3),   (16, 64, 128, 4, 4)],
-    "grouped_dw":      [(128, 128, 32, 4, 3), (128, 128, 64, 4, 4)],
 }  # fmt: skip
 
 
-def _tile(kernel: str, large: bool = False) -> _Tiling:
-    if _chip() != 90:
-        return _Tiling(*_TILES[kernel][0])
-    return _Tiling(*_TILES[kernel][2 if large else 1])
+def _tile(kernel: str, large: bool = False) -> tuple[int, int, int, dict[str, int]]:
+    """The rows, columns and step of a kernel's tile on this chip, and its options for `launch`."""
+    on_h100 = 2 if large else 1
+    rows, cols, step, warps, stages = _TILES[kernel][on_h100 if _chip() == 90 else 0]
+    return rows, cols, step, {"num_warps": warps, "num_stages": stages}
 
 
 @_jit
@@ -696,19 +643,12 @@ def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Arra
         return swiglu_numpy(x, w_gate_up, w_down)
     gate = _empty((N, F), x.dtype)
     act = _empty((N, F), x.dtype)
-    rows, cols, step, warps, stages = _tile("swiglu", large=D >= 1024)
+    rows, cols, step, options = _tile("swiglu", large=D >= 1024)
     launch(
-        _swiglu_kernel,
-        [_cdiv(F, cols), _cdiv(N, rows)],
-        x=_tiled(x, rows, step),
-        w_gate=_tiled(w_gate, step, cols),
-        w_up=_tiled(w_up, step, cols),
-        gates=_tiled(gate, rows, cols),
-        acts=_tiled(act, rows, cols),
-        D=D,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _swiglu_kernel, [_cdiv(F, cols), _cdiv(N, rows)],
+        _tiled(x, rows, step), _tiled(w_gate, step, cols), _tiled(w_up, step, cols),
+        _tiled(gate, rows, cols), _tiled(act, rows, cols), D, **options,
+    )  # fmt: skip
     return matmul(act, w_down), (gate, act)
 
 
@@ -755,10 +695,9 @@ def swiglu_backward(
     w_down: Array,
     saved: tuple[Array, Array],
     add_to: tuple[Array, Array] | None = None,
-    streams: Streams | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Returns the gradients of x, w_gate_up and w_down. `add_to` is a pair of arrays that the last
-    two are summed into, as in `matmul_backward`. With `streams`, those sums are started there."""
+    """Returns the gradients of x, w_gate_up and w_down. The last two are summed into the two
+    arrays of `add_to`, if it is given, as in `matmul_backward`."""
     N, D, F = _sizes("ND ND FD NF NF", dy, x, w_down, *saved)
     gate_up_sum, down_sum = add_to or (None, None)
     _sizes("DW DW FD FD", w_gate_up, gate_up_sum, w_down, down_sum)
@@ -767,38 +706,20 @@ def swiglu_backward(
         return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
-    rows, cols, step, warps, stages = _tile("swiglu_backward")
+    rows, cols, step, options = _tile("swiglu_backward")
     launch(
-        _swiglu_backward_kernel,
-        [_cdiv(F, cols), _cdiv(N, rows)],
-        dy=_tiled(dy, rows, step),
-        w_down=_tiled(w_down, cols, step),
-        gates=gate,
-        acts=act,
-        dgate_up=dgate_up,
-        N=N,
-        D=D,
-        F=F,
-        num_warps=warps,
-        num_stages=stages,
-    )
-    dx = matmul(dgate_up, w_gate_up.T)
-
-    def weights_gradients() -> tuple[Array, Array]:
-        dw_gate_up = matmul(x.T, dgate_up, wide=True, add_to=gate_up_sum)
-        return dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
-
-    if streams and add_to:
-        streams.start(weights_gradients)
-        return dx, *add_to
-    return dx, *weights_gradients()
+        _swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)],
+        _tiled(dy, rows, step), _tiled(w_down, cols, step), gate, act, dgate_up, N, D, F, **options,
+    )  # fmt: skip
+    dx, dw_gate_up = matmul_backward(dgate_up, x, w_gate_up, gate_up_sum)
+    return dx, dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
 
 
 # ---- QK-norm and RoPE: q, k = rotate(q / rms(q) * gain), rotate(k / rms(k) * gain) ---------------
 #
-# RoPE (Su et al., 2021) turns elements i and i + E/2 of a head, as a point in a plane, by an angle
-# proportional to the token's position. A dot product sees only the angle between its two vectors,
-# so q at position m and k at n give a score that depends on m - n. Each plane has its own rate.
+# RoPE (Su et al., 2021) rotates elements i and i + E/2 of a head, as a point in a plane, by an
+# angle proportional to the token's position. Each plane has its own rate. A dot product sees only
+# the angle between two vectors, so q at position m and k at n give a score that depends on m - n.
 # qkv is (B, L, H + 2G, E): the heads of q, k and v side by side. gains is (2, E), for q and for k.
 # With None for the gains, there is no norm either.
 
@@ -908,8 +829,9 @@ def qk_norm_rope(
     N = B * L
     rows = 2048 // _head_size(E)
     launch(
-        _qk_norm_rope_kernel, [_cdiv(N, rows), 2], qkv, gains, rope, qk, N, L, H, G, E, eps, rows
-    )
+        _qk_norm_rope_kernel, [_cdiv(N, rows), 2],
+        qkv, gains, rope, qk, N, L, H, G, E, eps, rows,
+    )  # fmt: skip
     return qk[:, :, :H], qk[:, :, H:], v
 
 
@@ -931,9 +853,9 @@ def _qk_norm_rope_backward_kernel(
     dgain_b = tl.zeros((ROWS, E // 2), tl.float32)
     for head in range(side * H, H + side * G):
         at = (row * (H + 2 * G) + head) * E + col
-        dturned_a, dturned_b = _halves(dqkv + at, inside, E)
-        da = dturned_a * cos + dturned_b * sin
-        db = dturned_b * cos - dturned_a * sin
+        drotated_a, drotated_b = _halves(dqkv + at, inside, E)
+        da = drotated_a * cos + drotated_b * sin
+        db = drotated_b * cos - drotated_a * sin
         if gains is not None:
             a, b = _halves(qkv + at, inside, E)
             inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
@@ -965,23 +887,10 @@ def qk_norm_rope_backward(
     G = (all_heads - heads) // 2
     rows = 2048 // _head_size(E)
     parts = _empty((_cdiv(N, rows), 2, E), np.float32)
-    grid = [len(parts), 2]
     launch(
-        _qk_norm_rope_backward_kernel,
-        grid,
-        dqkv,
-        qkv,
-        gains,
-        rope,
-        parts,
-        N,
-        L,
-        heads,
-        G,
-        E,
-        eps,
-        rows,
-    )
+        _qk_norm_rope_backward_kernel, [len(parts), 2],
+        dqkv, qkv, gains, rope, parts, N, L, heads, G, E, eps, rows,
+    )  # fmt: skip
     return dqkv, None if gains is None else _sum_parts(parts)
 
 
@@ -1087,13 +996,15 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
     B, L, H, E = _sizes("BLHE BLHE BLHE", q, k, v)
     if not _on_gpu(q):
         return attention_numpy(q, k, v)[0]
-    out = _empty(q.shape, q.dtype)
+    out = _empty_like(q)
     grid = [_cdiv(L, 64), H, B]
     launch(_textbook_attention_kernel, grid, q, k, v, out, L, H, _head_size(E), T=64)
     return out
 
 
-# The tuned kernel is that one with four changes. Beside each is the time for 64 rows of `base` on
+# ---- Attention, tuned ----------------------------------------------------------------------------
+#
+# The kernel is the textbook one with four changes. Beside each is the time for 64 rows of `base` on
 # an H100 (python dev/kernel_steps.py).
 #
 #     1.75 ms   `textbook_attention`
@@ -1107,8 +1018,119 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 # For the backward it also keeps lse = m + log(total), the log-sum-exp of each query's scores. From
 # that one number, any p is exp(score - lse).
 #
-# On a first reading, take `owners`, `lengths` and `mask` as None: see "Masks for attention". Then
-# `_hide` returns the scores as they are, and `_steps` and `_corner` walk over every tile.
+# `attention` also has three options, which plain MDLM leaves at None. A kernel is compiled without
+# the lines for an option that is None, so a first reading can skip them too.
+#
+#     owners    ascending numbers: q[s] reads k[owners[s]], so short queries can share long keys
+#     lengths   how many keys of each sequence are real
+#     mask      which keys each query sees. `make_mask`, below the core, makes one
+
+_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of 64 queries, some tiles of 64 keys
+
+
+class Mask(NamedTuple):
+    """A query sees two ranges of keys. The kernels get a list for each program, of the tiles that
+    it meets. An entry is 2 * that tile's number, plus 1 if some of its scores are hidden:
+
+    [where each list begins, and where the last ends] [the lists] [the ranges]
+    """
+
+    shape: tuple[int, int]  # queries, keys
+    ranges: np.ndarray  # (queries, 2, 2): a start and a stop, twice
+    tiles: _TileLists | None  # if given, keys in other tiles are hidden too
+    by_query: Array  # that int32 array, for programs that each hold a tile of queries
+    by_key: Array  # and for those that each hold a tile of keys
+
+
+def _logsumexp(x: Array) -> Array:
+    peak = x.max(-1)
+    return peak + np.log(_exp_minus(x, peak).sum(-1).clip(1))  # clipped for a row of -inf
+
+
+def _exp_minus(x: Array, base: Array) -> Array:
+    """exp(x - base) for each row's base. A row that is all minus infinity gives zeros."""
+    return np.exp(x - np.maximum(base, np.finfo(x.dtype).min)[..., None])
+
+
+def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
+    """(B, H, queries, keys), with minus infinity where the mask hides a key."""
+    q, k = _by_head(q.shape[2], q, k)
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if mask is None:
+        return scores
+    key = np.arange(k.shape[2])
+    starts, stops = np.split(mask.ranges, 2, axis=2)
+    seen: Array = ((starts <= key) & (key < stops)).any(1)  # (queries, keys)
+    if mask.tiles is not None:
+        for own, listed in enumerate(mask.tiles):
+            seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
+    return np.where(seen, scores, -np.inf)
+
+
+def _of_owners(x: Array, owners: Array | None) -> Array:
+    return x if owners is None else x[owners]
+
+
+def _tuned_attention_numpy(
+    q: Array, k: Array, v: Array, owners: Array | None, mask: Mask | None, lengths: Array | None
+) -> tuple[Array, Array]:
+    """`attention_numpy` with the options. It returns lse in the place of p."""
+    scores = _scores_numpy(q, _of_owners(k, owners), mask)
+    if lengths is not None:
+        is_real = np.arange(k.shape[1]) < _of_owners(lengths, owners).reshape(-1, 1, 1, 1)
+        scores = np.where(is_real, scores, -np.inf)
+    lse = _logsumexp(scores)
+    p = _exp_minus(scores, lse)
+    (v,) = _by_head(q.shape[2], _of_owners(v, owners))
+    return (p @ v).swapaxes(1, 2), lse
+
+
+def _tuned_attention_backward_numpy(
+    dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
+    owners: Array | None, mask: Mask | None,
+) -> list[Array]:  # fmt: skip
+    """Makes p again from lse, for the plain backward."""
+    keys = _of_owners(k, owners)
+    p = _exp_minus(_scores_numpy(q, keys, mask), lse)
+    dq, dk, dv = attention_backward_numpy(dout, q, keys, _of_owners(v, owners), out, p)
+    if owners is not None:  # an owner collects from all the sequences that read it
+        dk = np.stack([dk[owners == owner].sum(0) for owner in range(len(k))])
+        dv = np.stack([dv[owners == owner].sum(0) for owner in range(len(k))])
+    return [dq, dk, dv]
+
+
+# With no mask, a program walks over every tile and hides nothing. With one, it follows its list.
+@_jit
+def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
+    """The steps of this program's walk: its list, or with no mask every tile."""
+    begin = 0 if mask is None else tl.load(mask + tl.program_id(0))
+    end = every if mask is None else tl.load(mask + tl.program_id(0) + 1)
+    return begin, end
+
+
+@_jit
+def _corner(mask: _Pointer, step: int, unmasked: int) -> int:
+    """The first token of this step's tile."""
+    return unmasked if mask is None else tl.load(mask + step) // 2 * 64
+
+
+@_jit
+def _hide(mask: _Pointer, step: int, scores: _Tile, TRANSPOSED: tl.constexpr = False) -> _Tile:
+    """scores is (queries, keys), or (keys, queries) if TRANSPOSED."""
+    if mask is not None:
+        entry = tl.load(mask + step)
+        if entry % 2 == 1:
+            own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+            other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
+            query = other if TRANSPOSED else own
+            key = own if TRANSPOSED else other
+            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * query
+            seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
+            seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
+            scores = tl.where(seen, scores, -float("inf"))
+    return scores
+
+
 @_jit
 def _get(x: _Tiled, seq: int, head: int, token: int) -> _Tile:
     """The tile of one head that starts at this token: (tokens, E)."""
@@ -1159,7 +1181,7 @@ def _walk_keys(
 
 @_jit
 def _attention_kernel(
-    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, lses: _Pointer,
+    qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer,
     owners: _Pointer, lengths: _Pointer, mask: _Pointer, L: int, keys: int,
     SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
@@ -1181,9 +1203,9 @@ def _attention_kernel(
     tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
 
 
-def _by_tokens(x: Array, tokens: int) -> _Descriptor:
-    """A (B, L, heads, E) array, cut into tiles of `tokens` tokens of one head."""
-    return _tiled(x.swapaxes(1, 2), tokens, _head_size(x.shape[3]))
+def _by_tokens(tokens: int, *arrays: Array) -> list[_Descriptor]:
+    """Each (B, L, heads, E) array, cut into tiles of `tokens` tokens of one head."""
+    return [_tiled(x.swapaxes(1, 2), tokens, _head_size(x.shape[3])) for x in arrays]
 
 
 def _check_sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> None:
@@ -1210,29 +1232,16 @@ def attention(
     B, L, H, E, _, keys, G = _sizes("BLHE OKGE OKGE O", q, k, v, lengths)
     _check_sharing(q, k, owners, mask)
     if not _on_gpu(q):
-        return _masked_attention_numpy(q, k, v, owners, mask, lengths)
-    out = _empty(q.shape, q.dtype)
+        return _tuned_attention_numpy(q, k, v, owners, mask, lengths)
+    out = _empty_like(q)
     lse = _empty((B, H, L), np.float32)
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention", large=E > 64)
+    rows, _, step, options = _tile("masked" if mask else "attention", large=E > 64)
     launch(
-        _attention_kernel,
-        [_cdiv(L, rows), H, B],
-        qs=_by_tokens(q, rows),
-        ks=_by_tokens(k, step),
-        vs=_by_tokens(v, step),
-        outs=_by_tokens(out, rows),
-        lses=lse,
-        owners=owners,
-        lengths=lengths,
-        mask=mask.by_query if mask else None,
-        L=L,
-        keys=keys,
-        SHARING=H // G,
-        SCALE=E**-0.5,
-        RAGGED=keys % step > 0 or lengths is not None,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _attention_kernel, [_cdiv(L, rows), H, B],
+        *_by_tokens(rows, q, out), *_by_tokens(step, k, v), lse,
+        owners, lengths, mask.by_query if mask else None, L, keys,
+        SHARING=H // G, SCALE=E**-0.5, RAGGED=keys % step > 0 or lengths is not None, **options,
+    )  # fmt: skip
     return out, lse
 
 
@@ -1253,7 +1262,7 @@ def attention(
 # the second each query's lse, in powers of two, and its delta in `notes`, (B, H, 2, L).
 @_jit
 def _attention_dq_kernel(
-    qs: _Tiled, ks: _Tiled, vs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, notes: _Tiled,
+    qs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
     lses: _Pointer, owners: _Pointer, mask: _Pointer, L: int, keys: int,
     SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
     LOG2_E: tl.constexpr = _LOG2_E,
@@ -1289,7 +1298,7 @@ def _attention_dq_kernel(
 # Here p and dscores are made transposed, (keys, queries), which is how the products want them.
 @_jit
 def _attention_dkv_kernel(
-    qs: _Tiled, ks: _Tiled, vs: _Tiled, douts: _Tiled, dks: _Tiled, dvs: _Tiled, notes: _Tiled,
+    ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
     runs: _Pointer, mask: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
@@ -1312,7 +1321,7 @@ def _attention_dkv_kernel(
             query = _corner(mask, step, query)
             q = _get(qs, seq, head, query)
             dout = _get(douts, seq, head, query)  # zero past the end, so such queries add nothing
-            scores = _hide(mask, step, tl.dot(k, q.T), TURNED=True) * (SCALE * LOG2_E)
+            scores = _hide(mask, step, tl.dot(k, q.T), TRANSPOSED=True) * (SCALE * LOG2_E)
             lse = notes.load([seq, head, 0, query]).reshape(1, q.shape[0])
             p = tl.exp2(scores - lse)
             dp = tl.dot(v, dout.T)
@@ -1346,66 +1355,29 @@ def attention_backward(
     dq, dk, dv = into or [empty(x.shape, x.dtype) for x in (q, k, v)]
     _sizes("BLHE BLHE OKGE OKGE OKGE", q, dq, k, dk, dv)
     if not _on_gpu(q):
-        p = _probabilities_numpy(q, k, lse, owners, mask)
-        dq[...], dk[...], dv[...] = _shared_attention_backward_numpy(dout, q, k, v, out, p, owners)
+        grads = _tuned_attention_backward_numpy(dout, q, k, v, out, lse, owners, mask)
+        dq[...], dk[...], dv[...] = grads
         return dq, dk, dv
 
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dq", large=E > 64)
+    rows, _, step, options = _tile("masked" if mask else "attention_dq", large=E > 64)
     launch(
-        _attention_dq_kernel,
-        [_cdiv(L, rows), H, B],
-        qs=_by_tokens(q, rows),
-        ks=_by_tokens(k, step),
-        vs=_by_tokens(v, step),
-        outs=_by_tokens(out, rows),
-        douts=_by_tokens(dout, rows),
-        dqs=_by_tokens(dq, rows),
-        notes=_tiled(notes, 1, rows),
-        lses=lse,
-        owners=owners,
-        mask=mask.by_query if mask else None,
-        L=L,
-        keys=keys,
-        SHARING=H // G,
-        SCALE=E**-0.5,
-        RAGGED=keys % step > 0,
-        num_warps=warps,
-        num_stages=stages,
-    )
-    rows, _, step, warps, stages = _tile("masked" if mask else "attention_dkv", large=E > 64)
+        _attention_dq_kernel, [_cdiv(L, rows), H, B],
+        *_by_tokens(rows, q, out, dout, dq), *_by_tokens(step, k, v), _descriptor(notes, 1, rows),
+        lse, owners, mask.by_query if mask else None, L, keys,
+        SHARING=H // G, SCALE=E**-0.5, RAGGED=keys % step > 0, **options,
+    )  # fmt: skip
+    rows, _, step, options = _tile("masked" if mask else "attention_dkv", large=E > 64)
+    runs = None if owners is None else _runs(owners, len(k))
     launch(
-        _attention_dkv_kernel,
-        [_cdiv(keys, rows), G, len(k)],
-        qs=_by_tokens(q, step),
-        ks=_by_tokens(k, rows),
-        vs=_by_tokens(v, rows),
-        douts=_by_tokens(dout, step),
-        dks=_by_tokens(dk, rows),
-        dvs=_by_tokens(dv, rows),
-        notes=_tiled(notes, 1, step),
-        runs=None if owners is None else _runs(owners, len(k)),
-        mask=mask.by_key if mask else None,
-        L=L,
-        SHARING=H // G,
-        SCALE=E**-0.5,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _attention_dkv_kernel, [_cdiv(keys, rows), G, len(k)],
+        *_by_tokens(rows, k, v, dk, dv), *_by_tokens(step, q, dout), _descriptor(notes, 1, step),
+        runs, mask.by_key if mask else None, L, SHARING=H // G, SCALE=E**-0.5, **options,
+    )  # fmt: skip
     return dq, dk, dv
 
 
 # ---- Cross-entropy: loss[n] = -log softmax(logits[n])[targets[n]] --------------------------------
-
-
-def _logsumexp(x: Array) -> Array:
-    peak = x.max(-1)
-    return peak + np.log(_exp_minus(x, peak).sum(-1).clip(1))  # clipped for a row of -inf
-
-
-def _exp_minus(x: Array, base: Array) -> Array:
-    """exp(x - base) for each row's base. A row that is all minus infinity gives zeros."""
-    return np.exp(x - np.maximum(base, np.finfo(x.dtype).min)[..., None])
 
 
 def _cross_entropy_numpy(logits: Array, targets: Array) -> Array:
@@ -1458,18 +1430,7 @@ def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[
     loss = _empty((N,), np.float32)
     dlogits = None if dloss is None else _empty((N, V), logits.dtype)
     cols = min(triton.next_power_of_2(V), 4096)
-    launch(
-        _cross_entropy_kernel,
-        [N],
-        _view(logits),
-        _stride(logits),
-        targets,
-        loss,
-        dloss,
-        dlogits,
-        V,
-        cols,
-    )
+    launch(_cross_entropy_kernel, [N], *_view(logits), targets, loss, dloss, dlogits, V, cols)
     return loss, dlogits
 
 
@@ -1589,48 +1550,24 @@ def _softmax_error_kernel(
 def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array, Array]:
     """The cross-entropy's losses and error, and the factor 1 / total that its rows still lack."""
     N, D, V = _sizes("ND VD N", x, table, targets)
-    rows, width, step, warps, stages = _tile("logits", large=D >= 1024)
+    rows, width, step, options = _tile("logits", large=D >= 1024)
     tiles = _cdiv(V, width)
     error = _empty((N, _cdiv(V, 64) * 64), x.dtype)  # as wide as the padded table
     peaks = _empty((tiles, N), np.float32)
-    totals = _empty((tiles, N), np.float32)
+    totals = _empty_like(peaks)
+    patch = 16 if D >= 1024 else 1  # a narrow x fits in the cache whole
     launch(
-        _exp_logits_kernel,
-        [_cdiv(N, rows), tiles],
-        x=_tiled(x, rows, step),
-        table=_tiled(table, width, step),
-        exps=_tiled(error, rows, width),
-        peaks=peaks,
-        totals=totals,
-        N=N,
-        V=V,
-        D=D,
-        PATCH=16 if D >= 1024 else 1,  # a narrow x fits in the cache whole
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _exp_logits_kernel, [_cdiv(N, rows), tiles],
+        _tiled(x, rows, step), _tiled(table, width, step), _tiled(error, rows, width),
+        peaks, totals, N, V, D, PATCH=patch, **options,
+    )  # fmt: skip
     loss = _empty((N,), np.float32)
-    inv_total = _empty((N,), np.float32)
+    inv_total = _empty_like(loss)
     rows, cols = _row_tile(max(D, tiles, 128))
     launch(
-        _softmax_error_kernel,
-        [_cdiv(N, rows)],
-        x=x,
-        table=table,
-        targets=targets,
-        all_exps=error,
-        peaks=peaks,
-        totals=totals,
-        losses=loss,
-        inv_totals=inv_total,
-        N=N,
-        V=V,
-        tiles=tiles,
-        D=D,
-        WIDTH=width,
-        ROWS=rows,
-        COLS=cols,
-    )
+        _softmax_error_kernel, [_cdiv(N, rows)],
+        x, table, targets, error, peaks, totals, loss, inv_total, N, V, tiles, D, width, rows, cols,
+    )  # fmt: skip
     return loss, error, inv_total
 
 
@@ -1660,6 +1597,23 @@ def _chunks(x: Array, targets: Array, most: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(x), size)]
 
 
+def chunked_linear_loss(
+    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
+) -> Array:
+    """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
+    fit in the memory that training used."""
+    _, _, V = _sizes("ND VD", x, table)
+    padded = _padded(table)
+
+    def losses_of(part: slice) -> Array:
+        logits = matmul(x[part], padded.T, wide=True)[:, :V]
+        if loss is cross_entropy:  # which can skip its gradient
+            return _cross_entropy(logits, targets[part], None)[0]
+        return loss(logits, targets[part])[0]
+
+    return np.concatenate([losses_of(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
+
+
 def chunked_linear_loss_backward(
     dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
 ) -> tuple[Array, Array, Array]:
@@ -1686,8 +1640,6 @@ def chunked_linear_loss_backward(
     return losses, dx, dtable[:V]
 
 
-# ==== The first reading ends here. Below are the ops for evaluation, sampling and the extensions. =
-
 # ---- The Gram matrix x @ x.T, or any x @ z.T that is known to be symmetric, for Muon -------------
 #
 # Only the tiles on and below the diagonal are computed, and each is stored twice: half of a plain
@@ -1712,18 +1664,12 @@ def gram(x: Array, z: Array) -> Array:
     if not _on_gpu(x):
         return x @ z.mT
     y = _empty((X, N, N), x.dtype)
-    side, _, step, warps, stages = _tile("gram")
+    side, _, step, options = _tile("gram")
     launch(
-        _gram_kernel,
-        [_cdiv(N, side), _cdiv(N, side), X],
-        x=_tiled(_flat(x), side, step),
-        z=_tiled(_flat(z), side, step),
-        y=_tiled(y, side, side),
-        N=N,
-        D=D,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _gram_kernel, [_cdiv(N, side), _cdiv(N, side), X],
+        _tiled(_flat(x), side, step), _tiled(_flat(z), side, step), _tiled(y, side, side),
+        N, D, **options,
+    )  # fmt: skip
     return y
 
 
@@ -1747,9 +1693,364 @@ def squared_norm(x: Array) -> Array:
     return _sum_parts(parts)
 
 
+# ---- Random bits, as a pure function of some numbers ---------------------------------------------
+#
+# A generator has a state, so what it draws depends on all that it drew before. These bits depend on
+# their arguments alone, such as a seed and a place: any rank gets the same, in any order.
+
+
+def scramble(*numbers: Array) -> Array:
+    """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
+    x: Array = 0
+    for number in numbers:
+        x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> np.uint64(31)
+    return x
+
+
+# ---- Checks of types and shapes ------------------------------------------------------------------
+
+
+def _check_types(*arrays: Array) -> None:
+    for x in arrays:
+        _on_gpu(x)  # which refuses anything but an array
+
+
+def _sizes(pattern: str, *arrays: Array | None) -> list[int]:
+    """Checks shapes against a pattern such as "ND 2F", and returns the letters' sizes: [N, D, F].
+    None, for an optional array, fits any."""
+    sizes = {"2": 2}
+    for letters, x in zip(pattern.split(), arrays, strict=True):
+        if x is None:
+            continue
+        _check_types(x)
+        expected = tuple(map(sizes.setdefault, letters, x.shape))  # a new letter takes this size
+        if x.ndim != len(letters) or x.shape != expected:
+            shapes = [getattr(array, "shape", None) for array in arrays]
+            raise ValueError(f"expected shapes {pattern}, got {shapes}")
+    return list(sizes.values())[1:]
+
+
+# ---- Launches: Triton on CuPy's arrays -----------------------------------------------------------
+
+
+def _chip() -> int:
+    """The compute capability: 90 for an H100."""
+    return int(cp.cuda.Device().compute_capability)
+
+
+def _pointer(x: Array) -> SimpleNamespace:
+    """All that Triton asks of an array."""
+    return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
+
+
+def _view(x: Array) -> tuple[SimpleNamespace, int]:
+    """A matrix whose rows may lie apart, as two of a kernel's arguments: a pointer and a stride."""
+    if x.strides[1] != x.itemsize and x.shape[1] > 1:
+        raise ValueError(f"rows must be dense, and the strides are {x.strides}")
+    return _pointer(x), _stride(x)
+
+
+def _stride(x: Array) -> int:
+    return x.strides[0] // x.itemsize
+
+
+def _descriptor(x: Array, rows: int, cols: int) -> _Descriptor:
+    """Triton's tensor descriptor, for tiles of rows x cols in the last two axes."""
+    base = _pointer(x)
+    strides = [stride // x.itemsize for stride in x.strides]
+    aligned = base.data_ptr() % 16 == 0 and all(s >= 0 and s % 8 == 0 for s in strides[:-1])
+    if strides[-1] != 1 or not aligned:
+        raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")
+    return _Descriptor(base, list(x.shape), strides, [1] * (x.ndim - 2) + [rows, cols])
+
+
+def _tiled(x: Array, rows: int, cols: int) -> _Descriptor:
+    """The descriptor of a product's factor or result."""
+    if x.dtype not in (ml_dtypes.bfloat16, np.float16):
+        raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
+    return _descriptor(x, rows, cols)
+
+
+@functools.cache
+def _driver() -> object:
+    """Triton asks PyTorch for the device and the stream. This driver asks CuPy."""
+    from triton.backends.nvidia import driver
+
+    class CupyDriver(driver.CudaDriver):
+        def __init__(self) -> None:
+            self.utils = driver.CudaUtils()
+            self.launcher_cls = driver.CudaLauncher
+            self.get_current_device = cp.cuda.runtime.getDevice
+            self.get_current_stream = lambda device: cp.cuda.get_current_stream().ptr
+            self.get_device_capability = lambda device: divmod(_chip(), 10)
+
+    return CupyDriver()
+
+
+def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **named: object) -> None:
+    """Runs a Triton kernel on CuPy's current stream, with a program for each point of the grid.
+    A contiguous CuPy array goes in as a pointer. `named` may also set `num_warps` or `num_stages`.
+    """
+
+    def for_triton(x: Array) -> object:
+        if isinstance(x, np.generic):
+            return x.item()
+        if not hasattr(x, "flags"):  # it is no array
+            return x
+        if not _on_gpu(x):
+            raise TypeError(f"{kernel.__name__} takes CuPy's arrays: convert with cupy.asarray")
+        if not x.flags.c_contiguous:
+            raise ValueError(f"{kernel.__name__} takes contiguous arrays: pass a copy of the view")
+        return _pointer(x)
+
+    args = tuple(map(for_triton, args))
+    named = {name: for_triton(x) for name, x in named.items()}
+    drivers = triton.runtime.driver
+    previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
+    drivers.set_active(_driver())
+    try:
+        kernel[tuple(grid)](*args, **named)
+    finally:
+        drivers.set_active(previous)
+
+
+# ---- cuBLAS, for the plain products --------------------------------------------------------------
+
+# The numbers by which cuBLAS's header names types and modes.
+_CUDA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_SUMS_IN_FLOAT32 = 68
+_SUMS_IN_FLOAT32_OF_TF32 = 77
+_PARTIAL_SUMS_IN_FLOAT32 = 16
+_DEFAULT_ALGORITHM = -1
+_WORKSPACE = ctypes.c_size_t(32 << 20)
+
+
+class _Cublas:
+    """Calls into cuBLAS on a handle of our own. CuPy's cannot be recorded in a graph."""
+
+    def __init__(self) -> None:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        self.handle = ctypes.c_void_p()
+        self.call("cublasCreate_v2", ctypes.byref(self.handle))
+        self.call("cublasSetMathMode", self.handle, _PARTIAL_SUMS_IN_FLOAT32)
+
+    def call(self, name: str, *args: object) -> None:
+        status = getattr(self._library, name)(*args)
+        if status:
+            raise RuntimeError(f"{name} failed with status {status}")
+
+    def gemm(self, *args: object) -> None:
+        stream = ctypes.c_void_p(cp.cuda.get_current_stream().ptr)
+        scratch = cp.cuda.alloc(_WORKSPACE.value)  # from this stream's pool, so no other has it
+        self.call("cublasSetStream_v2", self.handle, stream)
+        self.call("cublasSetWorkspace_v2", self.handle, ctypes.c_void_p(scratch.ptr), _WORKSPACE)
+        self.call("cublasGemmStridedBatchedEx", self.handle, *args)
+
+
+@functools.cache
+def _cublas(device: int) -> _Cublas:
+    return _Cublas()
+
+
+class _Operand(NamedTuple):
+    """The four arguments by which cuBLAS knows a matrix, or a stack of them."""
+
+    address: ctypes.c_void_p
+    kind: int
+    row_stride: int
+    stack_stride: ctypes.c_longlong  # 0 for a single matrix, which is then used for a whole stack
+
+
+def _cublas_matrix(x: Array) -> tuple[bool, _Operand]:
+    """Whether x is stored transposed, and how to find it."""
+    rows, cols = x.shape[-2:]
+    down, across = (stride // x.itemsize for stride in x.strides[-2:])
+    is_plain = (across == 1 or cols == 1) and (down >= cols or rows == 1)
+    is_transposed = (down == 1 or rows == 1) and across >= rows
+    if x.dtype.name not in _CUDA_TYPES or x.ndim > 3 or not (is_plain or is_transposed):
+        raise ValueError(f"cuBLAS cannot take {x.dtype} of shape {x.shape}, strides {x.strides}")
+    row_stride = max(down, cols) if is_plain else across
+    if max(row_stride, *x.shape) >= 2**31:  # ctypes would silently drop the upper bits
+        raise ValueError(f"cuBLAS takes sizes below 2^31, not {x.shape} with strides {x.strides}")
+    is_stack = x.ndim == 3 and x.shape[0] > 1
+    stack_stride = ctypes.c_longlong(_stride(x) if is_stack else 0)
+    address = ctypes.c_void_p(x.data.ptr)
+    return not is_plain, _Operand(address, _CUDA_TYPES[x.dtype.name], row_stride, stack_stride)
+
+
+def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Array:
+    """cuBLAS stores columns where we store rows, so it is asked for y.T = w.T @ x.T."""
+    stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    N, D = x.shape[-2:]
+    F = w.shape[-1]
+    y = _empty((*stack, N, F), np.float32 if wide else x.dtype) if add_to is None else add_to
+    flip_x, x_operand = _cublas_matrix(x)
+    flip_w, w_operand = _cublas_matrix(w)
+    flip_y, y_operand = _cublas_matrix(y)
+    if w.shape[-2] != D or y.shape != (*stack, N, F) or flip_y or x.dtype != w.dtype:
+        raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {w.dtype} {w.shape}")
+    alpha = ctypes.byref(ctypes.c_float(1))  # y = alpha * the product + beta * y
+    beta = ctypes.byref(ctypes.c_float(0 if add_to is None else 1))
+    sums = _SUMS_IN_FLOAT32_OF_TF32 if x.dtype == np.float32 else _SUMS_IN_FLOAT32
+    _cublas(x.device.id).gemm(
+        flip_w, flip_x, F, N, D, alpha, *w_operand, *x_operand, beta, *y_operand,
+        math.prod(stack), sums, _DEFAULT_ALGORITHM,
+    )  # fmt: skip
+    return y
+
+
+# ---- CUDA graphs: a step's launches, recorded once and replayed ----------------------------------
+
+
+class _Pool:
+    """GPU memory that stays at its addresses for as long as the pool lives, and is then freed.
+
+    CuPy's pool cuts blocks into arrays, and reuses them. But one that is dropped never lets go of
+    its free pieces. So it is only told the blocks' addresses. The blocks themselves belong to this
+    object, and to the arrays that lie in them.
+    """
+
+    def __init__(self) -> None:
+        blocks: list[cp.cuda.Memory] = []  # in order of address, which is int(block)
+
+        def new_block(size: int) -> cp.cuda.MemoryPointer:
+            block = cp.cuda.Memory(size)
+            bisect.insort(blocks, block, key=int)
+            return _borrowed(block.ptr, size, block.device_id, owner=None)
+
+        self.blocks = blocks
+        self._pieces = cp.cuda.MemoryPool(new_block)
+
+    def malloc(self, size: int) -> cp.cuda.MemoryPointer:
+        piece = self._pieces.malloc(size)
+        if size == 0:
+            return piece
+        block = self.blocks[bisect.bisect(self.blocks, piece.ptr, key=int) - 1]
+        return _borrowed(piece.ptr, size, block.device_id, owner=(piece, block))
+
+
+def _borrowed(address: int, size: int, device: int, owner: object) -> cp.cuda.MemoryPointer:
+    """A pointer that frees nothing, and keeps `owner` alive."""
+    return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(address, size, owner, device), 0)
+
+
+class _Recording(NamedTuple):
+    graph: cp.cuda.Graph
+    inputs: Array  # the graph reads its arguments from these bytes,
+    result: object  # and writes into the arrays in this
+
+
+def _as_bytes(args: Sequence[object]) -> np.ndarray:
+    """The NumPy arrays among these, in one: a copy to the GPU costs about the same at any size."""
+    arrays = [x for x in args if isinstance(x, np.ndarray)]
+    content = bytearray().join(x.tobytes().ljust(_aligned(x.nbytes)) for x in arrays)
+    return np.frombuffer(content, np.uint8)
+
+
+def _from_bytes(content: Array, args: Sequence[object]) -> Iterator[object]:
+    """The arguments again, with a view of `content` in the place of each NumPy array."""
+    start = 0
+    for x in args:
+        if isinstance(x, np.ndarray):
+            yield cp.ndarray(x.shape, x.dtype, content.data + start)
+            start += _aligned(x.nbytes)
+        else:
+            yield x
+
+
+def _aligned(size: int) -> int:
+    return _cdiv(size, 256) * 256
+
+
+class Graphs:
+    """Records the launches of a function once, as a CUDA graph, and replays them in one go.
+
+    Python needs longer to launch a small kernel than the GPU needs to run it. A recording holds
+    addresses, so the functions work in a pool of memory that is kept until `clear`, or until this
+    object is dropped. They share it: a result is good until the next call.
+    """
+
+    def __init__(self) -> None:
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._pool = _Pool()
+        self._spare_stream = cp.cuda.Stream(non_blocking=True)  # the default one cannot record
+        _cublas(cp.cuda.runtime.getDevice())  # a handle cannot be made during a recording
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the pool."""
+        return sum(block.size for block in self._pool.blocks)
+
+    @property
+    def recordings(self) -> int:
+        """How many there are."""
+        return len(self._recordings)
+
+    def clear(self) -> None:
+        """Forgets every recording, and frees the pool. A result that is still held stays good."""
+        self._recordings.clear()
+        self._pool = _Pool()
+
+    def scratch(self) -> AbstractContextManager[None]:
+        """A context that lends the pool to code that runs between replays."""
+        return cp.cuda.using_allocator(self._pool.malloc)
+
+    def replay(self, function: Callable[..., Any], *args: Any) -> Any:
+        """function(*args), with NumPy arrays copied to the GPU. Other shapes, or other values of
+        the remaining arguments, get a recording of their own."""
+        key = function, *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in args)
+        inputs = cp.asarray(_as_bytes(args))
+        if key in self._recordings:
+            self._recordings[key].inputs[...] = inputs
+        else:
+            self._recordings[key] = self._record(function, args, inputs)
+        self._recordings[key].graph.launch()
+        return self._recordings[key].result
+
+    def _record(
+        self, function: Callable[..., object], args: Sequence[object], inputs: Array
+    ) -> _Recording:
+        stream = cp.cuda.get_current_stream()
+        if stream.ptr == 0:
+            stream = self._spare_stream
+        with stream, self.scratch(), _garbage_collector_paused():
+            stream.begin_capture()
+            try:
+                result = function(*_from_bytes(inputs, args))
+            except BaseException:
+                with suppress(cp.cuda.runtime.CUDARuntimeError):  # that a branch was never joined
+                    stream.end_capture()
+                raise
+            return _Recording(stream.end_capture(), inputs, result)
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """It might free a dropped pool. That waits for the GPU, which a recording must not do."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+# ==== The core ends here. Below are the ops for the full sampler and for the extensions. ==========
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib import import_module
+
 # ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
 #
-# It is minus the cross-entropy, whose kernel writes no table of probabilities unless it is asked.
+# This adds a token's log-probability, by calling the core's `_cross_entropy`: it is minus that
+# loss, whose kernel writes no table of probabilities unless it is asked.
 
 
 def selective_log_softmax(logits: Array, targets: Array) -> Array:
@@ -1764,24 +2065,9 @@ def selective_log_softmax_backward(dlogp: Array, logits: Array, targets: Array) 
     return dlogits
 
 
-def chunked_linear_loss(
-    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
-) -> Array:
-    """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
-    fit in the memory that training used."""
-    _, _, V = _sizes("ND VD", x, table)
-    padded = _padded(table)
-
-    def losses_of(part: slice) -> Array:
-        logits = matmul(x[part], padded.T, wide=True)[:, :V]
-        if loss is cross_entropy:  # which can skip its gradient
-            return _cross_entropy(logits, targets[part], None)[0]
-        return loss(logits, targets[part])[0]
-
-    return np.concatenate([losses_of(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
-
-
 # ---- Radix select: the places of the k largest numbers of each row, without sorting --------------
+#
+# This adds `radix_select`, which the full sampler calls: a CUDA graph cannot record CuPy's sort.
 
 
 def _radix_select_numpy(x: Array, k: Array, most: int) -> Array:
@@ -1936,22 +2222,13 @@ def radix_select(
     if wide is None:
         wide = size >= 8192 or (size > 1024 and most > 128)  # as measured on an H100
     warps = 32 if wide else 4
+    piles = min(triton.next_power_of_2(max(most, 32)), warps * 32)
     scratch = _empty((N, size), np.int32)
     picks = _empty((N, most), np.int32)
     launch(
-        _radix_select_kernel,
-        [N],
-        xs=_view(x),
-        stride=_stride(x),
-        ks=ks,
-        scratch=scratch,
-        all_picks=picks,
-        size=size,
-        most=most,
-        PILES=min(triton.next_power_of_2(max(most, 32)), warps * 32),
-        WARPS=warps,
-        num_warps=warps,
-    )
+        _radix_select_kernel, [N],
+        *_view(x), ks, scratch, picks, size, most, piles, warps, num_warps=warps,
+    )  # fmt: skip
     return picks
 
 
@@ -1959,17 +2236,8 @@ def radix_select(
 #
 # The noise is a function of a row's key and the token's id, so a draw depends on no other. It is
 # float64, since float32 would starve unlikely tokens. A row with a NaN gives -1.
-
-
-def scramble(*numbers: Array) -> Array:
-    """64 random-looking bits that depend on these uint64 arrays alone: SplitMix64's mixing."""
-    x: Array = 0
-    for number in numbers:
-        x = (x ^ number) + np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        x ^= x >> np.uint64(31)
-    return x
+#
+# This adds `draw`, which the full sampler calls. Its noise is the core's `scramble`.
 
 
 def _draw_numpy(logits: Array, keys: Array, temperature: float, top_p: float) -> Array:
@@ -2062,19 +2330,11 @@ def draw(
     if not _on_gpu(logits):
         return _draw_numpy(logits, keys, temperature, top_p)
     tokens = _empty((N,), np.int32)
+    cols = min(triton.next_power_of_2(V), 2048)
     launch(
-        _draw_kernel,
-        [N],
-        all_logits=_view(logits),
-        stride=_stride(logits),
-        keys=keys,
-        tokens=tokens,
-        V=V,
-        temperature=float(temperature),
-        top_p=float(top_p),
-        COLS=min(triton.next_power_of_2(V), 2048),
-        num_warps=16,
-    )
+        _draw_kernel, [N],
+        *_view(logits), keys, tokens, V, float(temperature), float(top_p), cols, num_warps=16,
+    )  # fmt: skip
     return tokens
 
 
@@ -2092,24 +2352,13 @@ def draw(
 #                   | / | # | / |   |          not listed
 #                   +---+---+---+---+
 #
-# With `owners`, an ascending list, q[s] reads k[owners[s]]. So a sequence of keys can serve any
-# number of short sequences of queries.
+# This adds `make_mask`. What it makes goes into the core through `attention(mask=...)`.
 
-_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of queries, some tiles of keys
-
-
-class Mask(NamedTuple):
-    """`by_query` and `by_key` are for the kernels: an int32 array, packed as `_pack` says."""
-
-    shape: tuple[int, int]  # queries, keys
-    ranges: np.ndarray
-    tiles: _TileLists | None
-    by_query: Array
-    by_key: Array
+_TILES["masked"] = [(64, 0, 64, 4, 2), (64, 0, 64, 4, 3), (64, 0, 64, 4, 2)]  # all three kernels
 
 
 def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: _TileLists | None = None) -> Mask:
-    """ranges is (queries, 2, 2): query i sees start <= j < stop for each such pair in ranges[i].
+    """ranges is (queries, 2, 2): query i sees start <= j < stop for both ranges in ranges[i].
     If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
     The mask is made on the device of the array `like`."""
     ranges = np.asarray(ranges).clip(0, keys)
@@ -2139,98 +2388,19 @@ def _tiles_met(spans: np.ndarray, keys: int) -> np.ndarray:
 
 
 def _pack(own: np.ndarray, entries: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
-    """One array, for `count` programs. An entry, 2 * the other tile + test, is in its `own` list.
-
-    [where each list begins, and where the last ends] [the lists] [four numbers for each query]
-    """
+    """`Mask.by_query` or `Mask.by_key`, for `count` programs. An entry is in its `own` list."""
     order = np.argsort(own, kind="stable")
     starts = count + 1 + np.searchsorted(own[order], np.arange(count + 1))
     padded = np.pad(ranges.reshape(-1, 4), ((0, -len(ranges) % 64), (0, 0)))
     return np.concatenate([starts, entries[order], padded.ravel()]).astype(np.int32)
 
 
-def _of_owners(x: Array, owners: Array | None) -> Array:
-    return x if owners is None else x[owners]
-
-
-def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
-    q, k = _by_head(q.shape[2], q, k)
-    scores = q @ k.mT / math.sqrt(q.shape[-1])
-    if mask is None:
-        return scores
-    key = np.arange(k.shape[2])
-    seen: Array = ((mask.ranges[..., :1] <= key) & (key < mask.ranges[..., 1:])).any(1)
-    if mask.tiles is not None:
-        for own, listed in enumerate(mask.tiles):
-            seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
-    return np.where(seen, scores, -np.inf)
-
-
-def _masked_attention_numpy(
-    q: Array, k: Array, v: Array, owners: Array | None, mask: Mask | None, lengths: Array | None
-) -> tuple[Array, Array]:
-    scores = _scores_numpy(q, _of_owners(k, owners), mask)
-    if lengths is not None:
-        real = np.arange(k.shape[1]) < _of_owners(lengths, owners)[:, None]  # (B, keys)
-        scores = np.where(real[:, None, None], scores, -np.inf)
-    lse = _logsumexp(scores)
-    (v,) = _by_head(q.shape[2], _of_owners(v, owners))
-    return (_exp_minus(scores, lse) @ v).swapaxes(1, 2), lse
-
-
-def _probabilities_numpy(
-    q: Array, k: Array, lse: Array, owners: Array | None, mask: Mask | None
-) -> Array:
-    return _exp_minus(_scores_numpy(q, _of_owners(k, owners), mask), lse)
-
-
-def _shared_attention_backward_numpy(
-    dout: Array, q: Array, k: Array, v: Array, out: Array, p: Array, owners: Array | None
-) -> list[Array]:
-    """The plain backward, after which an owner collects the dk and dv of its queries."""
-    if owners is None:
-        return attention_backward_numpy(dout, q, k, v, out, p)
-    dq, dk, dv = attention_backward_numpy(dout, q, k[owners], v[owners], out, p)
-    dk = np.stack([dk[owners == owner].sum(0) for owner in range(len(k))])
-    dv = np.stack([dv[owners == owner].sum(0) for owner in range(len(k))])
-    return [dq, dk, dv]
-
-
-@_jit
-def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
-    """The steps of this program's walk: its list, or with no mask every tile."""
-    begin = 0 if mask is None else tl.load(mask + tl.program_id(0))
-    end = every if mask is None else tl.load(mask + tl.program_id(0) + 1)
-    return begin, end
-
-
-@_jit
-def _corner(mask: _Pointer, step: int, unmasked: int) -> int:
-    """The first token of this step's tile."""
-    return unmasked if mask is None else tl.load(mask + step) // 2 * 64
-
-
-@_jit
-def _hide(mask: _Pointer, step: int, scores: _Tile, TURNED: tl.constexpr = False) -> _Tile:
-    """scores is (queries, keys), or (keys, queries) if TURNED."""
-    if mask is not None:
-        entry = tl.load(mask + step)
-        if entry % 2 == 1:
-            own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
-            other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
-            query = other if TURNED else own
-            key = own if TURNED else other
-            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * query
-            seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
-            seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
-            scores = tl.where(seen, scores, -float("inf"))
-    return scores
-
-
 # ---- Merging attention over parts of the keys ----------------------------------------------------
 #
 # A part's share of the whole softmax is exp(its lse - the whole lse). A part in which a query sees
 # no key has output 0 and lse minus infinity. Split decoding and ring attention both end this way.
+#
+# This adds `merge_attention`, which takes the lse that the core's `attention` returns.
 
 
 def _merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
@@ -2287,6 +2457,8 @@ def merge_attention(outs: Array, lses: Array) -> tuple[Array, Array]:
 # The cache is `pages`, (pages, page size, 2G, E), with the heads of k and then of v. Key j of
 # sequence b is in page table[b, j // page size]. Query i sees spans[i, 0] <= j < spans[i, 1]. The
 # queries come straight from their product: the op rotates them, after a norm if there is a gain.
+#
+# This adds `decode_attention`, which takes `attention`'s place when a block model samples.
 
 
 def _decode_attention_numpy(
@@ -2299,12 +2471,12 @@ def _decode_attention_numpy(
     mask = make_mask(np.stack([spans - first] * 2, axis=1), stop - first, q)
     if gain is not None:
         q = q / _rms(q, eps) * gain
-    out, _ = _masked_attention_numpy(_rope_numpy(q, rope), k, v, None, mask, None)
+    out, _ = _tuned_attention_numpy(_rope_numpy(q, rope), k, v, None, mask, None)
     return out
 
 
 @_jit
-def _turned_queries(
+def _rotated_queries(
     heads: _Tile, gain: _Pointer, angles: _Tile, inside: _Tile, E: tl.constexpr, EPS: tl.constexpr
 ) -> _Tile:
     """QK-norm and RoPE. A product needs a head in one tile, so it is loaded twice: as it is, and
@@ -2336,7 +2508,7 @@ def _decode_attention_kernel(
     split = tl.program_id(2)
     col = tl.arange(0, E)[None, :]
     heads = qs + (seq * L + row) * stride + head * E
-    q = _turned_queries(heads, gain, rope + row * E, row < L, E, EPS)
+    q = _rotated_queries(heads, gain, rope + row * E, row < L, E, EPS)
     q = (q * E**-0.5).to(pages.dtype.element_ty)
 
     # Each query sees the keys start..stop. This program takes its share of all that any sees.
@@ -2390,27 +2562,11 @@ def decode_attention(
     splits = min(_cdiv(width * page_size, 128), _cdiv(1024, B * H), 16)
     outs = _empty((splits, B, L, H, E), q.dtype)
     lses = _empty((splits, B, H, L), np.float32)
-    rows = q.reshape(B * L, H * E)
     launch(
-        _decode_attention_kernel,
-        [B * H, _cdiv(L, 16), splits],
-        qs=_view(rows),
-        stride=_stride(rows),
-        gain=gain,
-        rope=rope,
-        pages=pages,
-        tables=table,
-        spans=spans,
-        outs=outs,
-        lses=lses,
-        L=L,
-        WIDTH=width,
-        PAGE=page_size,
-        H=H,
-        G=G,
-        E=_head_size(E),
-        EPS=eps,
-    )
+        _decode_attention_kernel, [B * H, _cdiv(L, 16), splits],
+        *_view(q.reshape(B * L, H * E)), gain, rope, pages, table, spans, outs, lses,
+        L, width, page_size, H, G, _head_size(E), eps,
+    )  # fmt: skip
     out, _ = merge_attention(outs, lses)
     return out
 
@@ -2419,6 +2575,8 @@ def decode_attention(
 #
 # x is (B, L, D), and zero before its first token. taps is (W, D), and each of the D channels keeps
 # to itself. The bias, (D,), and a SiLU at the end are optional.
+#
+# This adds `causal_conv`, which a model may wrap around its attention. No op of the core calls it.
 
 
 def _delayed(x: Array, lag: int) -> Array:
@@ -2484,7 +2642,7 @@ def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: boo
     if not _on_gpu(x):
         y = _causal_conv_numpy(x, taps, bias)
         return silu(y) if with_silu else y
-    y = _empty(x.shape, x.dtype)
+    y = _empty_like(x)
     launch(_causal_conv_kernel, _conv_grid(x), x, taps, bias, y, L, D, W, with_silu)
     return y
 
@@ -2504,7 +2662,7 @@ def _conv_silu_backward_kernel(
 # window of the next W rows of dy in its registers. So it reads each row once.
 #
 # A kernel has tuples, but cannot assign to one element. So `t = t[1:] + (new,)` drops the first and
-# appends a new one, and W such turns renew them all.
+# appends a new one, and W such iterations renew them all.
 @_jit
 def _causal_conv_backward_kernel(
     dy: _Pointer, xs: _Pointer, taps: _Pointer, dxs: _Pointer, parts: _Pointer,
@@ -2553,11 +2711,11 @@ def causal_conv_backward(
         return _causal_conv_backward_numpy(dy, x, taps)
     if with_silu:
         dout = dy
-        dy = _empty(x.shape, x.dtype)
+        dy = _empty_like(x)
         launch(_conv_silu_backward_kernel, _conv_grid(x), dout, x, taps, bias, dy, L, D, W)
     span = 64
     cols = 512
-    dx = _empty(x.shape, x.dtype)
+    dx = _empty_like(x)
     parts = _empty((B * _cdiv(L, span), W + 1, D), np.float32)
     grid = [_cdiv(L, span) * _cdiv(D, cols), B]
     launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, L, D, W, span, cols)
@@ -2569,6 +2727,12 @@ def causal_conv_backward(
 #
 # w is (X, D, F), a matrix for each of X groups. The rows come sorted by group, and group e stops at
 # row ends[e]. Rows after the last group give zeros. With `relu2`, the result is relu(y)^2.
+#
+# This and the next two sections add the ops of an MLP of experts, which takes `swiglu`'s place.
+
+_TILES["grouped"] = [(128, 128, 32, 4, 3), (128, 128, 64, 4, 3)]
+_TILES["grouped_decode"] = [(16, 64, 64, 4, 3), (16, 64, 128, 4, 4)]
+_TILES["grouped_dw"] = [(128, 128, 32, 4, 3), (128, 128, 64, 4, 4)]
 
 
 def _grouped_matmul_numpy(x: Array, w: Array, ends: Array, relu2: bool) -> Array:
@@ -2589,7 +2753,7 @@ def _grouped_matmul_backward_numpy(
     return dx, np.stack([rows.T @ drows for rows, drows in groups])
 
 
-# The twin loops over the groups. Here one launch serves all, and the host never learns their sizes.
+# The twin loops over the groups. Here one launch does all, and the host never learns their sizes.
 # It starts as many programs as any sizes could need, and each works out from `ends` whose tile it
 # is. A tile holds rows of one group only. Every sum runs over D from first to last, 16 terms at a
 # time, whatever the tile's shape. So a row gets the same bits in any batch.
@@ -2656,29 +2820,15 @@ def _launch_grouped(
     out_in = w.strides[2] != w.itemsize
     if decode is None:
         decode = N <= 16 * X
-    rows, cols, step, warps, stages = _tile("grouped_decode" if decode else "grouped")
+    rows, cols, step, options = _tile("grouped_decode" if decode else "grouped")
     most_tiles = min(N, N // rows + X + 1)  # each group may have one that is not full
     y = _empty((N, F), np.float32 if wide else x.dtype)
+    w_tiles = _tiled(w.mT, cols, step) if out_in else _tiled(w, step, cols)
     launch(
-        _grouped_matmul_kernel,
-        [most_tiles * _cdiv(F, cols)],
-        x=_tiled(x, rows, step),
-        w=_tiled(w.mT, cols, step) if out_in else _tiled(w, step, cols),
-        ends=ends,
-        acts=acts,
-        out=y,
-        N=N,
-        D=D,
-        F=F,
-        X=X,
-        GROUPS=triton.next_power_of_2(X + 1),
-        ROWS=rows,
-        COLS=cols,
-        OUT_IN=out_in,
-        RELU2=relu2,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _grouped_matmul_kernel, [most_tiles * _cdiv(F, cols)],
+        _tiled(x, rows, step), w_tiles, ends, acts, y, N, D, F, X, triton.next_power_of_2(X + 1),
+        ROWS=rows, COLS=cols, OUT_IN=out_in, RELU2=relu2, **options,
+    )  # fmt: skip
     return y
 
 
@@ -2701,7 +2851,7 @@ def grouped_matmul(
     return _launch_grouped(x, w, ends, relu2=relu2, wide=wide, decode=decode)
 
 
-# dw sums over a group's rows, and one group may have them all. So several programs take turns at
+# dw sums over a group's rows, and one group may have them all. So several programs share out
 # those rows, and each stores a part (split-K).
 @_jit
 def _grouped_dw_kernel(
@@ -2740,23 +2890,13 @@ def grouped_matmul_backward(
     if not _on_gpu(x):
         return _grouped_matmul_backward_numpy(dy, x, w, ends, after_relu2)
     dx = _launch_grouped(dy, w.mT, ends, acts=x if after_relu2 else None)
-    rows, cols, step, warps, stages = _tile("grouped_dw")
+    rows, cols, step, options = _tile("grouped_dw")
     splits = min(_cdiv(N, 4096 * X), 4)
     parts = _empty((splits, X, D, F), np.float32)
     launch(
-        _grouped_dw_kernel,
-        [_cdiv(D, rows) * _cdiv(F, cols), splits, X],
-        x=_tiled(x, step, rows),
-        dy=_tiled(dy, step, cols),
-        ends=ends,
-        parts=parts,
-        N=N,
-        D=D,
-        F=F,
-        X=X,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _grouped_dw_kernel, [_cdiv(D, rows) * _cdiv(F, cols), splits, X],
+        _tiled(x, step, rows), _tiled(dy, step, cols), ends, parts, N, D, F, X, **options,
+    )  # fmt: skip
     return dx, _sum_parts(parts)
 
 
@@ -2875,22 +3015,10 @@ def _combine_backward(dy: Array, copies: Array, slots: Array, scores: Array) -> 
     dcopies = _empty(copies.shape, ml_dtypes.bfloat16)
     dscores = _empty((N, K), np.float32)
     rows, cols = _row_tile(D, 2048)
-    grid = [_cdiv(N, rows)]
     launch(
-        _combine_backward_kernel,
-        grid,
-        dy,
-        copies,
-        slots,
-        scores,
-        dcopies,
-        dscores,
-        N,
-        K,
-        D,
-        rows,
-        cols,
-    )
+        _combine_backward_kernel, [_cdiv(N, rows)],
+        dy, copies, slots, scores, dcopies, dscores, N, K, D, rows, cols,
+    )  # fmt: skip
     return dcopies, dscores
 
 
@@ -2958,6 +3086,9 @@ def experts_backward(
 #     2. On all rows, with a scale that leaves room above that peak. It notes the true one.
 #     3. With a scale for the true peak. If the guess held, as it nearly always does, this run
 #        returns at once.
+#
+# This and the next two sections add ops that take the places of `matmul`, `swiglu` and the head's
+# backward. They use the core's handle of cuBLAS, and add two rows to `_CUDA_TYPES`.
 
 
 class _Kind(NamedTuple):
@@ -2990,8 +3121,8 @@ class Fp8:
 
     @property
     def T(self) -> Fp8:
-        turned = self.shape[-1], math.prod(self.shape[:-1])
-        return Fp8(turned, self.kind, self.scale, self.by_columns, self.by_rows)
+        transposed = self.shape[-1], math.prod(self.shape[:-1])
+        return Fp8(transposed, self.kind, self.scale, self.by_columns, self.by_rows)
 
     def __getitem__(self, index: int) -> Fp8:
         """One matrix of a stack."""
@@ -3054,32 +3185,24 @@ def _note_peak(note: _Pointer, bits: _Tile) -> None:
 
 
 def _three_runs(
-    kernel: triton.JITFunction, shape: tuple[int, int], kind: _Kind, **named: object
+    kernel: triton.JITFunction, shape: tuple[int, int], kind: _Kind, *args: object
 ) -> Array:
-    """Has a kernel make codes of this shape, and returns their scale."""
+    """Has a kernel make codes of this shape, and returns their scale. `args` are its first."""
     N, D = shape
     notes = cp.zeros((4, 4), np.float32)  # the first stays blank. cuBLAS wants rows of 16 bytes
 
-    def run(number: int, rows: int, aim: float, limit: float = 0.0, turns: int = 1) -> None:
+    def run(number: int, rows: int, aim: float, limit: float = 0.0, tiles: int = 1) -> None:
         """It returns at once if the run before kept its codes below the limit: never, for 0."""
         launch(
-            kernel,
-            [_cdiv(D, 128), _cdiv(rows, 64 * turns)],
-            **named,
-            before=notes[number - 1],
-            note=notes[number],
-            aim=aim,
-            limit=limit,
-            TURNS=turns,
-            ROWS=64,
-            COLS=128,
-            num_warps=8,
-        )
+            kernel, [_cdiv(D, 128), _cdiv(rows, 64 * tiles)],
+            *args, notes[number - 1], notes[number], aim, limit,
+            TILES=tiles, ROWS=64, COLS=128, num_warps=8,
+        )  # fmt: skip
 
     run(1, min(N, _FIRST_ROWS), _AIM_OF_A_GUESS)
     run(2, N, _AIM_OF_A_GUESS)
     # Even a program that returns at once takes time. So start few, each with many tiles to make.
-    run(3, N, kind.aim, limit=kind.largest, turns=32)
+    run(3, N, kind.aim, limit=kind.largest, tiles=32)
     return notes[3, :1]
 
 
@@ -3087,16 +3210,28 @@ def _empty_codes(rows: int, cols: int) -> Array:
     return _empty((rows, _cdiv(cols, 16) * 16), np.uint8)
 
 
+def _codes(x: Array, kind: _Kind) -> SimpleNamespace:
+    """An array of bytes, as the FP8 numbers that it holds."""
+    return SimpleNamespace(data_ptr=_pointer(x).data_ptr, dtype=np.dtype(kind.name))
+
+
+def _tiled_codes(x: Array, kind: _Kind, rows: int, cols: int) -> _Descriptor:
+    """`_tiled`, for an array of bytes."""
+    tiles = _descriptor(x, rows, cols)
+    tiles.base = _codes(x, kind)
+    return tiles
+
+
 @_jit
-def _own_tile(turn: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
-    """The programs' tiles lie side by side, and each turn moves them all down."""
-    down = turn * tl.num_programs(1) + tl.program_id(1)
+def _own_tile(iteration: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
+    """The programs' tiles lie side by side, and each iteration moves them all down."""
+    down = iteration * tl.num_programs(1) + tl.program_id(1)
     row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
     return row, col
 
 
-# A store rounds to its pointer's type. Adding zero only turns -0 into 0, but it makes this a second
+# A store rounds to its pointer's type. Adding zero only changes -0 to 0, but it makes this a second
 # cast. Where one cast feeds stores in both orders, CUDA 12's assembler gives wrong bytes.
 @_jit
 def _store_by_columns(
@@ -3109,13 +3244,13 @@ def _store_by_columns(
 def _to_fp8_kernel(
     xs: _Pointer, stride: int, by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, D: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    for turn in range(TURNS):
-        row, col = _own_tile(turn, ROWS, COLS)
+    for iteration in range(TILES):
+        row, col = _own_tile(iteration, ROWS, COLS)
         inside = (row < N) & (col < D)
         x = _load(xs + row * stride + col, inside)
         scaled = x * (1 / scale)
@@ -3135,17 +3270,9 @@ def to_fp8(x: Array, is_gradient: bool = False) -> Fp8:
     by_rows = _empty_codes(N, D)
     by_columns = _empty_codes(D, N)
     scale = _three_runs(
-        _to_fp8_kernel,
-        (N, D),
-        kind,
-        xs=_view(matrix),
-        stride=_stride(matrix),
-        by_rows=_codes(by_rows, kind),
-        by_columns=_codes(by_columns, kind),
-        N=N,
-        padded=by_columns.shape[1],
-        D=D,
-    )
+        _to_fp8_kernel, (N, D), kind,
+        *_view(matrix), _codes(by_rows, kind), _codes(by_columns, kind), N, by_columns.shape[1], D,
+    )  # fmt: skip
     return Fp8(x.shape, kind, scale, by_rows, by_columns)
 
 
@@ -3159,6 +3286,76 @@ def _check_fp8(width: int) -> None:
 def _check_operands(*operands: Fp8) -> None:
     if not all(isinstance(x, Fp8) for x in operands):
         raise TypeError("an FP8 product takes what `to_fp8` returns")
+
+
+# FP8 products are in cuBLASLt, which cuBLAS brings along. These are its header's numbers.
+_CUDA_TYPES["float8_e4m3fn"] = 28
+_CUDA_TYPES["float8_e5m2"] = 29
+_TRANSPOSE_A = 3
+_SCALE_OF_A = 17
+_SCALE_OF_B = 18
+_FAST_SUMS = 25
+
+
+def _cublas_fp8_gemm(x: Fp8, w: Fp8, y: Array, beta: float) -> None:
+    """y = x @ w + beta * y. cuBLASLt takes small objects that describe the product and each matrix,
+    and that must be destroyed again."""
+    cublas = _cublas(y.device.id)
+    with ExitStack() as made:
+
+        def describe(what: str, *args: object) -> ctypes.c_void_p:
+            descriptor = ctypes.c_void_p()
+            cublas.call(f"cublasLt{what}Create", ctypes.byref(descriptor), *args)
+            made.callback(cublas.call, f"cublasLt{what}Destroy", descriptor)
+            return descriptor
+
+        def matrix(array: Array, kind: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
+            rows, cols = array.shape
+            sizes = map(ctypes.c_int64, [cols, rows, max(cols, _stride(array))])
+            return ctypes.c_void_p(array.data.ptr), describe("MatrixLayout", kind, *sizes)
+
+        # Fast sums keep about 14 bits, which is plenty for a few terms that end in bfloat16.
+        is_short = x.shape[-1] <= 512 and y.dtype != np.float32
+        product = describe("MatmulDesc", _SUMS_IN_FLOAT32, _CUDA_TYPES["float32"])
+        for name, value in (
+            (_TRANSPOSE_A, ctypes.c_int(1)),
+            (_SCALE_OF_A, ctypes.c_void_p(w.scale.data.ptr)),
+            (_SCALE_OF_B, ctypes.c_void_p(x.scale.data.ptr)),
+            (_FAST_SUMS, ctypes.c_int8(is_short)),
+        ):
+            size = ctypes.c_size_t(ctypes.sizeof(value))
+            cublas.call("cublasLtMatmulDescSetAttribute", product, name, ctypes.byref(value), size)
+        scratch = cp.cuda.alloc(_WORKSPACE.value)
+        result = matrix(y, _CUDA_TYPES[y.dtype.name])
+        cublas.call(
+            "cublasLtMatmul",
+            cublas.handle,
+            product,
+            ctypes.byref(ctypes.c_float(1)),
+            *matrix(w.by_columns, _CUDA_TYPES[w.kind.name]),
+            *matrix(x.by_rows, _CUDA_TYPES[x.kind.name]),
+            ctypes.byref(ctypes.c_float(beta)),
+            *result,  # to be read,
+            *result,  # and to be written
+            None,  # it picks the algorithm
+            ctypes.c_void_p(scratch.ptr),
+            _WORKSPACE,
+            ctypes.c_void_p(cp.cuda.get_current_stream().ptr),
+        )
+
+
+def _cublas_fp8_matmul(x: Fp8, w: Fp8, wide: bool, add_to: Array | None) -> Array:
+    N, _, F = _sizes("ND FD NF", x.by_rows, w.by_columns, add_to)
+    _check_fp8(F)
+    if add_to is None:
+        y = _empty((N, F), np.float32 if wide else ml_dtypes.bfloat16)
+    else:
+        y = add_to
+        is_transposed, _ = _cublas_matrix(y)
+        if is_transposed:
+            raise ValueError(f"the rows of `add_to` must be dense, and its strides are {y.strides}")
+    _cublas_fp8_gemm(x, w, y, beta=0 if add_to is None else 1)
+    return y
 
 
 def fp8_product(x: Fp8, w: Fp8, wide: bool = False, add_to: Array | None = None) -> Array:
@@ -3224,13 +3421,13 @@ def _act_fp8_backward_numpy(dact: Array, gate_up: Array) -> Fp8:
 def _act_fp8_kernel(
     gate_up: _Pointer, acts: _Pointer, N: int, F: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    for turn in range(TURNS):
-        row, col = _own_tile(turn, ROWS, COLS)
+    for iteration in range(TILES):
+        row, col = _own_tile(iteration, ROWS, COLS)
         inside = (row < N) & (col < F)
         gate = _load(gate_up + row * 2 * F + col, inside)
         up = _load(gate_up + row * 2 * F + col + F, inside)
@@ -3246,8 +3443,7 @@ def _act_fp8(gate_up: Array) -> Fp8:
     F = gate_up.shape[1] // 2
     _check_fp8(F)
     by_rows = _empty_codes(N, F)
-    acts = _codes(by_rows, _E4M3)
-    scale = _three_runs(_act_fp8_kernel, (N, F), _E4M3, gate_up=gate_up, acts=acts, N=N, F=F)
+    scale = _three_runs(_act_fp8_kernel, (N, F), _E4M3, gate_up, _codes(by_rows, _E4M3), N, F)
     return Fp8((N, F), _E4M3, scale, by_rows, by_columns=None)
 
 
@@ -3264,13 +3460,13 @@ def _act_fp8_backward_kernel(
     dacts: _Pointer, gate_up: _Pointer, act_columns: _Pointer, act_scale: _Pointer,
     by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, F: int,
     before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TURNS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
-    for turn in range(TURNS):
-        row, col = _own_tile(turn, ROWS, COLS)
+    for iteration in range(TILES):
+        row, col = _own_tile(iteration, ROWS, COLS)
         inside = (row < N) & (col < F)
         at = row * 2 * F + col  # of the gate. Its up is F further on
         dact = _load(dacts + row * F + col, inside)
@@ -3301,19 +3497,10 @@ def _act_fp8_backward(dact: Array, saved: _SwigluFp8Saved) -> tuple[Fp8, Fp8]:
     by_rows = _empty_codes(N, 2 * F)
     by_columns = _empty_codes(2 * F, N)
     scale = _three_runs(
-        _act_fp8_backward_kernel,
-        (N, F),
-        _E5M2,
-        dacts=dact,
-        gate_up=saved.gate_up,
-        act_columns=_codes(act.by_columns, _E4M3),
-        act_scale=act.scale,
-        by_rows=_codes(by_rows, _E5M2),
-        by_columns=_codes(by_columns, _E5M2),
-        N=N,
-        padded=by_columns.shape[1],
-        F=F,
-    )
+        _act_fp8_backward_kernel, (N, F), _E5M2,
+        dact, saved.gate_up, _codes(act.by_columns, _E4M3), act.scale,
+        _codes(by_rows, _E5M2), _codes(by_columns, _E5M2), N, by_columns.shape[1], F,
+    )  # fmt: skip
     return act, Fp8((N, 2 * F), _E5M2, scale, by_rows, by_columns)
 
 
@@ -3428,51 +3615,28 @@ def _head_error_fp8(
     # Two tiny scales could make 0, which times the minus infinity past the table's end is NaN.
     factors = np.maximum(x.scale * table.scale, _LEAST_SCALE) * _LOG2_E
 
-    rows, cols, step, warps, stages = _tile("logits")
+    rows, cols, step, options = _tile("logits")
     step *= 2  # the same bytes hold twice the numbers
-    x_tiles = _tiled(x.by_rows, rows, step, x.kind)
-    table_tiles = _tiled(table.by_rows, cols, step, table.kind)
+    x_tiles = _tiled_codes(x.by_rows, x.kind, rows, step)
+    table_tiles = _tiled_codes(table.by_rows, table.kind, cols, step)
 
     parts = _empty((_SPLITS, N), np.float32)
     launch(
-        _head_lse_fp8_kernel,
-        [_SPLITS, _cdiv(N, rows)],
-        x=x_tiles,
-        table=table_tiles,
-        factors=factors,
-        lses=parts,
-        N=N,
-        V=V,
-        D=D,
-        SPLITS=_SPLITS,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _head_lse_fp8_kernel, [_SPLITS, _cdiv(N, rows)],
+        x_tiles, table_tiles, factors, parts, N, V, D, _SPLITS, **options,
+    )  # fmt: skip
     lses = _empty((N,), np.float32)
     launch(_merge_lses_kernel, [_cdiv(N, 128)], parts, lses, N, _SPLITS, ROWS=128)
 
     losses = np.full_like(lses, np.nan)  # a target outside the table has no loss
     error = Fp8((N, V), _E5M2, scale, _empty_codes(N, V), _empty_codes(V, N))
+    by_rows = _tiled_codes(error.by_rows, _E5M2, rows, cols)
+    by_columns = _tiled_codes(error.by_columns, _E5M2, cols, rows)
     launch(
-        _head_error_fp8_kernel,
-        [_cdiv(N, rows), _cdiv(V, cols)],
-        x=x_tiles,
-        table=table_tiles,
-        factors=factors,
-        lses=lses,
-        targets=targets,
-        dlosses=dloss / scale,
-        losses=losses,
-        by_rows=_tiled(error.by_rows, rows, cols, _E5M2),
-        by_columns=_tiled(error.by_columns, cols, rows, _E5M2),
-        N=N,
-        V=V,
-        D=D,
-        PATCH=16 if D >= 1024 else 1,
-        CAST_TWICE=_chip() != 90,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _head_error_fp8_kernel, [_cdiv(N, rows), _cdiv(V, cols)],
+        x_tiles, table_tiles, factors, lses, targets, dloss / scale, losses, by_rows, by_columns,
+        N, V, D, PATCH=16 if D >= 1024 else 1, CAST_TWICE=_chip() != 90, **options,
+    )  # fmt: skip
     return losses, error
 
 
@@ -3504,10 +3668,12 @@ def head_fp8_backward(
 # Open Compute Project's MXFP4, which Blackwell's tensor cores multiply as it is.
 #
 #     codes    (N, D / 2)    a byte has two numbers, the first in its low half: 8 * sign + size
-#     scales   (N, D / 32)   a byte s stands for 2^(s - 127), and 255 for a block that is not finite
+#     scales   (N, D / 32)   a byte s means 2^(s - 127), and 255 for a block that is not finite
 #
 # The scale puts a block's largest number between 4 and 8. Each is rounded to the nearest size, and
 # a tie goes to the even code.
+#
+# This adds `to_fp4` and `matmul_fp4`, for programs of your own. They need only the core's `launch`.
 
 _FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
@@ -3607,287 +3773,15 @@ def matmul_fp4(x_codes: Array, x_scales: Array, w_codes: Array, w_scales: Array)
         return y.astype(np.float32)
     y = _empty((N, F), np.float32)
     launch(
-        _matmul_fp4_kernel,
-        [_cdiv(N, 128) * _cdiv(F, 128)],
-        x_codes,
-        x_scales,
-        w_codes,
-        w_scales,
-        y,
-        N=N,
-        D=2 * width,
-        F=F,
-        T=128,
-        num_warps=8,
-        num_stages=2,
-    )
+        _matmul_fp4_kernel, [_cdiv(N, 128) * _cdiv(F, 128)],
+        x_codes, x_scales, w_codes, w_scales, y, N, 2 * width, F, T=128, num_warps=8, num_stages=2,
+    )  # fmt: skip
     return y
 
 
-# ==== The plumbing: checks, and Triton, cuBLAS and CUDA graphs on CuPy's arrays ===================
-
-
-def _check_types(*arrays: Array) -> None:
-    for x in arrays:
-        _on_gpu(x)  # which refuses anything but an array
-
-
-def _sizes(pattern: str, *arrays: Array | None) -> list[int]:
-    """Checks shapes against a pattern such as "ND 2F", and returns the letters' sizes: [N, D, F].
-    None, for an optional array, fits any."""
-    sizes = {"2": 2}
-    for letters, x in zip(pattern.split(), arrays, strict=True):
-        if x is None:
-            continue
-        _check_types(x)
-        expected = tuple(map(sizes.setdefault, letters, x.shape))  # a new letter takes this size
-        if x.ndim != len(letters) or x.shape != expected:
-            shapes = [getattr(array, "shape", None) for array in arrays]
-            raise ValueError(f"expected shapes {pattern}, got {shapes}")
-    return list(sizes.values())[1:]
-
-
-def _chip() -> int:
-    """The compute capability: 90 for an H100."""
-    return int(cp.cuda.Device().compute_capability)
-
-
-def _pointer(x: Array) -> SimpleNamespace:
-    """All that Triton asks of an array."""
-    return SimpleNamespace(data_ptr=lambda: x.data.ptr, dtype=x.dtype)
-
-
-def _codes(x: Array, kind: _Kind) -> SimpleNamespace:
-    """An array of bytes, as the FP8 numbers that it holds."""
-    return SimpleNamespace(data_ptr=_pointer(x).data_ptr, dtype=np.dtype(kind.name))
-
-
-def _view(x: Array) -> SimpleNamespace:
-    """A matrix whose rows may lie apart, for a kernel that also takes its `_stride`."""
-    if x.strides[1] != x.itemsize and x.shape[1] > 1:
-        raise ValueError(f"rows must be dense, and the strides are {x.strides}")
-    return _pointer(x)
-
-
-def _stride(x: Array) -> int:
-    return x.strides[0] // x.itemsize
-
-
-def _tiled(x: Array, rows: int, cols: int, kind: _Kind | None = None) -> _Descriptor:
-    """Triton's tensor descriptor, for tiles of rows x cols in the last two axes. `kind` is the FP8
-    type that an array of bytes holds."""
-    if x.dtype not in (ml_dtypes.bfloat16, np.float16) and rows > 1 and not kind:
-        raise ValueError(f"products on a GPU take bfloat16, not {x.dtype}")
-    base = _codes(x, kind) if kind else _pointer(x)
-    strides = [stride // x.itemsize for stride in x.strides]
-    aligned = base.data_ptr() % 16 == 0 and all(s >= 0 and s % 8 == 0 for s in strides[:-1])
-    if strides[-1] != 1 or not aligned:
-        raise ValueError(f"rows must be dense and start at multiples of 8, not {strides}")
-    return _Descriptor(base, list(x.shape), strides, [1] * (x.ndim - 2) + [rows, cols])
-
-
-@functools.cache
-def _driver() -> object:
-    """Triton asks PyTorch for the device and the stream. This driver asks CuPy."""
-    from triton.backends.nvidia import driver
-
-    class CupyDriver(driver.CudaDriver):
-        def __init__(self) -> None:
-            self.utils = driver.CudaUtils()
-            self.launcher_cls = driver.CudaLauncher
-            self.get_current_device = cp.cuda.runtime.getDevice
-            self.get_current_stream = lambda device: cp.cuda.get_current_stream().ptr
-            self.get_device_capability = lambda device: divmod(_chip(), 10)
-
-    return CupyDriver()
-
-
-def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **named: object) -> None:
-    """Runs a Triton kernel on CuPy's current stream, with a program for each point of the grid.
-    A contiguous CuPy array goes in as a pointer. `named` may also set `num_warps` or `num_stages`.
-    """
-
-    def for_triton(x: Array) -> object:
-        if isinstance(x, np.generic):
-            return x.item()
-        if not hasattr(x, "flags"):  # it is no array
-            return x
-        if not _on_gpu(x):
-            raise TypeError(f"{kernel.__name__} takes CuPy's arrays: convert with cupy.asarray")
-        if not x.flags.c_contiguous:
-            raise ValueError(f"{kernel.__name__} takes contiguous arrays: pass a copy of the view")
-        return _pointer(x)
-
-    args = tuple(for_triton(x) for x in args)
-    named = {name: for_triton(x) for name, x in named.items()}
-    drivers = triton.runtime.driver
-    previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
-    drivers.set_active(_driver())
-    try:
-        kernel[tuple(grid)](*args, **named)
-    finally:
-        drivers.set_active(previous)
-
-
-# The numbers by which cuBLAS's header names types and modes.
-_CUDA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
-_SUMS_IN_FLOAT32 = 68
-_SUMS_IN_FLOAT32_OF_TF32 = 77
-_PARTIAL_SUMS_IN_FLOAT32 = 16
-_DEFAULT_ALGORITHM = -1
-_TRANSPOSE_A = 3
-_SCALE_OF_A = 17
-_SCALE_OF_B = 18
-_FAST_SUMS = 25
-_WORKSPACE = ctypes.c_size_t(32 << 20)
-
-
-class _Cublas:
-    """Calls into cuBLAS on a handle of our own. CuPy's cannot be recorded in a graph."""
-
-    def __init__(self) -> None:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-        self._handle = ctypes.c_void_p()
-        self._call("cublasCreate_v2", ctypes.byref(self._handle))
-        self._call("cublasSetMathMode", self._handle, _PARTIAL_SUMS_IN_FLOAT32)
-
-    def _call(self, name: str, *args: object) -> None:
-        status = getattr(self._library, name)(*args)
-        if status:
-            raise RuntimeError(f"{name} failed with status {status}")
-
-    def gemm(self, *args: object) -> None:
-        stream = ctypes.c_void_p(cp.cuda.get_current_stream().ptr)
-        scratch = cp.cuda.alloc(_WORKSPACE.value)  # from this stream's pool, so no other has it
-        self._call("cublasSetStream_v2", self._handle, stream)
-        self._call("cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(scratch.ptr), _WORKSPACE)
-        self._call("cublasGemmStridedBatchedEx", self._handle, *args)
-
-    def fp8_gemm(self, x: Fp8, w: Fp8, y: Array, beta: float) -> None:
-        """y = x @ w + beta * y. FP8 is in cuBLASLt, which cuBLAS brings along. That takes
-        *descriptors*, small objects that describe the product and each matrix."""
-        with ExitStack() as made:
-
-            def describe(what: str, *args: object) -> ctypes.c_void_p:
-                descriptor = ctypes.c_void_p()
-                self._call(f"cublasLt{what}Create", ctypes.byref(descriptor), *args)
-                made.callback(self._call, f"cublasLt{what}Destroy", descriptor)
-                return descriptor
-
-            def matrix(array: Array, kind: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
-                rows, cols = array.shape
-                sizes = map(ctypes.c_int64, [cols, rows, max(cols, _stride(array))])
-                return ctypes.c_void_p(array.data.ptr), describe("MatrixLayout", kind, *sizes)
-
-            # Fast sums keep about 14 bits, which is plenty for a few terms that end in bfloat16.
-            is_short = x.shape[-1] <= 512 and y.dtype != np.float32
-            product = describe("MatmulDesc", _SUMS_IN_FLOAT32, _CUDA_TYPES["float32"])
-            for name, value in (
-                (_TRANSPOSE_A, ctypes.c_int(1)),
-                (_SCALE_OF_A, ctypes.c_void_p(w.scale.data.ptr)),
-                (_SCALE_OF_B, ctypes.c_void_p(x.scale.data.ptr)),
-                (_FAST_SUMS, ctypes.c_int8(is_short)),
-            ):
-                size = ctypes.c_size_t(ctypes.sizeof(value))
-                self._call(
-                    "cublasLtMatmulDescSetAttribute", product, name, ctypes.byref(value), size
-                )
-            scratch = cp.cuda.alloc(_WORKSPACE.value)
-            result = matrix(y, _CUDA_TYPES[y.dtype.name])
-            self._call(
-                "cublasLtMatmul",
-                self._handle,
-                product,
-                ctypes.byref(ctypes.c_float(1)),
-                *matrix(w.by_columns, _CUDA_TYPES[w.kind.name]),
-                *matrix(x.by_rows, _CUDA_TYPES[x.kind.name]),
-                ctypes.byref(ctypes.c_float(beta)),
-                *result,  # to be read,
-                *result,  # and to be written
-                None,  # it picks the algorithm
-                ctypes.c_void_p(scratch.ptr),
-                _WORKSPACE,
-                ctypes.c_void_p(cp.cuda.get_current_stream().ptr),
-            )
-
-
-@functools.cache
-def _cublas(device: int) -> _Cublas:
-    return _Cublas()
-
-
-class _Operand(NamedTuple):
-    """The four arguments by which cuBLAS knows a matrix, or a stack of them."""
-
-    address: ctypes.c_void_p
-    kind: int
-    row_stride: int
-    stack_stride: ctypes.c_longlong  # 0 for a single matrix, which then serves a whole stack
-
-
-def _cublas_matrix(x: Array) -> tuple[bool, _Operand]:
-    """Whether x is stored transposed, and how to find it."""
-    rows, cols = x.shape[-2:]
-    down, across = (stride // x.itemsize for stride in x.strides[-2:])
-    is_plain = (across == 1 or cols == 1) and (down >= cols or rows == 1)
-    is_transposed = (down == 1 or rows == 1) and across >= rows
-    if x.dtype.name not in _CUDA_TYPES or x.ndim > 3 or not (is_plain or is_transposed):
-        raise ValueError(f"cuBLAS cannot take {x.dtype} of shape {x.shape}, strides {x.strides}")
-    row_stride = max(down, cols) if is_plain else across
-    if max(row_stride, *x.shape) >= 2**31:  # ctypes would silently drop the upper bits
-        raise ValueError(f"cuBLAS takes sizes below 2^31, not {x.shape} with strides {x.strides}")
-    is_stack = x.ndim == 3 and x.shape[0] > 1
-    stack_stride = ctypes.c_longlong(_stride(x) if is_stack else 0)
-    address = ctypes.c_void_p(x.data.ptr)
-    return not is_plain, _Operand(address, _CUDA_TYPES[x.dtype.name], row_stride, stack_stride)
-
-
-def _cublas_matmul(x: Array, w: Array, wide: bool, add_to: Array | None) -> Array:
-    """cuBLAS stores columns where we store rows, so it is asked for y.T = w.T @ x.T."""
-    stack = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
-    N, D = x.shape[-2:]
-    F = w.shape[-1]
-    y = _empty((*stack, N, F), np.float32 if wide else x.dtype) if add_to is None else add_to
-    flip_x, x_operand = _cublas_matrix(x)
-    flip_w, w_operand = _cublas_matrix(w)
-    flip_y, y_operand = _cublas_matrix(y)
-    if w.shape[-2] != D or y.shape != (*stack, N, F) or flip_y or x.dtype != w.dtype:
-        raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {w.dtype} {w.shape}")
-    alpha = ctypes.byref(ctypes.c_float(1))  # y = alpha * the product + beta * y
-    beta = ctypes.byref(ctypes.c_float(0 if add_to is None else 1))
-    sums = _SUMS_IN_FLOAT32_OF_TF32 if x.dtype == np.float32 else _SUMS_IN_FLOAT32
-    _cublas(x.device.id).gemm(
-        flip_w,
-        flip_x,
-        F,
-        N,
-        D,
-        alpha,
-        *w_operand,
-        *x_operand,
-        beta,
-        *y_operand,
-        math.prod(stack),
-        sums,
-        _DEFAULT_ALGORITHM,
-    )
-    return y
-
-
-def _cublas_fp8_matmul(x: Fp8, w: Fp8, wide: bool, add_to: Array | None) -> Array:
-    N, _, F = _sizes("ND FD NF", x.by_rows, w.by_columns, add_to)
-    _check_fp8(F)
-    if add_to is None:
-        y = _empty((N, F), np.float32 if wide else ml_dtypes.bfloat16)
-    else:
-        y = add_to
-        is_transposed, _ = _cublas_matrix(y)
-        if is_transposed:
-            raise ValueError(f"the rows of `add_to` must be dense, and its strides are {y.strides}")
-    _cublas(y.device.id).fp8_gemm(x, w, y, beta=0 if add_to is None else 1)
-    return y
+# ---- Streams: kernels side by side ---------------------------------------------------------------
+#
+# This adds `Streams`. No op knows of it: each launches on CuPy's current stream, which it sets.
 
 
 class Streams:
@@ -3901,7 +3795,7 @@ class Streams:
 
     def start(self, task: Callable[[], object], lane: int = 0) -> None:
         """Its kernels come after all that has been launched, and beside what is launched next.
-        The tasks of one lane run in turn, so a later one may read what an earlier one writes. A
+        The tasks of one lane run in order, so a later one may read what an earlier one writes. A
         task must hold the arrays that it uses, as a closure or a partial does."""
         self.wait(but=len(self._streams) - 1)  # which bounds the memory that is held
         stream = self._streams[lane % len(self._streams)]
@@ -3915,137 +3809,3 @@ class Streams:
         while len(self._started) > but:
             finished, _ = self._started.pop(0)
             cp.cuda.get_current_stream().wait_event(finished)
-
-
-class _Pool:
-    """GPU memory that stays at its addresses for as long as the pool lives, and is then freed.
-
-    CuPy's pool cuts blocks into arrays, and reuses them. But one that is dropped never lets go of
-    its free pieces. So it is only told the blocks' addresses. The blocks themselves belong to this
-    object, and to the arrays that lie in them.
-    """
-
-    def __init__(self) -> None:
-        blocks: list[cp.cuda.Memory] = []  # in order of address, which is int(block)
-
-        def new_block(size: int) -> cp.cuda.MemoryPointer:
-            block = cp.cuda.Memory(size)
-            bisect.insort(blocks, block, key=int)
-            return _borrowed(block.ptr, size, block.device_id, owner=None)
-
-        self.blocks = blocks
-        self._pieces = cp.cuda.MemoryPool(new_block)
-
-    def malloc(self, size: int) -> cp.cuda.MemoryPointer:
-        piece = self._pieces.malloc(size)
-        if size == 0:
-            return piece
-        block = self.blocks[bisect.bisect(self.blocks, piece.ptr, key=int) - 1]
-        return _borrowed(piece.ptr, size, block.device_id, owner=(piece, block))
-
-
-def _borrowed(address: int, size: int, device: int, owner: object) -> cp.cuda.MemoryPointer:
-    """A pointer that frees nothing, and keeps `owner` alive."""
-    return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(address, size, owner, device), 0)
-
-
-class _Recording(NamedTuple):
-    graph: cp.cuda.Graph
-    inputs: Array  # the graph reads its arguments from these bytes,
-    result: object  # and writes into the arrays in this
-
-
-def _as_bytes(args: Sequence[object]) -> np.ndarray:
-    """The NumPy arrays among these, in one: a copy to the GPU costs about the same at any size."""
-    arrays = [x for x in args if isinstance(x, np.ndarray)]
-    content = bytearray().join(x.tobytes().ljust(_aligned(x.nbytes)) for x in arrays)
-    return np.frombuffer(content, np.uint8)
-
-
-def _from_bytes(content: Array, args: Sequence[object]) -> Iterator[object]:
-    """The arguments again, with a view of `content` in the place of each NumPy array."""
-    start = 0
-    for x in args:
-        if isinstance(x, np.ndarray):
-            yield cp.ndarray(x.shape, x.dtype, content.data + start)
-            start += _aligned(x.nbytes)
-        else:
-            yield x
-
-
-def _aligned(size: int) -> int:
-    return _cdiv(size, 256) * 256
-
-
-class Graphs:
-    """Records the launches of a function once, as a CUDA graph, and replays them in one go.
-
-    Python needs longer to launch a small kernel than the GPU needs to run it. A recording holds
-    addresses, so the functions work in a pool of memory that is kept until `clear`, or until this
-    object is dropped. They share it: a result is good until the next call.
-    """
-
-    def __init__(self) -> None:
-        self._recordings: dict[Hashable, _Recording] = {}
-        self._pool = _Pool()
-        self._spare_stream = cp.cuda.Stream(non_blocking=True)  # the default one cannot record
-        _cublas(cp.cuda.runtime.getDevice())  # a handle cannot be made during a recording
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the pool."""
-        return sum(block.size for block in self._pool.blocks)
-
-    @property
-    def recordings(self) -> int:
-        """How many there are."""
-        return len(self._recordings)
-
-    def clear(self) -> None:
-        """Forgets every recording, and frees the pool. A result that is still held stays good."""
-        self._recordings.clear()
-        self._pool = _Pool()
-
-    def scratch(self) -> AbstractContextManager[None]:
-        """A context that lends the pool to code that runs between replays."""
-        return cp.cuda.using_allocator(self._pool.malloc)
-
-    def replay(self, function: Callable[..., Any], *args: Any) -> Any:
-        """function(*args), with NumPy arrays copied to the GPU. Other shapes, or other values of
-        the remaining arguments, get a recording of their own."""
-        key = function, *((x.shape, x.dtype) if isinstance(x, np.ndarray) else x for x in args)
-        inputs = cp.asarray(_as_bytes(args))
-        if key in self._recordings:
-            self._recordings[key].inputs[...] = inputs
-        else:
-            self._recordings[key] = self._record(function, args, inputs)
-        self._recordings[key].graph.launch()
-        return self._recordings[key].result
-
-    def _record(
-        self, function: Callable[..., object], args: Sequence[object], inputs: Array
-    ) -> _Recording:
-        stream = cp.cuda.get_current_stream()
-        if stream.ptr == 0:
-            stream = self._spare_stream
-        with stream, self.scratch(), _garbage_collector_paused():
-            stream.begin_capture()
-            try:
-                result = function(*_from_bytes(inputs, args))
-            except BaseException:
-                with suppress(cp.cuda.runtime.CUDARuntimeError):  # that a branch was never joined
-                    stream.end_capture()
-                raise
-            return _Recording(stream.end_capture(), inputs, result)
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """It might free a dropped pool. That waits for the GPU, which a recording must not do."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()

@@ -82,11 +82,11 @@ def products(N=131_072, D=512, F=1408):
 
     def fused():
         gate, act = cp.empty((2, N, F), x.dtype)
-        rows, cols, step, warps, stages = K._tile("swiglu")
+        rows, cols, step, options = K._tile("swiglu")
         inputs = K._tiled(x, rows, step), *(K._tiled(y, step, cols) for y in cp.hsplit(w, 2))
         outputs = K._tiled(gate, rows, cols), K._tiled(act, rows, cols)
         grid = [F // cols, N // rows]
-        K.launch(K._swiglu_kernel, grid, *inputs, *outputs, D, num_warps=warps, num_stages=stages)
+        K.launch(K._swiglu_kernel, grid, *inputs, *outputs, D, **options)
         return act
 
     want = K.matmul(x, w)
@@ -103,7 +103,7 @@ def products(N=131_072, D=512, F=1408):
 
 @triton.jit
 def attention_kernel(
-    qs, ks, vs, outs, L, H,
+    qs, outs, ks, vs, L, H,
     E: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr, TILED: tl.constexpr,
 ):  # fmt: skip
     top = tl.program_id(0) * T
@@ -146,7 +146,7 @@ def attention(B=64, L=2048, H=8, E=64):
 
     def changed(T, masked, tiled):
         out = cp.empty_like(q)
-        arrays = map(K._by_tokens, (q, k, v, out), (T, 64, 64, T)) if tiled else (q, k, v, out)
+        arrays = K._by_tokens(T, q, out) + K._by_tokens(64, k, v) if tiled else (q, out, k, v)
         K.launch(attention_kernel, [L // T, H, B], *arrays, L, H, E, T, masked, tiled)
         return out
 
