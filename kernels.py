@@ -163,11 +163,11 @@ def embed(table: Array, ids: Array, out: Array | None = None) -> Array:
     if out is None:
         empty = _empty if _on_gpu(table) else np.empty
         out = empty((*ids.shape, table.shape[1]), table.dtype)
-    if not _on_gpu(table):
-        out[...] = _embed_numpy(table, ids)
-        return out
     y = _flat(out)
     V, D, N = _sizes("VD ND N", table, y, ids.ravel())
+    if not _on_gpu(table):
+        out[...] = _embed_numpy(table, ids).reshape(out.shape)
+        return out
     rows, cols = _row_tile(D)
     launch(_embed_kernel, [_cdiv(N, rows)], *_view(table), *_view(y), ids, N, V, D, rows, cols)
     return out
