@@ -44,9 +44,11 @@ import ctypes
 import functools
 import gc
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -1774,6 +1776,16 @@ def _tiled(x: Array, rows: int, cols: int) -> _Descriptor:
     return _descriptor(x, rows, cols)
 
 
+def _choose_assembler() -> None:
+    """From 3.7 on, Triton builds for Blackwell with CUDA 13's assembler, whose kernels a CUDA 12
+    driver refuses. The `ptxas` beside it in Triton's wheel is CUDA 12.9's, and knows Blackwell."""
+    if cp.cuda.runtime.driverGetVersion() >= 13_000 or "TRITON_PTXAS_BLACKWELL_PATH" in os.environ:
+        return
+    assembler = triton.knobs.nvidia.ptxas_blackwell
+    if not assembler.version.startswith("12."):
+        triton.knobs.nvidia.ptxas_blackwell = str(Path(assembler.path).with_name("ptxas"))
+
+
 @functools.cache
 def _driver() -> object:
     """Triton asks PyTorch for the device and the stream. This driver asks CuPy."""
@@ -1787,6 +1799,7 @@ def _driver() -> object:
             self.get_current_stream = lambda device: cp.cuda.get_current_stream().ptr
             self.get_device_capability = lambda device: divmod(_chip(), 10)
 
+    _choose_assembler()  # once, before the first kernel is built
     return CupyDriver()
 
 
