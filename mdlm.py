@@ -12,23 +12,31 @@ masks alone, and fill them in one by one. Masks are the noise, and that undoing 
     print(mdlm.plain_loss_and_grads(weights, config, rows, mdlm.plain_mask(rows, rng))[0])
     print(mdlm.plain_sample(weights, config, [72, 105] + [config.mask_id] * 6, seed=0))
 
-The lesson is the weights, the network, the objective and the sampler, in NumPy, on B rows of L
-tokens. Each function is followed by its backward: the same lines read upward, with dx, the gradient
-of the loss with respect to x, in the place of x. `saved` is what a forward keeps for its backward.
-Three rules make every backward. A factor of a product gets the product's gradient times the other
+The lesson is in NumPy, on B rows of L tokens, and goes from the top down:
+
+    The objective, the sampler, the network that both call, and last its weights and its sizes.
+
+Each function is followed by its backward: the same lines read upward, with dx, the gradient of the
+loss with respect to x, in the place of x. `saved` is what a forward keeps for its backward. Three
+rules make every backward. A factor of a product gets the product's gradient times the other
 factors. What was used twice gets the sum of two gradients. What was broadcast over an axis has its
 gradient summed over that axis. Single ops are derived in kernels.py, which must be beside this.
+
+The rest of the core is what a trainer calls:
+
+    The same model made fast, one saving a section; the noise of a step; the validation loss;
+    `sample`; and the presets, and which optimizer takes which weight.
+
+Below the core's line, unless this copy was cut there, are the extensions, which it lists.
 """
 
+from __future__ import annotations
+
 import functools
-import itertools
 import math
-import operator
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from numbers import Real
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -53,145 +61,74 @@ def _require(holds: object, message: str) -> None:
         raise SettingError(message)
 
 
-# ---- The model's size, and its weights -----------------------------------------------------------
+# ---- The objective -------------------------------------------------------------------------------
 #
-# The *noise level* t is the share of a row that is masked. Guessing from nearly nothing and filling
-# the last gaps are different skills, so t's range can be cut into *bands*, band 0 the most masked,
-# each with its own layers. A row passes through one band only. For the lesson, think of just one.
+# A network reads a row in which k tokens are masked, and is told the *noise level* t = k / L. It
+# guesses at each mask, and pays a cross-entropy. Why is that a language model?
+#
+# Reveal the L tokens of a text one by one, and -log p(text | that order) is the sum of L
+# cross-entropies: one while L tokens are masked, one while L - 1 are, and so on. In a random order,
+# the k still masked are a random k, and the next is a random one of them. So, averaged over orders,
+#
+#     the sum / L = the mean over k in 1..L of: the mean cross-entropy of k random masked tokens
+#
+# The sampler picks an order at random, so p(text) is the mean of p(text | order). The log of a mean
+# is at least the mean of the logs. So this loss, the negative evidence lower bound or NELBO, is at
+# least -log p(text) / L (Uria et al., 2014). MDLM (Sahoo et al., 2024) masks each token with chance
+# t, and divides the losses by t. Averaged over t, any k masks then weigh 1/k each, as here.
+#
+# The trainer reports this bound. It learns sooner by departing from it in one way: it spends more
+# of its gradient on rows that are about half masked. See "The noise of a step", below the lesson.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Config:
-    vocab_size: int  # V ids. The last one is the mask
-    seq_len: int  # L tokens in a row
-    dim: int  # D numbers for each token
-    heads: int  # H heads of queries,
-    kv_heads: int  # G of keys and of values, each shared by H / G of those,
-    head_dim: int  # and E numbers in each
-    mlp_dim: int  # F
-    diff_blocks_num: int  # bands, which these two names call blocks
-    layers_per_block: int  # layers in each band
-    window: int = 0  # the rest are options, which the lesson leaves as they are
-    global_tokens: int = 0
-    block_size: int = 0
-    conv_width: int = 0
-    experts: int = 0
-    experts_per_token: int = 2
-    rope_theta: float = 50_000.0
-    norm_eps: float = 1e-6
-    qk_norm: bool = True
-    scale_embedding: bool = True
-
-    def __post_init__(self) -> None:
-        for name, size in vars(self).items():
-            if not hasattr(Config, name):  # it has no default, so it is no option
-                least = 3 if name == "vocab_size" else 1
-                _require(least <= size < math.inf, f"`{name}` is {size}: make it {least} or more")
-        _require(self.seq_len >= self.diff_blocks_num, "`seq_len` is less than the bands: raise it")
-        _require(self.heads % self.kv_heads == 0, f"`kv_heads` must divide the {self.heads} heads")
-        _require(self.dim % 2 == self.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
-        if _options(self):
-            _check_options(self)
-
-    @property
-    def mask_id(self) -> int:
-        return self.vocab_size - 1
+def plain_mask(rows: Array, rng: np.random.Generator) -> Array:
+    """True at k random places of each row, with k uniform on 1..L."""
+    L = rows.shape[1]
+    return np.stack([rng.permutation(L) < rng.integers(1, L + 1) for _ in rows])
 
 
-def _options(config: Config) -> list[str]:
-    """Those that are not at their defaults."""
-    return [name for name, value in vars(config).items() if value != getattr(Config, name, value)]
+def plain_loss_and_grads(
+    weights: Weights, config: Config, rows: Array, masked: Array
+) -> tuple[float, Weights]:
+    """The network gives each place a *state* of D numbers. A token's logit is the state's dot
+    product with that token's embedding. So the network answers in the terms that it reads, and one
+    table learns from both (Press and Wolf, 2017)."""
+    _check_ids(config, rows)
+    k = masked.sum(1)
+    noisy = np.where(masked, np.int32(config.mask_id), rows)
+    states, saved = plain_forward(weights, config, noisy, t=k / rows.shape[1])
+    x = states.reshape(rows.size, -1)
+    table = weights["embedding"][:-1]  # a mask is no answer
+    real = rows != config.mask_id  # a short text's padding counts in k if chosen, and costs nothing
+    targets = np.where(real, rows, 0).ravel()
+    shares = (masked * real / k.clip(1)[:, None] / len(rows)).astype(x.dtype).ravel()
+    losses = kernels.head_numpy(x, table, targets)  # -log softmax(x @ table.T)[target], each token
+    loss = (shares * losses).sum()  # each row's sum over its k, averaged over the rows
+
+    dx, dtable = kernels.head_backward_numpy(shares, x, table, targets)
+    grads = plain_backward(dx.reshape(states.shape), weights, config, saved)
+    grads["embedding"][:-1] += dtable  # the embedding's second use
+    return loss, grads
 
 
-@dataclass(frozen=True)
-class _Weight:
-    """All that there is to say about a weight. To add one to the model, add a row below."""
-
-    shape: str  # in the letters of `Config`, with A for H + 2G. A matrix is (in, out)
-    start: Literal["random", "small", "ones", "zeros", "zero matrix"]  # see `init_weights`
-    optimizer: Literal["muon", "adamw", "adamw, no decay", "none"]  # see optim.py
-    precision: Literal["bfloat16", "float32"]  # in a GPU's products. It is stored in float32
-
-    def __post_init__(self) -> None:
-        for field in "start", "optimizer", "precision":
-            choices = get_args(_Weight.__annotations__[field])
-            _require(getattr(self, field) in choices, f"a weight's {field} is one of {choices}")
+def _check_ids(config: Config, ids: Array) -> None:
+    _require(((0 <= ids) & (ids <= config.mask_id)).all(), f"ids must be 0 to {config.mask_id}")
 
 
-_SHARED = {
-    "embedding":  _Weight("V D",   "small",       "adamw",           "bfloat16"),
-    "time1":      _Weight("D D",   "random",      "adamw",           "float32"),
-    "time2":      _Weight("D D",   "random",      "adamw",           "float32"),
-    "final_gain": _Weight("D",     "ones",        "adamw, no decay", "float32"),
-}  # fmt: skip
-_LAYER = {
-    # From the noise level to two shifts, two scales and two gates.
-    "ada":        _Weight("6 D D", "zero matrix", "adamw",           "float32"),
-    "ada_bias":   _Weight("6 1 D", "zeros",       "adamw, no decay", "float32"),
-    # Attention, which mixes tokens. qkv is Wq, Wk and Wv side by side.
-    "mix_gain":   _Weight("D",     "ones",        "adamw, no decay", "float32"),
-    "qkv":        _Weight("D AE",  "random",      "muon",            "bfloat16"),
-    "qk_gain":    _Weight("2 E",   "ones",        "adamw, no decay", "float32"),
-    "out":        _Weight("HE D",  "random",      "muon",            "bfloat16"),
-    # The MLP. gate_up is its first two matrices side by side.
-    "mlp_gain":   _Weight("D",     "ones",        "adamw, no decay", "float32"),
-    "gate_up":    _Weight("D 2F",  "random",      "muon",            "bfloat16"),
-    "down":       _Weight("F D",   "random",      "muon",            "bfloat16"),
-}  # fmt: skip
+# ---- Sampling: start from masks, and reveal them one by one in a random order --------------------
 
 
-def _layer_table(config: Config) -> dict[str, _Weight]:
-    return _extended_table(config) if _options(config) else _LAYER
-
-
-def _shape(config: Config, weight: _Weight) -> tuple[int, ...]:
-    H, G = config.heads, config.kv_heads
-    sizes = {"V": config.vocab_size, "D": config.dim, "E": config.head_dim, "F": config.mlp_dim}
-    sizes |= {"H": H, "G": G, "A": H + 2 * G}
-    axes = [re.findall(r"\d+|\D", axis) for axis in weight.shape.split()]  # "2F" is 2 times F
-    return tuple(math.prod(sizes.get(factor) or int(factor) for factor in axis) for axis in axes)
-
-
-def _declared(config: Config) -> Iterator[tuple[str, tuple[int, ...], _Weight]]:
-    """Every weight, with its shape. "band1.qkv" is a stack of the qkv of each layer of band 1."""
-    for name, weight in _SHARED.items():
-        yield name, _shape(config, weight), weight
-    for band in range(config.diff_blocks_num):
-        for name, weight in _layer_table(config).items():
-            yield f"band{band}.{name}", (config.layers_per_block, *_shape(config, weight)), weight
-
-
-def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    return {name: shape for name, shape, _ in _declared(config)}
-
-
-def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
-    """Tests `randomise` the ones and the zeros a little, since those can hide a wrong gradient."""
+def plain_sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -> Array:
+    """Fills the masks of one row. Its other tokens stay: a prompt, an ending, or both."""
+    _require(config.diff_blocks_num == 1, "each band knows only its own t: use `sample`")
+    tokens = np.array(canvas)
     rng = np.random.default_rng(seed)
-    jitter = 0.2 if randomise else 0.0
-    weights = {}
-    for name, shape, weight in _declared(config):
-        w = rng.standard_normal(shape, np.float32)
-        match weight.start:
-            case "random":
-                w *= 1 / math.sqrt(shape[-2])  # which keeps a vector's size
-            case "small":
-                w *= 0.02
-            case "ones":
-                w = 1 + jitter * w
-            case "zeros":
-                w = 0 + jitter * w
-            case "zero matrix":
-                w *= jitter / math.sqrt(shape[-2])
-        weights[name] = w
-    return weights
-
-
-def select_band(weights: Weights, band: int) -> Weights:
-    """The weights that one band uses, not copied, under names without a band."""
-    prefix = f"band{band}."
-    _require(prefix + "qkv" in weights, f"these weights have no band {band}")
-    return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
+    for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
+        t = (tokens == config.mask_id).mean(keepdims=True)
+        states, _ = plain_forward(weights, config, tokens[None], t)
+        logits = weights["embedding"][:-1] @ states[0, place]
+        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # Gumbel-max: by softmax
+    return tokens
 
 
 # ---- The network: a transformer that looks both ways, and is told the noise level ----------------
@@ -202,43 +139,35 @@ def select_band(weights: Weights, band: int) -> Weights:
 # a new layer does nothing, and a deep stack is as easy to start as a shallow one.
 
 
-def _time_embedding(w: Weights, t: Array) -> tuple[Array, _Saved]:
-    """From t (B,) to c (B, D): cos and sin of t at many scales, through a small MLP."""
-    xp = kernels.array_module(t)  # NumPy, or CuPy on a GPU
-    half = len(w["time1"]) // 2
-    angles = t[:, None] * 10_000.0 ** (xp.arange(half, dtype=t.dtype) / -half)
-    waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)
-    hidden = kernels.matmul(waves, w["time1"])
-    return kernels.matmul(kernels.silu(hidden), w["time2"]), (waves, hidden)
+def plain_forward(
+    weights: Weights, config: Config, tokens: Array, t: Array
+) -> tuple[Array, _Saved]:
+    """From tokens (B, L) and noise levels (B,) to each token's final state (B, L, D)."""
+    _require(not _options(config), f"the lesson has no {_options(config)}: use `forward`")
+    _check_ids(config, tokens)
+    x = weights["embedding"][tokens] * math.sqrt(config.dim)  # the table is small, for the logits
+    c, timed = _time_embedding(weights, t.astype(x.dtype))
+    layers = []
+    for index in range(config.layers_per_block):
+        w = {name: weights[name][index] for name in _layer_table(config)}
+        x, saved = _plain_layer(w, config, x, c)
+        layers.append((w, saved))
+    return kernels.adaln_numpy(x, weights["final_gain"], 0, 0), (tokens, timed, layers, x)
 
 
-def _time_embedding_backward(dc: Array, w: Weights, saved: _Saved) -> Weights:
-    waves, hidden = saved
-    dact, dtime2 = kernels.matmul_backward(dc, kernels.silu(hidden), w["time2"])
-    dhidden = kernels.silu_backward(dact, hidden)
-    return {"time1": kernels.matmul(waves.T, dhidden), "time2": dtime2}
-
-
-def _attend(w: Weights, config: Config, h: Array) -> tuple[Array, _Saved]:
-    """Attention knows no order. So q and k are turned by angles that grow with the position, and
-    q . k, which sees only the angle between the two, then depends on their distance (RoPE)."""
-    B, L, _ = h.shape
-    rope = kernels.rope_table(np.arange(L), config.head_dim).astype(h.dtype)
-    qkv = (h @ w["qkv"]).reshape(B, L, -1, config.head_dim)
-    q, k, v = kernels.qk_norm_rope_numpy(qkv, w["qk_gain"], rope, config.heads)
-    heads, p = kernels.attention_numpy(q, k, v)  # softmax(q . k / sqrt(E)) @ v: (B, L, H, E)
-    return heads.reshape(B, L, -1) @ w["out"], (h, rope, qkv, q, k, v, heads, p)
-
-
-def _attend_backward(dy: Array, w: Weights, saved: _Saved) -> tuple[Array, Weights]:
-    h, rope, qkv, q, k, v, heads, p = saved
-    B, L, H, _ = q.shape
-    dheads, dout = kernels.matmul_backward(dy, heads.reshape(B, L, -1), w["out"])
-    dq, dk, dv = kernels.attention_backward_numpy(dheads.reshape(q.shape), q, k, v, heads, p)
-    dqkv = np.concatenate([dq, dk, dv], axis=2)
-    dqkv, dgain = kernels.qk_norm_rope_backward_numpy(dqkv, qkv, w["qk_gain"], rope, H)
-    dh, dmatrix = kernels.matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
-    return dh, {"out": dout, "qk_gain": dgain, "qkv": dmatrix}
+def plain_backward(dstates: Array, weights: Weights, config: Config, saved: _Saved) -> Weights:
+    tokens, timed, layers, x = saved
+    dx, dgain, _, _ = kernels.adaln_backward_numpy(dstates, x, weights["final_gain"], 0)
+    dc = 0
+    dws = []
+    for w, layer in reversed(layers):
+        dx, dc_here, dw = _plain_layer_backward(dx, w, layer)
+        dws.append(dw)
+        dc = dc + dc_here  # every layer used c
+    dtable = kernels.embed_backward_numpy(dx * math.sqrt(config.dim), tokens, config.vocab_size)
+    grads = {name: np.stack([dw[name] for dw in reversed(dws)]) for name in dws[0]}
+    grads |= _time_embedding_backward(dc, weights, timed)
+    return grads | {"embedding": dtable, "final_gain": dgain}
 
 
 def _plain_layer(w: Weights, config: Config, x0: Array, c: Array) -> tuple[Array, _Saved]:
@@ -271,101 +200,237 @@ def _plain_layer_backward(dx2: Array, w: Weights, saved: _Saved) -> tuple[Array,
     return dx0, dc, dw | {"ada": c.T @ dmod, "ada_bias": dmod.sum(1, keepdims=True)}
 
 
-def plain_forward(
-    weights: Weights, config: Config, tokens: Array, t: Array
-) -> tuple[Array, _Saved]:
-    """From tokens (B, L) and noise levels (B,) to each token's final state (B, L, D)."""
-    _require(not _options(config), f"the lesson has no {_options(config)}: use `forward`")
-    _check_ids(config, tokens)
-    x = weights["embedding"][tokens] * math.sqrt(config.dim)  # the table is small, for the logits
-    c, timed = _time_embedding(weights, t.astype(x.dtype))
-    layers = []
-    for index in range(config.layers_per_block):
-        w = {name: weights[name][index] for name in _LAYER}
-        x, saved = _plain_layer(w, config, x, c)
-        layers.append((w, saved))
-    return kernels.adaln_numpy(x, weights["final_gain"], 0, 0), (tokens, timed, layers, x)
+def _attend(w: Weights, config: Config, h: Array) -> tuple[Array, _Saved]:
+    """Attention knows no order. So q and k are rotated by angles that grow with the position, and
+    q . k, which sees only the angle between the two, then depends on their distance (RoPE)."""
+    B, L, _ = h.shape
+    rope = kernels.rope_table(np.arange(L), config.head_dim).astype(h.dtype)
+    qkv = (h @ w["qkv"]).reshape(B, L, -1, config.head_dim)
+    q, k, v = kernels.qk_norm_rope_numpy(qkv, w["qk_gain"], rope, config.heads)
+    heads, p = kernels.attention_numpy(q, k, v)  # softmax(q . k / sqrt(E)) @ v: (B, L, H, E)
+    return heads.reshape(B, L, -1) @ w["out"], (h, rope, qkv, q, k, v, heads, p)
 
 
-def plain_backward(dstates: Array, weights: Weights, config: Config, saved: _Saved) -> Weights:
-    tokens, timed, layers, x = saved
-    dx, dgain, _, _ = kernels.adaln_backward_numpy(dstates, x, weights["final_gain"], 0)
-    dc = 0
-    dws = []
-    for w, layer in reversed(layers):
-        dx, dc_here, dw = _plain_layer_backward(dx, w, layer)
-        dws.append(dw)
-        dc = dc + dc_here  # every layer used c
-    dtable = kernels.embed_backward_numpy(dx * math.sqrt(config.dim), tokens, config.vocab_size)
-    grads = {name: np.stack([dw[name] for dw in reversed(dws)]) for name in dws[0]}
-    grads |= _time_embedding_backward(dc, weights, timed)
-    return grads | {"embedding": dtable, "final_gain": dgain}
+def _attend_backward(dy: Array, w: Weights, saved: _Saved) -> tuple[Array, Weights]:
+    h, rope, qkv, q, k, v, heads, p = saved
+    B, L, H, _ = q.shape
+    dheads, dout = kernels.matmul_backward(dy, heads.reshape(B, L, -1), w["out"])
+    dq, dk, dv = kernels.attention_backward_numpy(dheads.reshape(q.shape), q, k, v, heads, p)
+    dqkv = np.concatenate([dq, dk, dv], axis=2)
+    dqkv, dgain = kernels.qk_norm_rope_backward_numpy(dqkv, qkv, w["qk_gain"], rope, H)
+    dh, dmatrix = kernels.matmul_backward(dqkv.reshape(B, L, -1), h, w["qkv"])
+    return dh, {"out": dout, "qk_gain": dgain, "qkv": dmatrix}
 
 
-def _check_ids(config: Config, ids: Array) -> None:
-    _require(((0 <= ids) & (ids <= config.mask_id)).all(), f"ids must be 0 to {config.mask_id}")
+def _time_embedding(w: Weights, t: Array) -> tuple[Array, _Saved]:
+    """From t (B,) to c (B, D): cos and sin of t at many scales, through a small MLP."""
+    xp = kernels.array_module(t)  # NumPy, or CuPy on a GPU
+    half = len(w["time1"]) // 2
+    angles = t[:, None] * 10_000.0 ** (xp.arange(half, dtype=t.dtype) / -half)
+    waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)
+    hidden = kernels.matmul(waves, w["time1"])
+    return kernels.matmul(kernels.silu(hidden), w["time2"]), (waves, hidden)
 
 
-# ---- The objective -------------------------------------------------------------------------------
+def _time_embedding_backward(dc: Array, w: Weights, saved: _Saved) -> Weights:
+    waves, hidden = saved
+    dact, dtime2 = kernels.matmul_backward(dc, kernels.silu(hidden), w["time2"])
+    dhidden = kernels.silu_backward(dact, hidden)
+    return {"time1": kernels.matmul(waves.T, dhidden), "time2": dtime2}
+
+
+# ---- The weights: a flat dictionary of arrays ----------------------------------------------------
 #
-# Reveal the L tokens of a text one by one, and -log p(text | that order) is the sum of L
-# cross-entropies: one while L tokens are masked, one while L - 1 are, and so on. In a random order,
-# the k still masked are a random k, and the next is a random one of them. So, averaged over orders,
-#
-#     the sum / L = the mean over k in 1..L of: the mean cross-entropy of k random masked tokens
-#
-# The sampler picks an order at random, so p(text) is the mean of p(text | order). The log of a mean
-# is at least the mean of the logs. So this loss, the negative evidence lower bound or NELBO, is at
-# least -log p(text) / L (Uria et al., 2014). MDLM (Sahoo et al., 2024) masks each token with chance
-# t, and divides the losses by t. Averaged over t, any k masks then weigh 1/k each, as here.
-#
-# The trainer reports this bound. It learns sooner by departing from it in one way: it spends more
-# of its gradient on rows that are about half masked (`bell` and `tilt`, below the lesson).
+# Guessing from nearly nothing and filling the last gaps are different skills, so t's range can be
+# cut into *bands*, band 0 the most masked, each with its own layers. A row passes through one band
+# only. For the lesson, think of just one.
+
+_Start: TypeAlias = Literal["random", "small", "ones", "zeros", "zero matrix"]  # see `init_weights`
+_Optimizer: TypeAlias = Literal["muon", "adamw", "adamw, slow", "adamw, no decay", "none"]
 
 
-def plain_mask(rows: Array, rng: np.random.Generator) -> Array:
-    """True at k random places of each row, with k uniform on 1..L."""
-    L = rows.shape[1]
-    return np.stack([rng.permutation(L) < rng.integers(1, L + 1) for _ in rows])
+@dataclass(frozen=True)
+class _Weight:
+    """To add a weight to the model, add one of these to a table below."""
+
+    shape: tuple[int, ...]  # a matrix is (in, out)
+    start: _Start
+    optimizer: _Optimizer  # see `optimizer_groups`
+
+    def __post_init__(self) -> None:
+        for value, kind in (self.start, _Start), (self.optimizer, _Optimizer):
+            _require(value in get_args(kind), f"a weight has {value!r}: give {get_args(kind)}")
 
 
-def plain_loss_and_grads(
-    weights: Weights, config: Config, rows: Array, masked: Array
-) -> tuple[float, Weights]:
-    """A token's logit is the state's dot product with that token's embedding. So the network
-    answers in the terms that it reads, and one table learns from both (Press and Wolf, 2017)."""
-    _check_ids(config, rows)
-    k = masked.sum(1)
-    noisy = np.where(masked, np.int32(config.mask_id), rows)
-    states, saved = plain_forward(weights, config, noisy, t=k / rows.shape[1])
-    x = states.reshape(rows.size, -1)
-    table = weights["embedding"][:-1]  # a mask is no answer
-    real = rows != config.mask_id  # a short text's padding counts in k if chosen, and costs nothing
-    targets = np.where(real, rows, 0).ravel()
-    shares = (masked * real / k.clip(1)[:, None] / len(rows)).astype(x.dtype).ravel()
-    losses = kernels.head_numpy(x, table, targets)  # -log softmax(x @ table.T)[target], each token
-    loss = (shares * losses).sum()  # each row's sum over its k, averaged over the rows
-
-    dx, dtable = kernels.head_backward_numpy(shares, x, table, targets)
-    grads = plain_backward(dx.reshape(states.shape), weights, config, saved)
-    grads["embedding"][:-1] += dtable  # the embedding's second use
-    return loss, grads
+def _shared_table(config: Config) -> dict[str, _Weight]:
+    V, D = config.vocab_size, config.dim
+    return {
+        "embedding":  _Weight((V, D), "small",  "adamw"),
+        "time1":      _Weight((D, D), "random", "adamw, slow"),
+        "time2":      _Weight((D, D), "random", "adamw, slow"),
+        "final_gain": _Weight((D,),   "ones",   "adamw, no decay"),
+    }  # fmt: skip
 
 
-# ---- Sampling: start from masks, and reveal them one by one in a random order --------------------
+@functools.lru_cache(16)
+def _layer_table(config: Config) -> dict[str, _Weight]:
+    D, E, F = config.dim, config.head_dim, config.mlp_dim
+    H, G = config.heads, config.kv_heads
+    table = {
+        # From the noise level to two shifts, two scales and two gates.
+        "ada":      _Weight((6, D, D),            "zero matrix", "adamw, slow"),
+        "ada_bias": _Weight((6, 1, D),            "zeros",       "adamw, no decay"),
+        # Attention, which mixes tokens. qkv is Wq, Wk and Wv side by side.
+        "mix_gain": _Weight((D,),                 "ones",        "adamw, no decay"),
+        "qkv":      _Weight((D, (H + 2 * G) * E), "random",      "muon"),
+        "qk_gain":  _Weight((2, E),               "ones",        "adamw, no decay"),
+        "out":      _Weight((H * E, D),           "random",      "muon"),
+        # The MLP. gate_up is its first two matrices side by side.
+        "mlp_gain": _Weight((D,),                 "ones",        "adamw, no decay"),
+        "gate_up":  _Weight((D, 2 * F),           "random",      "muon"),
+        "down":     _Weight((F, D),               "random",      "muon"),
+    }  # fmt: skip
+    for option in _options(config):
+        _require(option in _EXTENSIONS, f"`{option}` needs the whole of mdlm.py, and not its core")
+        table = _EXTENSIONS[option](config, table)
+    return table
 
 
-def plain_sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -> Array:
-    """Fills the masks of one row. Its other tokens stay: a prompt, an ending, or both."""
-    _require(config.diff_blocks_num == 1, "each band serves only its own t: use `sample`")
-    tokens = np.array(canvas)
+# For each option of `Config`, how it changes a layer's table. Below the core, each adds its row.
+_EXTENSIONS: dict[str, Callable[[Config, dict[str, _Weight]], dict[str, _Weight]]] = {}
+
+
+def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    """A name such as "band1.qkv" is a stack of the qkv of each layer of band 1."""
+    shapes = {name: weight.shape for name, weight in _shared_table(config).items()}
+    for band in range(config.diff_blocks_num):
+        for name, weight in _layer_table(config).items():
+            shapes[f"band{band}.{name}"] = config.layers_per_block, *weight.shape
+    return shapes
+
+
+def _declared(config: Config, name: str) -> _Weight:
+    """By a name with or without its band."""
+    return (_shared_table(config) | _layer_table(config))[name.rpartition(".")[2]]
+
+
+def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
+    """Tests `randomise` the ones and the zeros a little, since those can hide a wrong gradient."""
     rng = np.random.default_rng(seed)
-    for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
-        t = (tokens == config.mask_id).mean(keepdims=True)
-        states, _ = plain_forward(weights, config, tokens[None], t)
-        logits = weights["embedding"][:-1] @ states[0, place]
-        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # Gumbel-max: by softmax
-    return tokens
+    jitter = 0.2 if randomise else 0.0
+    weights = {}
+    for name, shape in weight_shapes(config).items():
+        w = rng.standard_normal(shape, np.float32)
+        match _declared(config, name).start:
+            case "random":
+                w *= 1 / math.sqrt(shape[-2])  # which keeps a vector's size
+            case "small":
+                w *= 0.02
+            case "ones":
+                w = 1 + jitter * w
+            case "zeros":
+                w = 0 + jitter * w
+            case "zero matrix":
+                w *= jitter / math.sqrt(shape[-2])
+        weights[name] = w
+    return weights
+
+
+def select_band(weights: Weights, band: int) -> Weights:
+    """The weights that one band uses, not copied, under names without a band."""
+    prefix = f"band{band}."
+    _require(prefix + "qkv" in weights, f"these weights have no band {band}")
+    return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
+
+
+# ---- The sizes -----------------------------------------------------------------------------------
+
+
+def setting(about: str, default: object = MISSING, **limits: object) -> Any:
+    """A field of a dataclass, with its help and its limits: `least` and `most`, or `choices`."""
+    return field(default=default, metadata={"about": about, "least": 1, "most": 2**31} | limits)
+
+
+def checked(declared: Field, value: Any) -> Any:
+    """A setting's value in Python's own type, unless it is outside the setting's limits."""
+    wrong = f"`{declared.name}` is {value!r}: give"
+    limits = declared.metadata
+    kind = str(declared.type).removesuffix(" | None")
+    if value is None and declared.default is None:
+        return None
+    if kind == "bool":
+        _require(isinstance(value, bool | np.bool_), f"{wrong} True or False")
+        return bool(value)
+    if kind in ("int", "float"):
+        least, most = limits["least"], limits["most"]
+        fits = isinstance(value, Integral if kind == "int" else Real) and type(value) is not bool
+        _require(fits and least <= value <= most, f"{wrong} a number from {least:,} to {most:,}")
+        return int(value) if kind == "int" else float(value)
+    _require(kind != "str" or isinstance(value, str), f"{wrong} a text")
+    if "choices" in limits:
+        _require(value in list(limits["choices"]), f"{wrong} one of {', '.join(limits['choices'])}")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """A dataclass whose fields are settings, and are held to their limits."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Checked):
+    vocab_size: int = setting("V ids, the last of which is the mask", least=3, most=2**20)
+    seq_len: int = setting("L tokens in a row", most=2**20)
+    dim: int = setting("the width: D numbers for each token", most=2**16)
+    heads: int = setting("H heads of queries", most=1024)
+    kv_heads: int = setting("G heads of keys and values, each shared by H / G", most=1024)
+    head_dim: int = setting("E numbers in a head", most=1024)
+    mlp_dim: int = setting("F, the MLP's width", most=2**20)
+    diff_blocks_num: int = setting("bands of noise, each with its own layers", most=1024)
+    layers_per_block: int = setting("layers in a band", most=1024)
+
+    # The rest are options, which the lesson and the core leave as they are.
+    window: int = setting("tokens in sight to each side, or 0 for all", 0, least=0)
+    global_tokens: int = setting("first tokens that see and are seen by all", 0, least=0)
+    block_size: int = setting("write from the left in such blocks, with a cache", 0, least=0)
+    conv_width: int = setting("taps of a convolution before attention, 2 to 4", 0, least=0)
+    experts: int = setting("experts in the place of each MLP", 0, least=0, most=1024)
+    experts_per_token: int = setting("experts that a token goes through", 2)
+    rope_theta: float = setting("the base of RoPE's rates", 50_000.0, most=1e30)
+    norm_eps: float = setting("added to a norm's mean square", 1e-6, least=1e-30)
+    qk_norm: bool = setting("normalise the queries and the keys", True)
+    scale_embedding: bool = setting("multiply the embedding by the root of D", True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.seq_len >= self.diff_blocks_num, "`seq_len` is less than the bands: raise it")
+        _require(self.heads % self.kv_heads == 0, f"`kv_heads` must divide the {self.heads} heads")
+        _require(self.dim % 2 == self.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
+        _require(self.window or not self.global_tokens, "`global_tokens` needs a `window`")
+        _require(self.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
+        too_many = f"`experts_per_token` is {self.experts_per_token}, more than `experts`: lower it"
+        _require(not 0 < self.experts < self.experts_per_token, too_many)
+        if self.block_size:
+            uneven = f"`block_size` {self.block_size} must divide `seq_len` {self.seq_len}"
+            _require(self.seq_len % self.block_size == 0, uneven)
+            _require(
+                self.diff_blocks_num == 1, "`block_size` has one t, and so `diff_blocks_num` 1"
+            )
+            _require(not self.global_tokens, "`global_tokens` would let `block_size` see ahead")
+            _require(not self.conv_width, "`conv_width` would cross the edges of `block_size`")
+
+    @property
+    def mask_id(self) -> int:
+        return self.vocab_size - 1
+
+
+def _options(config: Config) -> list[str]:
+    """Those that are not at their defaults."""
+    return [name for name, value in vars(config).items() if value != getattr(Config, name, value)]
 
 
 # ==== The lesson ends here. Next is the same, faster, on NumPy or CuPy arrays. ====================
@@ -375,34 +440,13 @@ def plain_sample(weights: Weights, config: Config, canvas: Sequence[int], seed: 
 
 # ---- Large products take bfloat16: half the bytes, and twice the speed ---------------------------
 
-
-def _declaration(name: str) -> _Weight | None:
-    """By a name with or without its band. None is for an array that is no part of the model."""
-    name = name.rpartition(".")[2]
-    return _SHARED.get(name) or _LAYER.get(name) or _OPTIONAL.get(name)
+_LARGE = {"embedding", "qkv", "out", "gate_up", "down"}  # all weights are stored in float32
 
 
 def for_products(weights: Weights) -> Weights:
     """The weights with the large matrices in bfloat16, if they are on a GPU."""
-    narrow = dict(weights)
-    for name, w in weights.items():
-        declared = _declaration(name)
-        if declared and declared.precision == "bfloat16":
-            narrow[name] = kernels.for_products(w)
-    return narrow
-
-
-def _linear(x: Array, w: Array) -> tuple[Array, Array]:
-    """x @ w, and what the backward wants of x. Weights from `for_fp8` are an extension."""
-    if isinstance(w, kernels.Fp8):
-        return kernels.matmul_fp8(x, w)
-    return kernels.matmul(x, w), x
-
-
-def _linear_backward(dy: Array, saved: Array, w: Array) -> tuple[Array, Array]:
-    if isinstance(w, kernels.Fp8):
-        return kernels.matmul_fp8_backward(dy, saved, w)
-    return kernels.matmul_backward(dy, saved, w)
+    large = [name for name in weights if name.rpartition(".")[2] in _LARGE]
+    return weights | {name: kernels.for_products(weights[name]) for name in large}
 
 
 # ---- Only masked tokens are scored, so the last layer skips the rest: half its work --------------
@@ -455,15 +499,82 @@ def _for_groups_backward(dy: list[Array], owners: Array | None, B: int) -> Array
     return kernels.matmul(owns.astype(dy[0].dtype), np.stack(dy))
 
 
-# ---- Attention's gradients are written where they will be read, which saves a copy of them -------
+# ---- Gradients are written where they will be read, which saves copies of them -------------------
+#
+# From here on, a backward adds its weights' gradients to `grads`, so that a large batch can go
+# through a slice at a time. The largest are added inside the product that makes them (`add_to`).
+#
+# Attention, the MLP and the head are handed to the network, as a `Mix`. That is the seam through
+# which an extension changes the model.
+
+
+class Part(NamedTuple):
+    """A function and its backward. What the one saves for the other is their own business."""
+
+    forward: Callable[..., tuple[Array, Any]]
+    backward: Callable[..., Any]
 
 
 class Mix(NamedTuple):
-    """The only place where tokens meet, and so the only one that knows about positions. What a mix
-    saves is its own business."""
+    """The two branches of a layer, and the head. A branch is called as `_mlp` and its backward are.
+    Attention is the only place where tokens meet, and so the only one that knows of positions."""
 
-    forward: Callable[..., tuple[Array, Any]]  # w, h, wanted -> y at those tokens, saved
-    backward: Callable[..., tuple[Array, Weights]]  # dy, w, wanted, saved -> dh, dw
+    attention: Part
+    mlp: Part
+    head: Callable[..., tuple[Array, Array]]
+
+
+def _mlp(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
+    y, inner = kernels.swiglu(_by_token(h), w["gate_up"], w["down"])
+    return y.reshape(h.shape), (_by_token(h), inner)
+
+
+def _mlp_backward(dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved) -> Array:
+    h, inner = saved
+    sums = grads["gate_up"], grads["down"]
+    dh, _, _ = kernels.swiglu_backward(_by_token(dy), h, w["gate_up"], w["down"], inner, sums)
+    return dh.reshape(dy.shape)
+
+
+_MLP = Part(_mlp, _mlp_backward)
+_PRODUCT = Part(lambda x, w: (kernels.matmul(x, w), x), kernels.matmul_backward)  # it saves x
+_ALL_TO_ALL = Part(kernels.attention, kernels.attention_backward)
+
+
+def _attention(config: Config, rope: Array, op: Part, product: Part) -> Part:
+    """`_attend` and its backward, around an `op` like `_ALL_TO_ALL`. It reads all tokens of h, and
+    gives y at the wanted ones."""
+    H, E = config.heads, config.head_dim
+
+    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
+        B, L, _ = h.shape
+        qkv, h = product.forward(h, w["qkv"])
+        qkv = qkv.reshape(B, L, -1, E)
+        q, k, v = kernels.qk_norm_rope(qkv, w.get("qk_gain"), rope[:L], H, config.norm_eps)
+        q = _pick(q, wanted.places)
+        out, lse = op.forward(q, k, v, wanted.owners)
+        y, heads = product.forward(out.reshape(len(q), -1, H * E), w["out"])
+        return y, (h, qkv, q, k, v, out, lse, heads)
+
+    def backward(dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved) -> Array:
+        h, qkv, q, k, v, out, lse, heads = saved
+        B, L = qkv.shape[:2]
+        dout, _ = product.backward(dy, heads, w["out"], add_to=grads["out"])
+
+        dqkv = np.empty_like(qkv)
+        dq, dk, dv = kernels.split_heads(dqkv, H)  # views: the next lines fill dqkv through them
+        dpicked = dq if wanted.places is None else np.empty_like(q)
+        op.backward(dout.reshape(q.shape), q, k, v, out, lse, wanted.owners, into=(dpicked, dk, dv))
+        _pick_backward(dpicked, wanted.places, qkv, out=dq)
+
+        gains = w.get("qk_gain")
+        dqkv, dgains = kernels.qk_norm_rope_backward(dqkv, qkv, gains, rope[:L], H, config.norm_eps)
+        if gains is not None:
+            grads["qk_gain"] += dgains
+        dh, _ = product.backward(dqkv.reshape(B, L, -1), h, w["qkv"], add_to=grads["qkv"])
+        return dh
+
+    return Part(forward, backward)
 
 
 def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
@@ -474,58 +585,11 @@ def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
 
 
 def full_mix(config: Config, weights: Weights) -> Mix:
-    """Attention in which every token sees every token, for rows of up to `seq_len` tokens."""
-    extended = config.window or config.block_size or config.conv_width
-    _require(not extended, "this config has an extension that plain attention lacks: use make_mix")
-    return _attention_mix(config, _rope(config, weights, np.arange(config.seq_len)))
-
-
-def _project(w: Weights, config: Config, h: Array, rope: Array) -> tuple[Array, ...]:
-    """Attention's first half. Returns what to keep of h, the product (B, L, H + 2G, E), and
-    q, k and v from that."""
-    B, L, _ = h.shape
-    qkv, kept = _linear(h, w["qkv"])
-    qkv = qkv.reshape(B, L, -1, config.head_dim)
-    q, k, v = kernels.qk_norm_rope(qkv, w.get("qk_gain"), rope[:L], config.heads, config.norm_eps)
-    return kept, qkv, q, k, v
-
-
-def _attention_mix(
-    config: Config,
-    rope: Array,
-    attention: Callable[..., tuple[Array, Array]] = kernels.attention,
-    attention_backward: Callable[..., object] = kernels.attention_backward,
-) -> Mix:
-    """`_attend` and its backward. An extension brings its own pair of ops."""
-    H, E = config.heads, config.head_dim
-
-    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
-        kept, qkv, q, k, v = _project(w, config, h, rope)
-        q = _pick(q, wanted.places)
-        out, lse = attention(q, k, v, wanted.owners)
-        y, heads = _linear(out.reshape(len(q), -1, H * E), w["out"])
-        return y, (kept, qkv, q, k, v, out, lse, heads)
-
-    def backward(dy: Array, w: Weights, wanted: Wanted, saved: _Saved) -> tuple[Array, Weights]:
-        kept, qkv, q, k, v, out, lse, heads = saved
-        B, L = qkv.shape[:2]
-        dw = {}
-        dout, dw["out"] = _linear_backward(dy, heads, w["out"])
-        dout = dout.reshape(q.shape)
-
-        dqkv = np.empty_like(qkv)
-        dq, dk, dv = kernels.split_heads(dqkv, H)  # views: the next lines fill dqkv through them
-        dpicked = dq if wanted.places is None else np.empty_like(q)
-        attention_backward(dout, q, k, v, out, lse, wanted.owners, into=(dpicked, dk, dv))
-        _pick_backward(dpicked, wanted.places, qkv, out=dq)
-
-        dqkv, dw["qk_gain"] = kernels.qk_norm_rope_backward(
-            dqkv, qkv, w.get("qk_gain"), rope[:L], H, config.norm_eps
-        )
-        dh, dw["qkv"] = _linear_backward(dqkv.reshape(B, L, -1), kept, w["qkv"])
-        return dh, dw
-
-    return Mix(forward, backward)
+    """The lesson's: every token sees every token, in rows of up to `seq_len`."""
+    lacking = set(_options(config)) - {"rope_theta", "norm_eps", "qk_norm", "scale_embedding"}
+    _require(not lacking, f"the plain model has no {sorted(lacking)}: use `make_mix`")
+    rope = _rope(config, weights, np.arange(config.seq_len))
+    return Mix(_attention(config, rope, _ALL_TO_ALL, _PRODUCT), _MLP, _head)
 
 
 # ---- An addition and the norm after it are one op, which saves a pass over x ---------------------
@@ -533,143 +597,55 @@ def _attention_mix(
 # So x goes from layer to layer as a sum that is still to be done.
 
 
-class _Stream(NamedTuple):
-    """Stands for x + gate * y."""
+class _Sum(NamedTuple):
+    """x + gate * y."""
 
     x: Array
     y: Array
     gate: Array
 
 
-class _NormSaved(NamedTuple):
-    """The arguments of `kernels.adaln_norm_backward`, after the two gradients."""
-
-    x: Array
-    branch: Array
-    gate: Array
-    gain: Array
-    scale: Array
-    eps: float
-
-
 def _add_and_norm(
-    stream: _Stream, gain: Array, scale: Array, shift: Array, config: Config
-) -> tuple[Array, Array, _NormSaved]:
-    """Returns the sum, and its norm."""
-    x, h = kernels.adaln_norm(stream.x, stream.y, stream.gate, gain, scale, shift, config.norm_eps)
-    return x, h, _NormSaved(x, stream.y, stream.gate, gain, scale, config.norm_eps)
-
-
-# ---- Gradients add up in place, so a large batch can go through a slice at a time ----------------
-#
-# From here on, a backward adds its weights' gradients to `grads`. The largest are added inside the
-# product that makes them (`add_to`), which saves writing them out and reading them back.
-
-
-def _mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
-    if isinstance(w["down"], kernels.Fp8):
-        return _fp8_mlp(w, h)
-    y, inner = kernels.swiglu(_by_token(h), w["gate_up"], w["down"])
-    return y.reshape(h.shape), (_by_token(h), inner)
-
-
-def _mlp_backward(
-    dy: Array, w: Weights, grads: Weights, saved: _Saved, streams: kernels.Streams | None
-) -> Array:
-    if isinstance(w["down"], kernels.Fp8):
-        return _fp8_mlp_backward(dy, w, grads, saved)
-    h, inner = saved
-    sums = grads["gate_up"], grads["down"]
-    dh, _, _ = kernels.swiglu_backward(
-        _by_token(dy), h, w["gate_up"], w["down"], inner, sums, streams
-    )
-    return dh.reshape(dy.shape)
-
-
-class _LayerSaved(NamedTuple):
-    wanted: Wanted
-    mix_norm: _NormSaved
-    mix: object
-    mlp_norm: _NormSaved
-    mlp: _Saved
+    terms: _Sum, gain: Array, scale: Array, shift: Array, config: Config
+) -> tuple[Array, Array, _Saved]:
+    """Returns the sum, its norm, and the last arguments of `kernels.adaln_norm_backward`."""
+    x, h = kernels.adaln_norm(terms.x, terms.y, terms.gate, gain, scale, shift, config.norm_eps)
+    return x, h, (x, terms.y, terms.gate, gain, scale, config.norm_eps)
 
 
 def _layer(
-    w: Weights, config: Config, stream: _Stream, mod: Array, mix: Mix, wanted: Wanted
-) -> tuple[_Stream, _LayerSaved]:
+    w: Weights, config: Config, terms: _Sum, mod: Array, mix: Mix, wanted: Wanted
+) -> tuple[_Sum, _Saved]:
     """`_plain_layer`, with its `mod` made already."""
     shift1, scale1 = mod[:2]
     gate1, shift2, scale2, gate2 = _for_groups(mod[2:], wanted.owners)
-    x, h, mix_norm = _add_and_norm(stream, w["mix_gain"], scale1, shift1, config)  # (B, L, D)
-    y, mixed = mix.forward(w, h, wanted)  # (S, W, D) from here on
-    stream = _Stream(_pick(x, wanted.places), y, gate1)
-    x, h, mlp_norm = _add_and_norm(stream, w["mlp_gain"], scale2, shift2, config)
-    y, inner = _experts(w, config, h, wanted) if config.experts else _mlp(w, h)
-    return _Stream(x, y, gate2), _LayerSaved(wanted, mix_norm, mixed, mlp_norm, inner)
-
-
-class _Loose(NamedTuple):
-    """The small gradients of a layer, which the layer before it does not wait for."""
-
-    dmod: list[Array]  # in the order of `mod`. The last four are by group
-    dw: Weights
-    owners: Array | None
+    x, h, norm1 = _add_and_norm(terms, w["mix_gain"], scale1, shift1, config)  # (B, L, D)
+    y, attended = mix.attention.forward(w, h, wanted)  # (S, W, D) from here on
+    terms = _Sum(_pick(x, wanted.places), y, gate1)
+    x, h, norm2 = _add_and_norm(terms, w["mlp_gain"], scale2, shift2, config)
+    y, inner = mix.mlp.forward(w, h, wanted)
+    return _Sum(x, y, gate2), (wanted, norm1, attended, norm2, inner)
 
 
 def _layer_backward(
-    dstream: _Stream,
-    w: Weights,
-    grads: Weights,
-    config: Config,
-    mix: Mix,
-    saved: _LayerSaved,
-    streams: kernels.Streams | None,
-) -> tuple[_Stream, _Loose]:
-    """Returns the gradient of the incoming stream, and what is left for `_loose_ends_backward`.
-    What it starts on `streams` is read only there, or after the whole backward."""
-    wanted = saved.wanted
-    dx, dy, dgate2 = dstream
-    if config.experts:
-        dh = _experts_backward(dy, w, grads, saved.mlp)
-    else:
-        dh = _mlp_backward(dy, w, grads, saved.mlp, streams)
-    dx, dy, dgate1, dmlp_gain, dscale2, dshift2 = kernels.adaln_norm_backward(
-        dx, dh, *saved.mlp_norm, streams
-    )
-    dh, dw = mix.backward(dy, w, wanted, saved.mix)
+    dterms: _Sum, w: Weights, grads: Weights, mix: Mix, saved: _Saved
+) -> tuple[_Sum, Array]:
+    """Returns the gradients of the incoming terms, and of `mod`."""
+    wanted, norm1, attended, norm2, inner = saved
+    dx, dy, dgate2 = dterms
+    dh = mix.mlp.backward(dy, w, grads, wanted, inner)
+    dx, dy, dgate1, dgain, dscale2, dshift2 = kernels.adaln_norm_backward(dx, dh, *norm2)
+    grads["mlp_gain"] += dgain
+    dh = mix.attention.backward(dy, w, grads, wanted, attended)
     dx = _pick_backward(dx, wanted.places, dh)
-    dx, dy, dgate, dmix_gain, dscale1, dshift1 = kernels.adaln_norm_backward(
-        dx, dh, *saved.mix_norm, streams
-    )
-    dmod = [dshift1, dscale1, dgate1, dshift2, dscale2, dgate2]
-    dw = dw | {"mlp_gain": dmlp_gain, "mix_gain": dmix_gain}
-    return _Stream(dx, dy, dgate), _Loose(dmod, dw, wanted.owners)
-
-
-def _loose_ends_backward(loose: _Loose, w: Weights, grads: Weights, c: Array, dc: Array) -> None:
-    """Adds to `grads` and to dc. These are twenty ops on tiny arrays, so a GPU can run them on
-    another stream, beside the next layer's large ones."""
-    dmod = np.stack([*loose.dmod[:2], *_for_groups_backward(loose.dmod[2:], loose.owners, len(c))])
-    dc += kernels.matmul(dmod, w["ada"].mT).sum(0)
-    kernels.matmul(c.T, dmod, add_to=grads["ada"])
-    dw = loose.dw | {"ada_bias": dmod.sum(1, keepdims=True)}
-    for name in grads.keys() - _SUMMED_INSIDE:
-        grads[name] += dw[name]
-
-
-_SUMMED_INSIDE = {"ada", "gate_up", "up", "down", "router", "router_bias"}  # and so not in `dw`
+    dx, dy, dgate, dgain, dscale1, dshift1 = kernels.adaln_norm_backward(dx, dh, *norm1)
+    grads["mix_gain"] += dgain
+    by_row = _for_groups_backward([dgate1, dshift2, dscale2, dgate2], wanted.owners, len(dx))
+    return _Sum(dx, dy, dgate), np.stack([dshift1, dscale1, *by_row])
 
 
 def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
     return {name: weights[name][index] for name in _layer_table(config)}
-
-
-class _EndsSaved(NamedTuple):
-    """What is saved from before the first layer, and after the last."""
-
-    c: Array
-    time_embedding: _Saved
-    final_norm: _NormSaved
 
 
 def forward(
@@ -679,7 +655,7 @@ def forward(
     t: Array,
     mix: Mix,
     wanted: Wanted | None = None,
-    saved: list[_LayerSaved | _EndsSaved] | None = None,
+    saved: list[_Saved] | None = None,
 ) -> Array:
     """`plain_forward`. With `wanted` the result is those tokens' states, (S, W, D). A list passed
     as `saved` gets what `backward` needs."""
@@ -690,18 +666,18 @@ def forward(
     mods = mods.reshape(-1, 6, *c.shape) + weights["ada_bias"]
     y = kernels.embed(weights["embedding"], tokens)
     factor = math.sqrt(config.dim) if config.scale_embedding else 1
-    stream = _Stream(np.zeros_like(y), y, np.full_like(c, factor))
+    terms = _Sum(np.zeros_like(y), y, np.full_like(c, factor))
     for index, mod in enumerate(mods):
         w = _layer_weights(config, weights, index)
         is_last = index == config.layers_per_block - 1
         here = wanted if wanted and is_last else Wanted()
-        stream, layer = _layer(w, config, stream, mod, mix, here)
+        terms, layer = _layer(w, config, terms, mod, mix, here)
         if saved is not None:
             saved.append(layer)
-    zero = np.zeros_like(stream.gate)  # the last norm has no scale or shift
-    _, states, final_norm = _add_and_norm(stream, weights["final_gain"], zero, zero, config)
+    zero = np.zeros_like(terms.gate)  # the last norm has no scale or shift
+    _, states, final_norm = _add_and_norm(terms, weights["final_gain"], zero, zero, config)
     if saved is not None:
-        saved.append(_EndsSaved(c, timed, final_norm))
+        saved.append((c, timed, final_norm))
     return states
 
 
@@ -717,53 +693,119 @@ def backward(
     config: Config,
     tokens: Array,
     mix: Mix,
-    saved: list[_LayerSaved | _EndsSaved],
+    saved: list[_Saved],
     order: Array | None = None,
     layer_done: Callable[[int], object] | None = None,
-    streams: kernels.Streams | None = None,
 ) -> None:
     """Adds to `grads`, and empties `saved`. `order` is as in `kernels.embed_backward`.
-    `layer_done` is told of each layer whose gradients are complete, so they can be sent off.
-    With a GPU's `streams`, the sums that no layer waits for run in turn on their first lane."""
+    `layer_done` is told of each layer whose gradients are complete, so they can be sent off."""
     _check_grads(weights, grads)
-    ends = saved.pop()
-    assert isinstance(ends, _EndsSaved)
+    c, timed, final_norm = saved.pop()
     dsum = np.zeros_like(dstates)  # only the norm of the last sum was used
-    dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(dsum, dstates, *ends.final_norm)
-    dstream = _Stream(dx, dy, dgate)
-    del dsum, dx, dy  # so that their memory is free as soon as `dstream` moves on
-    dc = np.zeros_like(ends.c)
-    aside = streams.start if streams else operator.call
+    dx, dy, dgate, dgain, _, _ = kernels.adaln_norm_backward(dsum, dstates, *final_norm)
+    grads["final_gain"] += dgain
+    dterms = _Sum(dx, dy, dgate)
+    del dsum, dx, dy  # so that their memory is free as soon as `dterms` moves on
 
-    def finish_layer(index: int, loose: _Loose, w: Weights, dw: Weights) -> None:
-        _loose_ends_backward(loose, w, dw, ends.c, dc)
-        if layer_done:
-            layer_done(index)
-
-    def finish_shared() -> None:
-        grads["final_gain"] += dgain
-        for name, grad in _time_embedding_backward(dc, weights, ends.time_embedding).items():
-            grads[name] += grad
-
+    dc = np.zeros_like(c)
     for index in reversed(range(config.layers_per_block)):
         w = _layer_weights(config, weights, index)
         dw = _layer_weights(config, grads, index)
-        layer = saved.pop()
-        assert isinstance(layer, _LayerSaved)
-        dstream, loose = _layer_backward(dstream, w, dw, config, mix, layer, streams)
-        aside(functools.partial(finish_layer, index, loose, w, dw))
-    aside(finish_shared)
-    kernels.embed_backward(dstream.y, tokens, grads["embedding"], order)
-    if streams:
-        streams.wait()
+        dterms, dmod = _layer_backward(dterms, w, dw, mix, saved.pop())
+        dc += kernels.matmul(dmod, w["ada"].mT).sum(0)
+        kernels.matmul(c.T, dmod, add_to=dw["ada"])
+        dw["ada_bias"] += dmod.sum(1, keepdims=True)
+        if layer_done:
+            layer_done(index)
+
+    for name, grad in _time_embedding_backward(dc, weights, timed).items():
+        grads[name] += grad
+    kernels.embed_backward(dterms.y, tokens, grads["embedding"], order)
 
 
-# ---- Spreading k evenly saves noise, and gives every step the same shapes ------------------------
+# ---- Only masked tokens get logits, a chunk at a time: they would be a step's largest array ------
+
+
+class Batch(NamedTuple):
+    """Noisy rows, and the M masks at which they are scored. Lists of places are padded with -1."""
+
+    tokens: Array  # (B, L)
+    t: Array  # (B,) the share of each row that is masked
+    order: Array  # (B * L,) all places, sorted by token
+    places: Array  # (S, W) the masks, and
+    owners: Array  # (S,) their rows: see `Wanted`
+    scored: Array  # (M,) the indices into `places` that are not padding
+    targets: Array  # (M,) what they hide
+    shares: Array  # (M,) the weight of each in the gradient,
+    loss_shares: Array  # (M,) and in the loss that is reported
+
+
+_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # like `kernels.cross_entropy`
+CHUNK = 16_384  # rows of logits at a time
+
+
+def _head(
+    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
+) -> tuple[Array, Array]:
+    """Both ways at once: from the masks' states (M, D) to their losses, and the gradient of x."""
+    losses, dx, dtable = kernels.chunked_linear_loss_backward(
+        batch.shares, x, weights["embedding"][:-1], batch.targets, chunk, loss
+    )
+    grads["embedding"][:-1] += dtable
+    return losses, dx
+
+
+def loss_and_grads(
+    weights: Weights,
+    grads: Weights,
+    config: Config,
+    batch: Batch,
+    mix: Mix,
+    chunk: int = CHUNK,
+    layer_done: Callable[[int], object] | None = None,
+    loss: _Loss = kernels.cross_entropy,
+) -> Array:
+    """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
+    _check_grads(weights, grads)
+    saved: list[_Saved] = []
+    wanted = Wanted(batch.places, batch.owners)
+    states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
+    losses, dx = mix.head(_pick(states, batch.scored), weights, grads, batch, chunk, loss)
+    dstates = _pick_backward(dx, batch.scored, states)
+    del states, dx  # the backward can use their memory
+    backward(dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done)
+    return (losses * batch.loss_shares).sum()
+
+
+# ---- The noise of a step: `plain_mask`, with less chance in it -----------------------------------
 #
-# Independent draws of k would clump, and make the loss noisier than it need be. So a step's rows
-# take evenly spaced values from one random start: stratified sampling.
+# A row that is nearly all masks cannot be guessed, and one with nearly none gives little to learn
+# from. So the masked share is drawn from a bell, a Beta noise schedule (Hong et al., 2026). With
+# `bell` 1 that is flat, and the draw is the lesson's.
+#
+# Independent draws would clump, and make the loss noisier than it need be. So cut 0..1 into as many
+# slices of equal chance as the step has rows, and let each row draw uniformly within one of them:
+#
+#     0 |            |      |   |  |  |   |      |            | 1      stratified sampling
+#          row 0       row 4  2   6  7  3    5       row 1
+#
+# Rows come in mirrored *couples*, one as far from the top as the other from the bottom. So every
+# couple masks the same number of tokens: all steps have the same shapes, and all GPUs equal work.
+#
+# The reported loss weights each row by its slice's width. That undoes the bell (importance
+# sampling), so it is still the bound. The gradient gets no such weight, and keeps the bell.
+#
+# All this is a function of the seed, the step and the row's number. So it does not matter how a
+# step is split over GPUs, and a run needs no state to go on from any step.
 
-_Seed: TypeAlias = int | Sequence[int] | np.ndarray | np.random.Generator
+
+class Noise(NamedTuple):
+    """What is to be hidden in some rows, and how much each place counts: see `Batch`."""
+
+    masked: np.ndarray  # (B, L)
+    t: np.ndarray  # (B,)
+    shares: np.ndarray  # (B, L)
+    loss_shares: np.ndarray  # (B, L)
 
 
 def _band_of(config: Config, masked: Array, length: Array) -> Array:
@@ -781,160 +823,108 @@ def _step_rng(seed: int, step: int) -> np.random.Generator:
     return np.random.default_rng([seed, 1, step])  # 1 names this use of the seed
 
 
-def _strata(rng: np.random.Generator, batch_size: int) -> np.ndarray:
-    """For each pair of rows, which of `batch_size` equal slices of the range its first row takes.
-    These are the lower half. An odd row comes last, and takes the middle slice."""
-    return np.append(rng.permutation(batch_size // 2), batch_size // 2)
+@functools.lru_cache(16)
+def _bell_edges(bell: float, slices: int) -> np.ndarray:
+    """Where to cut 0..1. Nine tenths of the chance follow a Beta(bell, bell). The last tenth is
+    flat, which keeps every noise level trained, and every weight at 10 or less."""
+    grid = np.linspace(0, 1, 4097)
+    x = (grid[:-1] + grid[1:]) / 2
+    chances = 0.9 * kernels.softmax((bell - 1) * np.log(x * (1 - x))) + 0.1 / len(x)
+    return np.interp(np.linspace(0, 1, slices + 1), np.append(0, chances.cumsum()), grid)
 
 
-def _in_pairs(firsts: np.ndarray, seconds: np.ndarray, batch_size: int) -> np.ndarray:
-    """One of `firsts`, then one of `seconds`, and so on."""
-    return np.stack([firsts, seconds], axis=1).reshape(-1, *firsts.shape[1:])[:batch_size]
+def _draw(rng: np.random.Generator, count: int, bell: float) -> tuple[np.ndarray, np.ndarray]:
+    """`count` fractions between 0 and 1, couple by couple, and their weights, whose mean is 1."""
+    edges = _bell_edges(bell, count)
+    lower = np.append(rng.permutation(count // 2), count // 2)  # an odd one takes the middle slice
+    widths = np.diff(edges)[lower]
+    fractions = edges[lower] + rng.random() * widths
+    couples = np.stack([fractions, 1 - fractions], axis=1).clip(max=1 - 1e-15)
+    return couples.ravel()[:count], count * widths.repeat(2)[:count]
 
 
-def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
-    """k for each row of a step. Each is uniform over the band, and together they cover it evenly.
-
-    Rows come in pairs, one as far from the band's top as the other from its bottom. So every pair
-    masks the same number of tokens, and GPUs that share a batch have equal work.
-    """
-    counts = _counts_in(config, band)
-    rng = _step_rng(seed, step)
-    picks = (_strata(rng, batch_size) * len(counts) + rng.integers(len(counts))) // batch_size
-    return _in_pairs(counts[picks], counts[::-1][picks], batch_size)
+def _keys(seeds: ArrayLike, length: int) -> np.ndarray:
+    """A random number for each place of each row, by hashing. A row's seed may be several words."""
+    words = np.array(seeds, np.uint64)
+    words = words.reshape(len(words), -1).T[:, :, None]
+    return kernels.scramble(*words, np.arange(length, dtype=np.uint64))
 
 
-class Batch(NamedTuple):
-    """Noisy rows, and the M masks at which they are scored. Lists of places are padded with -1."""
-
-    tokens: Array  # (B, L)
-    t: Array  # (B,) the share of each row that is masked
-    order: Array  # (B * L,) all places, sorted by token
-    places: Array  # (S, W) the masks, and
-    owners: Array  # (S,) their rows: see `Wanted`
-    scored: Array  # (M,) the indices into `places` that are not padding
-    targets: Array  # (M,) what they hide
-    shares: Array  # (M,) the weight of each in the loss. A second row may give the gradient's
+def _lowest(keys: np.ndarray, counts: ArrayLike) -> np.ndarray:
+    """True at the lowest keys of each row, as many as its count. All masks are chosen here."""
+    k = np.asarray(counts, int)[..., None]
+    return (keys <= np.take_along_axis(np.sort(keys), k - 1, axis=-1)) & (k > 0)
 
 
-def corrupt(
-    config: Config,
-    rows: Array,
-    counts: Array,
-    seeds: Sequence[_Seed] | np.ndarray,
-    batch_size: ArrayLike,
-    dtype: DTypeLike = np.float32,
-    ring: "Ring | None" = None,
-    given: Array = None,
-    tilt: float = 0.0,
-    *,
-    row_weights: Array | None = None,
-    loss_weights: Array | None = None,
-) -> Batch:
-    """Masks counts[i] tokens of rows[i], at places drawn from seeds[i], and never a `given` one.
-    All training and all evaluation get their masks here, on the CPU.
-
-    Each row's loss is divided by `batch_size`, so the losses of a step's slices add up. That may
-    be a divisor for each row. A row is one block, except in block diffusion, where `counts` has a
-    k for each.
-
-    The gradient and the reported loss can be weighted apart. Few masks give a noisy gradient, so
-    `tilt` weights it by (2 * the masked share)^tilt, and `row_weights` by a number for each row.
-    `loss_weights`, one for each k, are for the loss alone.
-    """
-    B, L = rows.shape
-    size = config.block_size or L
-    is_pairs = given is not None
-    free = ~given if is_pairs else np.ones((B, L), bool)
-    free = free.reshape(B, -1, size)  # (B, blocks, size)
-    k = np.reshape(counts, (B, -1)).astype(int)  # (B, blocks)
-    n = free.sum(2)
-    shuffled = _shuffled_places(seeds, free.shape, is_pairs)
-    masked = _first_free(shuffled, free, k)
-
-    # A block's part of the row's loss is its part of the free places. Its masks share that equally.
-    shares = n / (n.sum(1, keepdims=True) * k).clip(1) / np.reshape(batch_size, (-1, 1))
-    for_loss = for_gradient = shares
-    if tilt:
-        for_gradient = for_gradient * (2 * k / n.clip(1)) ** tilt
-    if row_weights is not None:
-        for_gradient = for_gradient * np.reshape(row_weights, (B, 1))
-    if loss_weights is not None:
-        for_loss = for_loss * np.reshape(loss_weights, (B, -1))
-    shares = np.stack([shares] if for_loss is for_gradient else [for_loss, for_gradient])
-    shares = shares.astype(dtype).repeat(size, axis=2)  # (1 or 2, B, L)
-
-    t = np.ones(B) if config.block_size else k[:, 0] / L
-    mine = _own_part(ring, L)
-    return _batch(config, rows[:, mine], masked[:, mine], shares[:, :, mine], t, is_pairs)
+def plain_noise(masked: np.ndarray, batch_size: int) -> Noise:
+    """The lesson's objective: the mean over a row's masks, and then over all rows of the step."""
+    k = masked.sum(1)
+    shares = masked / (k.clip(1)[:, None] * batch_size)
+    return Noise(masked, k / masked.shape[1], shares, shares)
 
 
-def _shuffled_places(
-    seeds: Sequence[_Seed] | np.ndarray, shape: tuple[int, ...], is_pairs: bool
-) -> np.ndarray:
-    """For each block of each row, its places in a random order: (B, blocks, size)."""
-    B, blocks, size = shape
-    places = np.arange(blocks * size).reshape(blocks, size)
-    if not is_pairs:
-        return np.stack([np.random.default_rng(seed).permuted(places, axis=1) for seed in seeds])
-    # Pairs come in many short rows, and a generator for each would hold up a GPU. Sort by a hash.
-    words = np.array(seeds, np.uint64).reshape(B, -1).T[:, :, None, None]
-    return places[:, :1] + kernels.scramble(*words, places.astype(np.uint64)).argsort(2)
+class Step(NamedTuple):
+    """All that a step's noise depends on."""
+
+    seed: int
+    number: int
+    band: int
+    batch_size: int  # its rows, on all GPUs together
+    bell: float
 
 
-def _first_free(order: np.ndarray, free: np.ndarray, k: np.ndarray) -> np.ndarray:
-    """True at the first k free places of each block, taken in this order: (B, L)."""
-    B = len(order)
-    row = np.arange(B)[:, None, None]
-    free_in_order = free.reshape(B, -1)[row, order]
-    masked = np.zeros((B, order[0].size), bool)
-    masked[row, order] = free_in_order & (free_in_order.cumsum(2) <= k[:, :, None])
-    return masked
+def _row_keys(step: Step, numbers: np.ndarray, length: int) -> np.ndarray:
+    return _keys([(step.seed, 3, step.number, number) for number in numbers], length)
 
 
-def _batch(
-    config: Config, rows: Array, masked: Array, shares: Array, t: Array, counts_vary: bool
-) -> Batch:
-    """Hides the tokens, and does the bookkeeping that lets a GPU skip the rest. Lengths are rounded
-    up, so that it can replay what it recorded: further, if the numbers of masks vary."""
+def _text_counts(config: Config, step: Step) -> tuple[np.ndarray, np.ndarray]:
+    """k for each row of the step, and each row's weight in the reported loss."""
+    fractions, weights = _draw(_step_rng(step.seed, step.number), step.batch_size, step.bell)
+    choices = _counts_in(config, step.band)
+    return choices[(fractions * len(choices)).astype(int)], weights
+
+
+def text_noise(config: Config, step: Step, numbers: np.ndarray) -> Noise:
+    """For the step's rows of these numbers."""
+    counts, weights = _text_counts(config, step)
+    masked = _lowest(_row_keys(step, numbers, config.seq_len), counts[numbers])
+    noise = plain_noise(masked, step.batch_size)
+    return noise._replace(loss_shares=noise.shares * weights[numbers, None])
+
+
+def hide(config: Config, rows: np.ndarray, noise: Noise, dtype: DTypeLike = np.float32) -> Batch:
+    """Hides the tokens, and does the bookkeeping that lets a GPU skip the rest, on the CPU. Lists
+    are padded to round lengths, so that the same shapes come again."""
     _check_ids(config, rows)
+    masked = noise.masked
     tokens = np.where(masked, config.mask_id, rows.astype(np.int32))
-    targets = rows[masked]
-    real = targets != config.mask_id  # and not a short row's padding
-    shares = shares.reshape(-1, rows.size).compress(masked.flat, axis=1)
-    if config.block_size:  # which is also shown the clean row
-        tokens = np.hstack([tokens, rows])
-        masked = np.hstack([masked, np.zeros_like(masked)])
-    places, owners = _grouped(masked, counts_vary)
-
     narrow = tokens.astype(np.min_scalar_type(config.mask_id))  # NumPy sorts 16 bits much faster
-    grain = 128 * (1 + rows.size // 2048) if counts_vary else 128
-    padding = 0, grain - len(targets) % grain
+    places, owners = _grouped(masked)
+    real = rows[masked] != config.mask_id  # and not a short row's padding
+    padding = 0, 128 - len(real) % 128
     return Batch(
-        tokens=tokens.astype(np.int32),
-        t=t.astype(shares.dtype),
+        tokens=tokens,
+        t=noise.t.astype(dtype),
         order=narrow.ravel().argsort(kind="stable").astype(np.int32),
         places=places,
         owners=owners,
         scored=np.pad(np.flatnonzero(places >= 0), padding, constant_values=-1).astype(np.int32),
-        targets=np.pad(targets * real, padding).astype(np.int32),
-        shares=np.pad(shares * real, [(0, 0), padding]).squeeze(),
+        targets=np.pad(rows[masked] * real, padding).astype(np.int32),
+        shares=np.pad(noise.shares[masked] * real, padding).astype(dtype),
+        loss_shares=np.pad(noise.loss_shares[masked] * real, padding).astype(dtype),
     )
 
 
-def _grouped(masked: Array, counts_vary: bool) -> tuple[Array, Array]:
-    """Each row's masks cut into groups of W, and the groups' owners. Spare groups are added, so
-    that the same shapes come again."""
+def _grouped(masked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's masks cut into groups of W, and the groups' owners."""
     B, L = masked.shape
     W = min(128, math.ceil(L / 2))
     counts = masked.sum(1)
     groups = np.maximum(1, (counts + W - 1) // W)
-    if counts_vary:  # deal them round, up to a multiple of an eighth of the most that there can be
-        spare = -groups.sum() % (1 + masked.size // (8 * W))
-        groups += np.bincount(np.arange(spare) % B, minlength=B)
-    else:  # a pair of rows gets as many as any two rows with its total could need
-        most = (counts[:-1:2] + counts[1::2] + 2 * (W - 1)) // W
-        groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
+    # A couple gets as many groups as any two rows with its total could need, so shapes recur.
+    most = (counts[:-1:2] + counts[1::2] + 2 * (W - 1)) // W
+    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
+
     padding = groups * W - counts
     padding_before = padding.cumsum() - padding
     slots = np.arange(counts.sum()) + padding_before.repeat(counts)
@@ -943,44 +933,77 @@ def _grouped(masked: Array, counts_vary: bool) -> tuple[Array, Array]:
     return places.reshape(-1, W), np.arange(B, dtype=np.int32).repeat(groups)
 
 
-# ---- Only masked tokens get logits, a chunk at a time: they would be a step's largest array ------
+# ---- The validation loss: the bound itself, with no bell and no backward -------------------------
+#
+# k climbs evenly from 1 to L through the rows that are scored, so they pass through all bands.
 
-_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # like `kernels.cross_entropy`
 
-
-def loss_and_grads(
+def loss_terms(
     weights: Weights,
-    grads: Weights,
     config: Config,
     batch: Batch,
     mix: Mix,
-    chunk: int = 16_384,
-    layer_done: Callable[[int], object] | None = None,
+    chunk: int = CHUNK,
     loss: _Loss = kernels.cross_entropy,
-    streams: kernels.Streams | None = None,
 ) -> Array:
-    """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
-    _check_grads(weights, grads)
-    saved: list[_LayerSaved | _EndsSaved] = []
+    """The terms (M,) whose sum is the loss."""
     wanted = Wanted(batch.places, batch.owners)
-    states = forward(weights, config, batch.tokens, batch.t, mix, wanted, saved)
-    x = _pick(states, batch.scored)  # (M, D)
-    shares = batch.shares.reshape(-1, len(x))  # first the loss's, and last the gradient's
-    if "fp8_table" in weights and loss is kernels.cross_entropy:  # see `for_fp8`
-        losses, dx, dtable = kernels.head_fp8_backward(
-            shares[-1], x, weights["fp8_table"], batch.targets, chunk, grads["embedding"][:-1]
-        )
-    else:
-        losses, dx, dtable = kernels.chunked_linear_loss_backward(
-            shares[-1], x, weights["embedding"][:-1], batch.targets, chunk, loss
-        )
-        grads["embedding"][:-1] += dtable
-    dstates = _pick_backward(dx, batch.scored, states)
-    del states, x, dx, dtable  # the backward can use their memory
-    backward(
-        dstates, weights, grads, config, batch.tokens, mix, saved, batch.order, layer_done, streams
-    )
-    return (losses * shares[0]).sum()
+    x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
+    losses = kernels.chunked_linear_loss(x, weights["embedding"][:-1], batch.targets, chunk, loss)
+    return losses * batch.loss_shares
+
+
+def _row_losses(
+    weights: Weights,
+    config: Config,
+    rows: np.ndarray,
+    noise: Noise,
+    mix: Mix,
+    chunk: int = CHUNK,
+    hide: Callable[..., Batch] = hide,
+) -> np.ndarray:
+    """Each row's loss, in the band that its noise belongs to."""
+    xp = kernels.array_module(weights["embedding"])
+    bands = _band_of(config, noise.masked.sum(1).clip(1), rows.shape[1])
+    losses = np.zeros(len(rows))
+    for band in np.unique(bands).tolist():
+        some = bands == band
+        batch = hide(config, rows[some], Noise(*(x[some] for x in noise)))
+        w = for_products(select_band(weights, band))
+        terms = loss_terms(w, config, Batch(*map(xp.asarray, batch)), mix, chunk)
+        owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]  # of the terms
+        losses[some] = np.bincount(owners, kernels.to_host(terms), some.sum())
+    return losses
+
+
+def _climbing(numbers: np.ndarray, count: int, seed: int, length: int) -> tuple[Array, Array]:
+    """For these of `count` rows: the share that is to be masked, and the keys of their places."""
+    fractions = (numbers + np.random.default_rng([seed, 4]).random()) / count
+    return fractions, _keys([(seed, 5, number) for number in numbers], length)
+
+
+def score_text(
+    weights: Weights, config: Config, rows: np.ndarray, numbers: np.ndarray, count: int, seed: int
+) -> np.ndarray:
+    """For these of `count` rows, (2, B): an estimate of -log p(row), and the number of its real
+    tokens. `weights` has all bands."""
+    L = config.seq_len
+    fractions, keys = _climbing(numbers, count, seed, L)
+    noise = plain_noise(_lowest(keys, np.ceil(fractions * L)), batch_size=1)
+    losses = _row_losses(weights, config, rows, noise, full_mix(config, weights))
+    return np.stack([L * losses, (rows != config.mask_id).sum(1)])
+
+
+def nelbo(scores: np.ndarray) -> tuple[float, float]:
+    """From all rows' scores: nats for each real token, and the standard error. Neighbouring rows
+    have nearly the same k, so the noise shows in how much they differ."""
+    nats, real = scores
+    mean = nats.sum() / real.sum()
+    variance_of_sum = (np.diff(nats - mean * real) ** 2).sum() / 2
+    return float(mean), math.sqrt(variance_of_sum) / int(real.sum())
+
+
+# ---- Sampling ------------------------------------------------------------------------------------
 
 
 def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -> np.ndarray:
@@ -1002,99 +1025,212 @@ def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -
     return tokens
 
 
-# ==== The extensions, and what a training program needs besides ===================================
+# ---- For a trainer: the presets, and which optimizer takes which weight --------------------------
 
-# ---- For a trainer: sizes, the options' checks and weights, and the optimizers' shares -----------
 
+def sizes_at_depth(depth: int) -> dict[str, Any]:
+    """One dial for a model's size. 12 is that of the MDLM paper."""
+    return {
+        "diff_blocks_num": 1,
+        "layers_per_block": depth,
+        "dim": 64 * depth,
+        "heads": depth,
+        "kv_heads": depth,
+        "head_dim": 64,
+        "mlp_dim": 32 * math.ceil(64 * depth * 8 / 3 / 32),
+    }
+
+
+_CUPYDIFF = {"diff_blocks_num": 3, "layers_per_block": 6, "mlp_dim": 1408}
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny":  dict(seq_len=64,   dim=128, heads=2, kv_heads=2, head_dim=64, mlp_dim=352,
-                  diff_blocks_num=1, layers_per_block=2),
-    "small": dict(seq_len=256,  dim=384, heads=6, kv_heads=6, head_dim=64, mlp_dim=1024,
-                  diff_blocks_num=1, layers_per_block=6),
-    "base":  dict(seq_len=2048, dim=512, heads=8, kv_heads=8, head_dim=64, mlp_dim=1408,
-                  diff_blocks_num=3, layers_per_block=6),
-}  # fmt: skip
-
-
-def _check_options(config: Config) -> None:
-    lowest = {"experts_per_token": 1, "rope_theta": 1, "norm_eps": 1e-30}
-    for name in _options(config):
-        value = getattr(config, name)
-        least = lowest.get(name, 0)
-        _require(least <= value < math.inf, f"`{name}` is {value}: make it {least} or more")
-    _require(config.window or not config.global_tokens, "`global_tokens` needs a `window`")
-    _require(config.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
-    too_many = f"`experts_per_token` is {config.experts_per_token}, more than `experts`: lower it"
-    _require(not 0 < config.experts < config.experts_per_token, too_many)
-    if config.block_size:
-        uneven = f"`block_size` {config.block_size} must divide `seq_len` {config.seq_len}"
-        _require(config.seq_len % config.block_size == 0, uneven)
-        _require(config.diff_blocks_num == 1, "`block_size` has one t, and so `diff_blocks_num` 1")
-        _require(not config.global_tokens, "`global_tokens` would let `block_size` see ahead")
-        _require(not config.conv_width, "`conv_width` would cross the edges of `block_size`")
-
-
-_OPTIONAL = {  # in each layer. `_extended_table` fills in the sizes
-    "taps":        _Weight("{taps} D",  "zeros",  "adamw, no decay", "float32"),
-    "router":      _Weight("D {X}",     "random", "adamw",           "bfloat16"),
-    "router_bias": _Weight("{X}",       "zeros",  "none",            "float32"),
-    "up":          _Weight("{X} D {F}", "random", "muon",            "bfloat16"),
-    "down":        _Weight("{X} {F} D", "random", "muon",            "bfloat16"),
-}  # fmt: skip
-
-
-@functools.lru_cache(16)
-def _extended_table(config: Config) -> dict[str, _Weight]:
-    table = dict(_LAYER)
-    added = []
-    if not config.qk_norm:
-        del table["qk_gain"]
-    if config.conv_width:
-        added += ["taps"]
-    if config.experts:
-        added += ["router", "router_bias", "up", "down"]
-        del table["gate_up"]
-    # An expert has two matrices where the MLP has three, so this width costs about the same.
-    width = 8 * math.ceil(1.5 * config.mlp_dim / config.experts_per_token / 8)
-    for name in added:
-        shape = _OPTIONAL[name].shape.format(taps=config.conv_width, X=config.experts, F=width)
-        table[name] = replace(_OPTIONAL[name], shape=shape)
-    return table
+    "tiny": sizes_at_depth(2) | {"seq_len": 64},
+    "small": sizes_at_depth(6) | {"seq_len": 256},
+    "base": sizes_at_depth(8) | _CUPYDIFF | {"seq_len": 2048},
+}
 
 
 def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights, Weights]:
-    """Parts a band's weights, or gradients, into Muon's matrices, AdamW's matrices, and the vectors
-    that AdamW does not decay. The experts' bias is in no group: `balance_experts` moves it."""
-    groups: dict[str, Weights] = {"muon": {}, "adamw": {}, "adamw, no decay": {}, "none": {}}
+    """Parts weights, or their gradients, into Muon's matrices, AdamW's matrices, and the vectors
+    that AdamW does not decay."""
+    hidden: Weights = {}
+    matrices: Weights = {}
+    vectors: Weights = {}
     for name, w in weights.items():
-        declared = _declaration(name)
-        if declared:
-            groups[declared.optimizer] |= _apart(config, name, w)
-        else:  # an array of the caller's, beside the model
-            groups["adamw, no decay" if name.endswith(("gain", "bias")) else "adamw"][name] = w
-    return groups["muon"], groups["adamw"], groups["adamw, no decay"]
+        match _declared(config, name).optimizer:
+            case "muon":
+                hidden |= _apart(config, name, w)
+            case "adamw" | "adamw, slow":
+                matrices[name] = w
+            case "adamw, no decay":
+                vectors[name] = w
+    return hidden, matrices, vectors
 
 
 def _apart(config: Config, name: str, w: Array) -> Weights:
     """Muon must see each matrix alone, so those that are stored side by side become views."""
-    if name == "qkv":
+    if name.endswith("qkv"):
         keys_start = config.heads * config.head_dim
         values_start = keys_start + config.kv_heads * config.head_dim
-        return dict(zip("qkv", np.split(w, [keys_start, values_start], axis=-1), strict=True))
-    if name == "gate_up":
-        return dict(zip(["gate", "up"], np.split(w, 2, axis=-1), strict=True))
+        q, k, v = np.split(w, [keys_start, values_start], axis=-1)
+        band = name.removesuffix("qkv")
+        return {band + "q": q, band + "k": k, band + "v": v}
+    if name.endswith("gate_up"):
+        gate, up = np.split(w, 2, axis=-1)
+        band = name.removesuffix("gate_up")
+        return {band + "gate": gate, band + "up": up}
     return {name: w}
 
 
-# ---- For a trainer: a step's rows as batches -----------------------------------------------------
+def adamw_factors(config: Config) -> dict[str, float]:
+    """The weights that get only a share of AdamW's rate. AdamW moves every element by about its
+    rate, and a product adds D of those up. time1, time2 and ada are three such products in a row,
+    so at the embedding's rate a wide model's gates would swing wildly. Theirs falls as 1 / D."""
+    names = weight_shapes(config)
+    slow = [name for name in names if _declared(config, name).optimizer == "adamw, slow"]
+    return dict.fromkeys(slow, min(1, 64 / config.dim))
+
+
+# ==== The core ends here. Below are the extensions, each through a seam of the core's. ============
 #
-# Text, blocks and pairs each have their own way to draw k. All three draw for the whole step, and
-# a rank then takes its slice, so no row's noise depends on how a step is split.
+#     Pairs, blocks, the tilt and the ring       change a step's `Noise`, before `hide`
+#     Scoring, likelihoods and logits            for any config
+#     Windows, blocks, the ring, the convolution  are other ops and wrappers in `Mix.attention`
+#     Experts                                    are another `Mix.mlp`
+#     FP8                                        is another product, MLP and head
+#     The full sampler                           calls `forward`
+#     Importers                                  make weights from other programs'
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+_Table: TypeAlias = dict[str, _Weight]
+
+
+def _same_weights(config: Config, table: _Table) -> _Table:
+    return table
+
+
+def _without(table: _Table, unwanted: str) -> _Table:
+    return {name: weight for name, weight in table.items() if name != unwanted}
+
+
+for _option in "window global_tokens block_size rope_theta norm_eps scale_embedding".split():
+    _EXTENSIONS[_option] = _same_weights
+_EXTENSIONS["qk_norm"] = lambda config, table: _without(table, "qk_gain")
+
+# ---- Any noise: pairs and blocks, the tilt, and the ring's part of a row -------------------------
 #
-# A row that is nearly all masks cannot be guessed, and one with nearly none gives little to learn
-# from. So `bell` draws more rows from the middle (Hong et al., 2026). If a k comes with chance q
-# where the even draw gives it 1 / n, its loss times 1 / (n q) has the even draw's mean: importance
-# sampling. The reported loss gets that weight, and stays the bound. The gradient does not.
+# A *pair* is a prompt and its response, in one row. The prompt is `given`: never masked, and never
+# scored. With a `block_size`, each block of a row has a k of its own. A plain row is one block.
+
+
+def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
+    """k for each row of a step on text, with the uniform draw."""
+    counts, _ = _text_counts(config, Step(seed, step, band, batch_size, bell=1))
+    return counts
+
+
+def corrupt(
+    config: Config,
+    rows: Array,
+    counts: ArrayLike,
+    seeds: ArrayLike,
+    batch_size: int,
+    dtype: DTypeLike = np.float32,
+) -> Batch:
+    """For a noise schedule of your own: masks counts[i] tokens of rows[i], at places drawn from
+    seeds[i]. Each row's loss is divided by `batch_size`, so that a step's slices add up."""
+    masked = _lowest(_keys(seeds, rows.shape[1]), counts)
+    return hide(config, rows, plain_noise(masked, batch_size), dtype)
+
+
+def _in_blocks(config: Config, x: np.ndarray) -> np.ndarray:
+    """From (B, L) to (B, blocks, size)."""
+    return x.reshape(len(x), -1, config.block_size or x.shape[1])
+
+
+def _block_noise(config: Config, keys: np.ndarray, given: np.ndarray, counts: np.ndarray) -> Noise:
+    """Masks so many free places of each block. A block's part of the row's loss is its part of
+    the free places, and its masks share that equally."""
+    last = np.iinfo(np.uint64).max
+    masked = _lowest(_in_blocks(config, np.where(given, last, keys)), counts)
+    n = _in_blocks(config, ~given).sum(2)
+    parts = n / (n.sum(1, keepdims=True) * counts).clip(1)
+    shares = (masked * parts[:, :, None]).reshape(given.shape)
+    return Noise(masked.reshape(given.shape), counts.sum(1) / given.shape[1], shares, shares)
+
+
+def _times(config: Config, shares: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """With a factor for each block, (B, blocks), or for each row, (B, 1)."""
+    return (_in_blocks(config, shares) * factors[:, :, None]).reshape(shares.shape)
+
+
+def _pair_or_block_noise(
+    config: Config, step: Step, numbers: np.ndarray, given: np.ndarray, is_pairs: bool
+) -> Noise:
+    """`text_noise`, with a fraction for each block, and for rows with given tokens.
+
+    With k uniform on 1..n, n times a row's loss bounds -log p(the rest | given). Only m of those k
+    lie in this band. So take one of the m, and make up for the choice by bands * m / n."""
+    n = _in_blocks(config, ~given).sum(2)
+    cells = np.arange(step.batch_size * n.shape[1]).reshape(step.batch_size, -1)
+    rng = _step_rng(step.seed, step.number)
+    fractions, weights = _draw(rng, cells.size, step.bell)
+    # Text is shuffled within rows, so that two rows keep whole couples. Pairs' shapes vary anyway.
+    cells = rng.permuted(cells, axis=None if is_pairs else 1)[numbers]
+
+    choices = _counts_in(config, step.band)
+    m = np.searchsorted(choices, n, side="right")
+    counts = np.where(m > 0, choices[(fractions[cells] * m).astype(int)], 0)
+    noise = _block_noise(config, _row_keys(step, numbers, config.seq_len), given, counts)
+    make_up = config.diff_blocks_num * m.sum(1, keepdims=True) / n.sum(1, keepdims=True).clip(1)
+    shares = noise.shares * make_up / step.batch_size
+    return noise._replace(shares=shares, loss_shares=_times(config, shares, weights[cells]))
+
+
+def _tilted(config: Config, noise: Noise, given: np.ndarray, tilt: float) -> Noise:
+    """Loss weighting, the bell's rival: few masks give a noisy gradient, so it is weighted by
+    (2 * the masked share)^tilt. The reported loss is not."""
+    share = _in_blocks(config, noise.masked).sum(2) / _in_blocks(config, ~given).sum(2).clip(1)
+    return noise._replace(shares=_times(config, noise.shares, (2 * share) ** tilt))
+
+
+def _hide_any(
+    config: Config, rows: np.ndarray, noise: Noise, dtype: DTypeLike = np.float32
+) -> Batch:
+    """`hide`. A block model is also shown the clean row, and has one t: see its section below."""
+    if config.block_size:
+        masked, shares, loss_shares = (
+            np.hstack([x, np.zeros_like(x)])
+            for x in (noise.masked, noise.shares, noise.loss_shares)
+        )
+        noise = Noise(masked, np.ones(len(rows)), shares, loss_shares)
+        rows = np.hstack([rows, rows])
+    return hide(config, rows, noise, dtype)
+
+
+def _rounded_up(batch: Batch) -> Batch:
+    """Where the number of masks varies, more padding lets a GPU replay what it has recorded. Spare
+    groups are dealt round, up to a multiple of an eighth of the most that there can be."""
+    S, W = batch.places.shape
+    spare = -S % (1 + batch.tokens.size // (8 * W))
+    owners = np.append(batch.owners, np.arange(spare, dtype=np.int32) % len(batch.tokens))
+    by_owner = owners.argsort(kind="stable")
+    places = np.pad(batch.places, ((0, spare), (0, 0)), constant_values=-1)[by_owner]
+
+    more = 0, -len(batch.scored) % (128 * (1 + batch.tokens.size // 2048))
+    scored = np.pad(batch.scored, more, constant_values=-1)
+    scored[scored >= 0] = np.flatnonzero(places >= 0)
+    return batch._replace(
+        places=places,
+        owners=owners[by_owner],
+        scored=scored,
+        targets=np.pad(batch.targets, more),
+        shares=np.pad(batch.shares, more),
+        loss_shares=np.pad(batch.loss_shares, more),
+    )
 
 
 class Ring(NamedTuple):
@@ -1113,95 +1249,6 @@ def _own_part(ring: Ring | None, length: int) -> slice:
     return slice(share * ring.rank, share * (ring.rank + 1))
 
 
-class _Draw(NamedTuple):
-    counts: np.ndarray  # (B,), or (B, blocks)
-    loss_weights: np.ndarray | None = None  # the same
-
-
-@functools.lru_cache(4096)
-def _bell_chances(n: int, bell: float) -> np.ndarray:
-    """Of each of n counts: nine tenths by a Beta(bell, bell), and a tenth evenly. That tenth keeps
-    every noise level trained, and every weight at 10 or less."""
-    share = (np.arange(n) + 0.5) / n
-    log_density = (bell - 1) * np.log(share * share[::-1])
-    return 0.9 * kernels.softmax(log_density) + 0.1 / n
-
-
-def _from_bell(fractions: np.ndarray, n: int, bell: float) -> tuple[np.ndarray, np.ndarray]:
-    """From numbers that are uniform on 0..1 to picks among n, and the picks' weights."""
-    chances = _bell_chances(n, bell)
-    picks = np.searchsorted(chances.cumsum()[:-1], fractions, side="right")
-    return picks, 1 / (n * chances[picks])
-
-
-def _bell_edges(n: int, bell: float, slices: int) -> np.ndarray:
-    """Where to cut 0..n so that all slices have the same chance: the bell's quantiles."""
-    chance_below = np.append(0, _bell_chances(n, bell).cumsum())
-    return np.interp(np.linspace(0, 1, slices + 1), chance_below, np.arange(n + 1))
-
-
-def _draw_for_text(
-    config: Config, band: int, batch_size: int, seed: int, step: int, bell: float
-) -> _Draw:
-    """Each row takes a slice of the counts that has an equal share of the bell, and draws evenly
-    within it. Its weight is then the slice's width, so a step's weights always have a mean of 1."""
-    if bell == 1:
-        return _Draw(mask_counts(config, band, batch_size, seed, step))
-    counts = _counts_in(config, band)
-    rng = _step_rng(seed, step)
-    edges = _bell_edges(len(counts), bell, batch_size)
-    strata = _strata(rng, batch_size)
-    widths = np.diff(edges)[strata]
-    picks = (edges[strata] + rng.random() * widths).astype(int).clip(max=len(counts) - 1)
-    weights = widths * batch_size / len(counts)
-    mirrored = _in_pairs(counts[picks], counts[::-1][picks], batch_size)  # a bell is symmetric
-    return _Draw(mirrored, _in_pairs(weights, weights, batch_size))
-
-
-def _draw_for_blocks(config: Config, batch_size: int, seed: _Seed, bell: float = 1) -> _Draw:
-    """k for each block of each row, on 1..block_size. A pair of rows masks a fixed number."""
-    size = config.block_size
-    rng = np.random.default_rng(seed)
-    shape = math.ceil(batch_size / 2), config.seq_len // size
-    if bell == 1:
-        picks = rng.integers(size, size=shape)
-        return _Draw(_in_pairs(1 + picks, size - picks, batch_size))
-    picks, weights = _from_bell(rng.random(shape), size, bell)
-    mirrored = _in_pairs(1 + picks, size - picks, batch_size)
-    return _Draw(mirrored, _in_pairs(weights, weights, batch_size))
-
-
-def _unknown(config: Config, given: np.ndarray) -> np.ndarray:
-    """n, the number of places that are not given, in each block of each row."""
-    return (~given).reshape(len(given), -1, config.block_size or given.shape[1]).sum(2)
-
-
-def _draw_for_pairs(
-    config: Config,
-    band: int,
-    given: np.ndarray,
-    fractions: np.ndarray,
-    batch_size: int,
-    bell: float,
-) -> tuple[_Draw, np.ndarray]:
-    """With k uniform on 1..n, n times a row's loss bounds -log p(the rest | given). Only m of those
-    k lie in this band. So take one of the m, and divide the row's loss by n / (bands * m), which
-    makes up for the choice. Returns each row's divisor too, with the batch's size in it."""
-    counts = _counts_in(config, band)
-    n = _unknown(config, given)
-    m = np.searchsorted(counts, n, side="right")  # (B, blocks)
-    fractions = np.broadcast_to(fractions[:, None], m.shape)
-    picks = (fractions * m).astype(int)
-    weights = None
-    if bell != 1:
-        weights = np.ones(m.shape)
-        for choices in np.unique(m[m > 0]).tolist():
-            alike = m == choices
-            picks[alike], weights[alike] = _from_bell(fractions[alike], choices, bell)
-    divisors = batch_size * n.sum(1).clip(1) / (config.diff_blocks_num * m.sum(1).clip(1))
-    return _Draw(np.where(m > 0, counts[picks], 0), weights), divisors
-
-
 def micro_batches(
     config: Config,
     rows: np.ndarray,
@@ -1217,68 +1264,43 @@ def micro_batches(
     tilt: float = 0.0,
     row_weights: np.ndarray | None = None,
     bell: float = 1.0,
+    masked: np.ndarray | None = None,
+    loss_weights: np.ndarray | None = None,
 ) -> Iterator[Batch]:
-    """`mask_counts` and `corrupt` for any config, a few rows at a time. The rows may be those from
-    `first` on of a step's `batch_size`: a row's noise depends on its number, and on no split."""
+    """A step's batches for any config, a few rows at a time. The rows may be those from `first` on
+    of a step's `batch_size`. `masked` takes the draw's place. A row's gradient is multiplied by its
+    one of `row_weights`, and its reported loss by its one of `loss_weights`."""
     _require(rows.shape[1] == config.seq_len, "rows must be `seq_len` long: pad with the mask id")
     _require(0 < bell < math.inf, "`bell` must be above 0")
     B = len(rows)
-    total = batch_size or B
-    mine = slice(first, first + B)
-    if given is not None:
-        rng = _step_rng(seed, step)
-        fractions = (rng.permutation(total) + rng.random()) / total  # spread evenly over 0..1
-        draw, divisors = _draw_for_pairs(config, band, given, fractions[mine], total, bell)
-    else:
-        divisors = np.full(B, total)
-        if config.block_size:
-            draw = _draw_for_blocks(config, total, _step_rng(seed, step), bell)
-        else:
-            draw = _draw_for_text(config, band, total, seed, step, bell)
-        draw = _Draw(draw.counts[mine], _rows_of(draw.loss_weights, mine))
-
-    kind = np.uint32 if max(seed, step) < 2**32 else object  # NumPy is quicker to seed from uint32
-    seeds = np.array([(seed, 3, step, first + row) for row in range(B)], kind)
+    whole = Step(seed, step, band, batch_size or B, bell)
+    is_pairs = given is not None
+    known = np.zeros(rows.shape, bool) if given is None else given
+    mine = _own_part(ring, config.seq_len)
     size = micro_batch_size or B
     for start in range(0, B, size):
-        part = slice(start, start + size)
-        yield corrupt(
-            config,
-            rows[part],
-            draw.counts[part],
-            seeds[part],
-            divisors[part],
-            ring=ring,
-            given=_rows_of(given, part),
-            tilt=tilt,
-            row_weights=_rows_of(row_weights, part),
-            loss_weights=_rows_of(draw.loss_weights, part),
-        )
+        part = np.arange(start, min(start + size, B))
+        if masked is not None:
+            noise = plain_noise(masked[part], whole.batch_size)
+        elif is_pairs or config.block_size:
+            noise = _pair_or_block_noise(config, whole, first + part, known[part], is_pairs)
+        else:
+            noise = text_noise(config, whole, first + part)
+
+        if tilt:
+            noise = _tilted(config, noise, known[part], tilt)
+        if row_weights is not None:
+            noise = noise._replace(shares=noise.shares * row_weights[part, None])
+        if loss_weights is not None:
+            noise = noise._replace(loss_shares=noise.loss_shares * loss_weights[part, None])
+        noise = Noise(*(x if x.ndim == 1 else x[:, mine] for x in noise))
+        batch = _hide_any(config, rows[part, mine], noise)
+        yield _rounded_up(batch) if is_pairs or masked is not None else batch
 
 
-def _rows_of(optional: np.ndarray | None, part: slice | np.ndarray) -> np.ndarray | None:
-    return None if optional is None else optional[part]
-
-
-# ---- Evaluation ----------------------------------------------------------------------------------
+# ---- Scoring, likelihoods and logits, for any config ---------------------------------------------
 
 _Take: TypeAlias = Callable[[np.ndarray], np.ndarray | tuple[np.ndarray, np.ndarray]]
-_Call: TypeAlias = Callable[..., Array]  # call(function, *args) gives function(*args)
-
-
-def loss_terms(
-    weights: Weights,
-    config: Config,
-    batch: Batch,
-    mix: Mix,
-    chunk: int = 16_384,
-    loss: _Loss = kernels.cross_entropy,
-) -> Array:
-    """The terms (M,) whose sum is the loss, with no backward."""
-    wanted = Wanted(batch.places, batch.owners)
-    x = _pick(forward(weights, config, batch.tokens, batch.t, mix, wanted), batch.scored)
-    losses = kernels.chunked_linear_loss(x, weights["embedding"][:-1], batch.targets, chunk, loss)
-    return losses * batch.shares.reshape(-1, len(x))[0]
 
 
 def score_rows(
@@ -1289,29 +1311,16 @@ def score_rows(
     *,
     seed: int = 0,
     micro_batch_size: int = 8,
-    chunk: int = 16_384,
+    chunk: int = CHUNK,
     part: slice = slice(None),
-    call: _Call | None = None,
 ) -> np.ndarray:
-    """For rows 0..count, which `take(numbers)` gives: an estimate of -log p(row), and the number of
-    real tokens, as (2, count). With (rows, given) from `take`, it is of -log p(the rest | given).
-
-    k climbs evenly from 1 to n through the rows, so `weights` has all bands. Rows outside this
-    rank's `part` get zeros, so the ranks' results add up. `call(function, *args)` runs a pass."""
-    call = call or operator.call
-    xp = kernels.array_module(weights["embedding"])
+    """`score_text` for any config, and for all rows 0..count, which `take(numbers)` gives. With
+    (rows, given) from `take`, the estimate is of -log p(the rest | given). Rows outside this rank's
+    `part` get zeros, so the ranks' results add up."""
 
     @functools.cache
     def mix_for(length: int) -> Mix:
         return _mix(config, _positions(config, weights, length, doubled=config.block_size > 0))
-
-    @functools.cache
-    def random_start(n: int) -> int:
-        return int(np.random.default_rng([seed, 4]).integers(max(n, 1)))
-
-    def terms_of(mix: Mix, band: int, *arrays: Array) -> Array:
-        batch = Batch(*map(xp.asarray, arrays))
-        return loss_terms(for_products(select_band(weights, band)), config, batch, mix, chunk)
 
     nats, real_tokens = scores = np.zeros((2, count))
     mine = np.arange(count)[part]
@@ -1319,27 +1328,15 @@ def score_rows(
     for start in reversed(range(0, len(mine), micro_batch_size)):
         numbers = mine[start : start + micro_batch_size]
         taken = take(numbers)
-        rows, given = taken if isinstance(taken, tuple) else (taken, None)
+        rows, given = taken if isinstance(taken, tuple) else (taken, np.zeros(taken.shape, bool))
         L = rows.shape[1]
-        _require(L == config.seq_len or given is not None, "rows must be `seq_len` long: pad them")
-        known = np.zeros(rows.shape, bool) if given is None else given
-        n = _unknown(config, known)
-        real_tokens[numbers] = (~known & (rows != config.mask_id)).sum(1)
-
-        if config.block_size and given is None:  # each block has a k of its own
-            draws = [_draw_for_blocks(config, 1, [seed, 5, number, 1]) for number in numbers]
-            counts = np.concatenate([draw.counts for draw in draws])
-        else:
-            climbing = (numbers[:, None] * n + np.vectorize(random_start)(n)) // count
-            counts = np.minimum(n, 1 + climbing)
-        bands = _band_of(config, counts.sum(1).clip(1), L)
-        for band in np.unique(bands).tolist():
-            some = bands == band
-            seeds = [(seed, 5, number) for number in numbers[some]]
-            batch = corrupt(config, rows[some], counts[some], seeds, 1, given=_rows_of(given, some))
-            terms = kernels.to_host(call(terms_of, mix_for(L), band, *batch))
-            owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]  # of the terms
-            nats[numbers[some]] = n[some].sum(1) * np.bincount(owners, terms, some.sum())
+        _require(L == config.seq_len or rows is not taken, "rows must be `seq_len` long: pad them")
+        n = _in_blocks(config, ~given).sum(2)
+        fractions, keys = _climbing(numbers, count, seed, L)
+        noise = _block_noise(config, keys, given, np.ceil(fractions[:, None] * n))
+        losses = _row_losses(weights, config, rows, noise, mix_for(L), chunk, _hide_any)
+        nats[numbers] = n.sum(1) * losses
+        real_tokens[numbers] = (~given & (rows != config.mask_id)).sum(1)
     return scores
 
 
@@ -1367,7 +1364,7 @@ def log_likelihood(
         def copies(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return np.tile(row, (len(numbers), 1)), np.tile(known, (len(numbers), 1))
 
-        count = samples if _unknown(config, known[None]).max() > 1 else 1
+        count = samples if _in_blocks(config, ~known[None]).sum(2).max() > 1 else 1
         at_a_time = 1 + 4096 // len(row)
         nats, _ = score_rows(
             weights, config, copies, count, seed=seed, micro_batch_size=at_a_time, chunk=2048
@@ -1375,15 +1372,6 @@ def log_likelihood(
         return -nats.mean()
 
     return np.array([bound(row, known) for row, known in zip(rows, given, strict=True)])
-
-
-def nelbo(scores: np.ndarray) -> tuple[float, float]:
-    """From `score_rows`: nats for each real token, and the standard error. Neighbouring rows have
-    nearly the same k, so the noise shows in how much they differ."""
-    nats, real = scores
-    mean = nats.sum() / real.sum()
-    variance_of_sum = (np.diff(nats - mean * real) ** 2).sum() / 2
-    return float(mean), math.sqrt(variance_of_sum) / int(real.sum())
 
 
 def logits(weights: Weights, config: Config, tokens: np.ndarray) -> np.ndarray:
@@ -1415,39 +1403,7 @@ def _noise_levels(config: Config, w: Weights, tokens: Array, lengths: Array = No
     return masks / (tokens.shape[1] if lengths is None else lengths.astype(dtype))
 
 
-# ---- FP8: the large products with 8-bit operands -------------------------------------------------
-#
-# kernels.py explains the formats and the scales. As with a GPU's arrays, the type picks the path:
-# a weight that is an `Fp8` has its three products in FP8, one forward and two backward. The stored
-# weights, the gradients' sums and attention itself stay as they are.
-
-_IN_FP8 = {"qkv", "out", "gate_up", "down"}
-
-
-def for_fp8(weights: Weights) -> Weights:
-    """`for_products` for `loss_and_grads` in FP8. The layers of a band share each matrix's scale.
-    The embedding stays as it is for looking up tokens. The cross-entropy's head takes a copy,
-    and a head with any other loss does without FP8."""
-    large = [name for name in weights if name.rpartition(".")[2] in _IN_FP8]
-    _require(all(weights[name].ndim == 3 for name in large), "`fp8` has no form for `experts`")
-    narrow = for_products({name: w for name, w in weights.items() if name not in large})
-    narrow["fp8_table"] = kernels.to_fp8(narrow["embedding"][:-1])
-    return narrow | {name: kernels.to_fp8(weights[name]) for name in large}
-
-
-def _fp8_mlp(w: Weights, h: Array) -> tuple[Array, _Saved]:
-    y, inner = kernels.swiglu_fp8(_by_token(h), w["gate_up"], w["down"])
-    return y.reshape(h.shape), (inner,)
-
-
-def _fp8_mlp_backward(dy: Array, w: Weights, grads: Weights, saved: _Saved) -> Array:
-    (inner,) = saved
-    sums = grads["gate_up"], grads["down"]
-    dh, _, _ = kernels.swiglu_fp8_backward(_by_token(dy), w["gate_up"], w["down"], inner, sums)
-    return dh.reshape(dy.shape)
-
-
-# ---- Windows and block diffusion -----------------------------------------------------------------
+# ---- Windows and blocks: the same attention, with a mask -----------------------------------------
 #
 # With a `window` W, i sees j if |i - j| <= W, or if either is one of the first `global_tokens`.
 #
@@ -1496,18 +1452,18 @@ def _key_ranges(config: Config, length: int, doubled: bool = False) -> np.ndarra
     return np.stack([spans, global_keys], axis=1)
 
 
-def _whole_rows(mix: Mix) -> Mix:
-    """For a mix that must run on all tokens: pick the wanted ones afterwards."""
+def _whole_rows(attention: Part) -> Part:
+    """For attention that must run on all tokens: pick the wanted ones afterwards."""
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
-        y, inner = mix.forward(w, h, Wanted())
+        y, inner = attention.forward(w, h, Wanted())
         return _pick(y, wanted.places), (h, inner)
 
-    def backward(dy: Array, w: Weights, wanted: Wanted, saved: _Saved) -> tuple[Array, Weights]:
+    def backward(dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved) -> Array:
         h, inner = saved
-        return mix.backward(_pick_backward(dy, wanted.places, h), w, Wanted(), inner)
+        return attention.backward(_pick_backward(dy, wanted.places, h), w, grads, Wanted(), inner)
 
-    return Mix(forward, backward)
+    return Part(forward, backward)
 
 
 class _Positions(NamedTuple):
@@ -1527,12 +1483,19 @@ def _positions(config: Config, weights: Weights, length: int, doubled: bool = Fa
 
 def _mix(config: Config, positions: _Positions, lengths: Array = None) -> Mix:
     """With `lengths` (B,), the rest of each row is padding that no token sees. For sampling."""
-    attention = functools.partial(kernels.attention, mask=positions.mask, lengths=lengths)
-    attention_backward = functools.partial(kernels.attention_backward, mask=positions.mask)
-    mix = _attention_mix(config, positions.rope, attention, attention_backward)
+    op = Part(
+        functools.partial(kernels.attention, mask=positions.mask, lengths=lengths),
+        functools.partial(kernels.attention_backward, mask=positions.mask),
+    )
+    attention = _attention(config, positions.rope, op, _ANY_PRODUCT)
     if positions.mask:
-        mix = _whole_rows(mix)
-    return _with_conv(mix) if config.conv_width else mix
+        attention = _whole_rows(attention)
+    return _around(config, _with_conv(attention) if config.conv_width else attention)
+
+
+def _around(config: Config, attention: Part) -> Mix:
+    """With the MLP and the head for this config, whether its weights are in FP8 or not."""
+    return Mix(attention, _experts(config) if config.experts else _ANY_MLP, _any_head)
 
 
 def make_mix(config: Config, weights: Weights, ring: Ring | None = None) -> Mix:
@@ -1542,7 +1505,7 @@ def make_mix(config: Config, weights: Weights, ring: Ring | None = None) -> Mix:
     return _mix(config, _positions(config, weights, config.seq_len, config.block_size > 0))
 
 
-# ---- Ring attention (Liu et al., 2023): each row is split over several ranks ---------------------
+# ---- Ring attention (Liu et al., 2023): another op, for rows split over several ranks ------------
 #
 # A rank keeps its own queries while the keys and values go round, and merges what each shard gives.
 # With the merged lse, the ordinary backward is right for each shard alone. A shard's gradients
@@ -1598,31 +1561,40 @@ def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
         first_key = (ring.rank - hop) % ring.size * share
         mask = kernels.make_mask(ranges - first_key, share, rope) if config.window else None
         hops.masks.append(mask)
-    attention = functools.partial(_ring_attention, hops)
-    attention_backward = functools.partial(_ring_attention_backward, hops)
-    return _whole_rows(_attention_mix(config, rope, attention, attention_backward))
+    op = Part(
+        functools.partial(_ring_attention, hops), functools.partial(_ring_attention_backward, hops)
+    )
+    return _around(config, _whole_rows(_attention(config, rope, op, _ANY_PRODUCT)))
 
 
-# ---- The convolution: h += sum_i taps[i] * h[position - i], before attention ---------------------
+# ---- The convolution wraps attention: first h += sum_i taps[i] * h[position - i] -----------------
 
 
-def _with_conv(mix: Mix) -> Mix:
+def _with_taps(config: Config, table: _Table) -> _Table:
+    return table | {"taps": _Weight((config.conv_width, config.dim), "zeros", "adamw, no decay")}
+
+
+_EXTENSIONS["conv_width"] = _with_taps
+
+
+def _with_conv(attention: Part) -> Part:
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
         taps = w["taps"].copy()
         taps[0] += 1  # which adds h itself
-        y, inner = mix.forward(w, kernels.causal_conv(h, taps), wanted)
+        y, inner = attention.forward(w, kernels.causal_conv(h, taps), wanted)
         return y, (h, taps, inner)
 
-    def backward(dy: Array, w: Weights, wanted: Wanted, saved: _Saved) -> tuple[Array, Weights]:
+    def backward(dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved) -> Array:
         h, taps, inner = saved
-        dh, dw = mix.backward(dy, w, wanted, inner)
-        dh, dw["taps"], _ = kernels.causal_conv_backward(dh, h, taps)
-        return dh, dw
+        dh = attention.backward(dy, w, grads, wanted, inner)
+        dh, dtaps, _ = kernels.causal_conv_backward(dh, h, taps)
+        grads["taps"] += dtaps
+        return dh
 
-    return Mix(forward, backward)
+    return Part(forward, backward)
 
 
-# ---- Experts, in the MLP's place, balanced with no loss (Wang et al., 2024) ----------------------
+# ---- Experts, as `Mix.mlp`, balanced with no loss (Wang et al., 2024) ----------------------------
 #
 # A router scores the experts for each token, and the token goes through the best few. Left alone,
 # it would keep to its first favourites. So each expert has a bias, which takes part in the choice
@@ -1631,17 +1603,39 @@ def _with_conv(mix: Mix) -> Mix:
 # micro-batches and ranks with the rest.
 
 
-def _experts(w: Weights, config: Config, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
-    rows = _by_token(h)
-    logits = kernels.matmul(rows, w["router"], wide=True)  # (N, X)
-    scores, chosen = kernels.route(logits, w["router_bias"], config.experts_per_token)
-    if wanted.places is not None:  # padding is no load: its amount depends on how a batch is split
-        chosen = np.where(wanted.places.reshape(-1, 1) >= 0, chosen, -1)
-    y, load, inner = kernels.experts(rows, scores, chosen, w["up"], w["down"])
-    return y.reshape(h.shape), (rows, scores, chosen, load, inner)
+def _with_experts(config: Config, table: _Table) -> _Table:
+    """An expert has two matrices where the MLP has three, so this width costs about the same."""
+    X, D = config.experts, config.dim
+    F = 8 * math.ceil(1.5 * config.mlp_dim / config.experts_per_token / 8)
+    return _without(table, "gate_up") | {
+        "router":      _Weight((D, X),    "random", "adamw"),
+        "router_bias": _Weight((X,),      "zeros",  "none"),
+        "up":          _Weight((X, D, F), "random", "muon"),
+        "down":        _Weight((X, F, D), "random", "muon"),
+    }  # fmt: skip
 
 
-def _experts_backward(dy: Array, w: Weights, grads: Weights, saved: _Saved) -> Array:
+_EXTENSIONS["experts"] = _with_experts
+_EXTENSIONS["experts_per_token"] = _same_weights
+_LARGE.update(["router", "up"])
+
+
+def _experts(config: Config) -> Part:
+    def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
+        rows = _by_token(h)
+        logits = kernels.matmul(rows, w["router"], wide=True)  # (N, X)
+        scores, chosen = kernels.route(logits, w["router_bias"], config.experts_per_token)
+        if wanted.places is not None:  # padding is no load: its amount depends on the split
+            chosen = np.where(wanted.places.reshape(-1, 1) >= 0, chosen, -1)
+        y, load, inner = kernels.experts(rows, scores, chosen, w["up"], w["down"])
+        return y.reshape(h.shape), (rows, scores, chosen, load, inner)
+
+    return Part(forward, _experts_backward)
+
+
+def _experts_backward(
+    dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved
+) -> Array:
     rows, scores, chosen, load, inner = saved
     dh, dscores, dup, ddown = kernels.experts_backward(
         _by_token(dy), scores, w["up"], w["down"], inner
@@ -1663,6 +1657,67 @@ def balance_experts(weights: Weights, grads: Weights, rate: float = 1e-3) -> Arr
     weights["router_bias"] -= rate * np.sign(relative - 1)
     load.fill(0)
     return relative
+
+
+# ---- FP8: the product, the MLP and the head with 8-bit operands ----------------------------------
+#
+# kernels.py explains the formats and the scales. As with a GPU's arrays, the type picks the path:
+# a weight that is an `Fp8` has its three products in FP8, one forward and two backward. The stored
+# weights, the gradients' sums and attention itself stay as they are.
+
+_IN_FP8 = {"qkv", "out", "gate_up", "down"}
+
+
+def for_fp8(weights: Weights) -> Weights:
+    """`for_products` for `loss_and_grads` in FP8. The layers of a band share each matrix's scale.
+    The embedding stays as it is for looking up tokens. The cross-entropy's head takes a copy,
+    and a head with any other loss does without FP8."""
+    large = [name for name in weights if name.rpartition(".")[2] in _IN_FP8]
+    _require(all(weights[name].ndim == 3 for name in large), "`fp8` has no form for `experts`")
+    narrow = for_products({name: w for name, w in weights.items() if name not in large})
+    narrow["fp8_table"] = kernels.to_fp8(narrow["embedding"][:-1])
+    return narrow | {name: kernels.to_fp8(weights[name]) for name in large}
+
+
+def _any_product(x: Array, w: Array) -> tuple[Array, Array]:
+    return kernels.matmul_fp8(x, w) if isinstance(w, kernels.Fp8) else _PRODUCT.forward(x, w)
+
+
+def _any_product_backward(dy: Array, x: Array, w: Array, add_to: Array) -> tuple[Array, Array]:
+    backward = kernels.matmul_fp8_backward if isinstance(w, kernels.Fp8) else _PRODUCT.backward
+    return backward(dy, x, w, add_to)
+
+
+def _any_mlp(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, _Saved]:
+    if not isinstance(w["down"], kernels.Fp8):
+        return _mlp(w, h, wanted)
+    y, inner = kernels.swiglu_fp8(_by_token(h), w["gate_up"], w["down"])
+    return y.reshape(h.shape), (inner,)
+
+
+def _any_mlp_backward(
+    dy: Array, w: Weights, grads: Weights, wanted: Wanted, saved: _Saved
+) -> Array:
+    if not isinstance(w["down"], kernels.Fp8):
+        return _mlp_backward(dy, w, grads, wanted, saved)
+    sums = grads["gate_up"], grads["down"]
+    dh, _, _ = kernels.swiglu_fp8_backward(_by_token(dy), w["gate_up"], w["down"], saved[0], sums)
+    return dh.reshape(dy.shape)
+
+
+def _any_head(
+    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
+) -> tuple[Array, Array]:
+    if "fp8_table" not in weights or loss is not kernels.cross_entropy:
+        return _head(x, weights, grads, batch, chunk, loss)
+    losses, dx, _ = kernels.head_fp8_backward(
+        batch.shares, x, weights["fp8_table"], batch.targets, chunk, grads["embedding"][:-1]
+    )
+    return losses, dx
+
+
+_ANY_PRODUCT = Part(_any_product, _any_product_backward)
+_ANY_MLP = Part(_any_mlp, _any_mlp_backward)
 
 
 # ==== The sampler with all its options ============================================================
@@ -1702,61 +1757,41 @@ ORDERS: dict[str, Callable[[Array, Array], Array] | None] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class Sampling(Checked):
     """By default one hole is filled a step, in a random order: the model's own distribution."""
 
-    seed: int = 0
-    steps: int | None = None  # fewer steps fill several holes at once, each blind to the others
-    order: str = "random"  # a key of ORDERS
-    threshold: float | None = None  # by confidence, also fill all that are at least this likely
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    speculate: int = 0  # the same tokens in fewer passes: see `_Board._speculate`
-    no_cache: bool = False  # a block model recomputes its past in every pass
-    candidates: int | None = None  # draw only ids below this, if the vocabulary has padding
-    guidance: float = 0.0  # push away from what is guessed with the given tokens hidden
-    span: int | None = None  # fill this many holes from the left before any other (LLaDA)
-    end: int | None = None  # stop at this token. The holes that are left then become it too
-    allowed: Iterable[int] | None = None  # draw only these ids
-    end_bias: float = 0.0  # added to the end token's logit: below zero for longer answers
-    best_of: int = 1  # write this many, and keep the least doubted: see `Sampler._doubts`
+    seed: int = setting("of the noise", 0, least=0, most=2**64 - 1)
+    steps: int | None = setting("passes through the model (default: one a hole)", None)
+    order: str = setting(
+        "of the holes (default: random; eval confidence)", "random", choices=ORDERS
+    )
+    threshold: float | None = setting("fill all holes this sure at once", None, least=1e-9, most=1)
+    temperature: float = setting("0 is greedy (default: 1; eval 0)", 1.0, least=0)
+    top_k: int | None = setting("draw from the k likeliest tokens (default: all)", None)
+    top_p: float = setting("draw from this much probability", 1.0, least=1e-9, most=1)
+    speculate: int = setting("steps to draft ahead of each pass", 0, least=0, most=1024)
+    no_cache: bool = setting("recompute a block model's past in every pass", False)
+    guidance: float = setting("how far to push towards the prompt", 0.0, least=0)
+    span: int | None = setting("fill this many holes from the left at a time (default: all)", None)
+    end_bias: float = setting("added to the end token's logit", 0.0, least=-(2**31))
+    best_of: int = setting("write N, and keep the best by pseudo-likelihood", 1, most=2**20)
+    candidates: int | None = setting("draw only ids below this, in a padded vocabulary", None)
+    end: int | None = setting("stop at this token, which the holes left become too", None, least=0)
+    allowed: Iterable[int] | None = setting("draw only these ids", None)
 
     def __post_init__(self) -> None:
-        for name, (kind, least) in _SAMPLING_NUMBERS.items():
-            value = getattr(self, name)
-            if value is not None or getattr(Sampling, name) is not None:
-                object.__setattr__(self, name, _number(name, value, kind, least))
+        super().__post_init__()
         if self.allowed is not None:  # a tuple can be hashed
-            _require(isinstance(self.allowed, Iterable), "`allowed` must be a list of ids")
-            ids = {_number("allowed", token, int, 0) for token in self.allowed}
-            _require(ids, "`allowed` allows nothing")
-            object.__setattr__(self, "allowed", tuple(sorted(ids)))
-        _require(self.order in list(ORDERS), f"`order` must be one of {', '.join(ORDERS)}")
-        _require(self.no_cache in (False, True), "`no_cache` must be true or false")
-        _require(0 < self.top_p <= 1, "`top_p` must be above 0, and 1 at most")
+            ids = np.array(list(self.allowed) if isinstance(self.allowed, Iterable) else [])
+            are_ids = ids.ndim == 1 and ids.dtype.kind in "iu" and ids.min() >= 0
+            _require(are_ids, "`allowed` allows nothing, or is no list of ids")
+            object.__setattr__(self, "allowed", tuple(np.unique(ids).tolist()))
         _require(self.order == "confidence" or not self.threshold, "`threshold` is by confidence")
         _require(not (self.guidance and self.speculate), "`guidance` takes no `speculate`")
         _require(self.end is not None or not self.end_bias, "`end_bias` needs an `end` token")
         is_random = self.temperature > 0 or self.order == "random"
         all_alike = f"`best_of` has nothing to choose from at `temperature` 0 by {self.order}"
         _require(is_random or self.best_of == 1, all_alike)
-
-
-_SAMPLING_NUMBERS: dict[str, tuple[type, float]] = {  # the type, and the least value
-    **dict.fromkeys(["seed", "speculate", "end"], (int, 0)),
-    **dict.fromkeys(["steps", "top_k", "candidates", "span", "best_of"], (int, 1)),
-    **dict.fromkeys(["threshold", "temperature", "top_p", "guidance"], (float, 0)),
-    "end_bias": (float, -(2**31)),
-}
-
-
-def _number(name: str, value: Any, kind: type, least: float) -> float:
-    fits = isinstance(value, Real) and least <= float(value) and value < 2**64
-    what = "a whole number" if kind is int else "a number"
-    wrong = f"`{name}` is {value!r}: give {what} from {least:,} to 2^64"
-    _require(fits and (kind is float or value == int(value)), wrong)
-    return kind(value)
 
 
 def _logit_bias(config: Config, how: Sampling) -> np.ndarray | None:
@@ -1843,7 +1878,6 @@ class _Board:
         self.bias = None if bias is None else xp.asarray(bias)
         self.positions: dict[int, _Positions] = {}  # by a pass's width
         self.pages = _empty_pages(config, bands[0], pages) if pages else None
-        self.call: _Call | None = None  # a caller's way to run the model
 
         shape = shape[0] + 1, shape[1]
         self._planes = xp.zeros((len(_View._fields), *shape), np.int32)  # one gather makes a view
@@ -1907,12 +1941,11 @@ class _Board:
             places = kernels.radix_select(guesses.scores * (view.clock > 0), plan.asked)
             places += self.xp.arange(0, view.canvas.size, plan.width, np.int32)[:, None]
 
-        run = self._states_by_call if self.call else self._states
         lengths = view.real.sum(1, dtype=np.int32) if plan.padded else None
-        x = run(plan.bands[0], view.canvas, places, *paging, lengths=lengths)
+        x = self._states(plan.bands[0], view.canvas, places, *paging, lengths=lengths)
         if how.guidance:  # logits are linear in the states, so these can be pushed instead
             no_prompt = np.where(view.given > 0, self.config.mask_id, view.canvas)
-            blind = run(plan.bands[1], no_prompt, places, lengths=lengths)
+            blind = self._states(plan.bands[1], no_prompt, places, lengths=lengths)
             away = x.astype(np.float32) - blind.astype(np.float32)
             x = (x + how.guidance * away).astype(x.dtype)
 
@@ -1947,16 +1980,6 @@ class _Board:
             mix = _mix(self.config, self.positions[tokens.shape[1]], lengths)
         t = _noise_levels(self.config, w, tokens, lengths)
         return _by_token(forward(w, self.config, tokens, t, mix, Wanted(places)))
-
-    def _states_by_call(self, band: int, *arrays: Array, lengths: None) -> Array:
-        """`generate` lets its caller run the model: on NumPy arrays, and as often as it likes."""
-        assert self.call
-        returned = self.call(self._states_from_host, band, *map(kernels.to_host, arrays))
-        return self._newest_states if returned is None else returned
-
-    def _states_from_host(self, band: int, *arrays: Array) -> Array:
-        self._newest_states = self._states(band, *map(self.xp.asarray, arrays))
-        return self._newest_states
 
     def _keep(self, view: _View, guesses: _Guesses, most: int) -> _View:
         """Fills each row's best holes: as many as spread those that wait over the steps left."""
@@ -2098,10 +2121,12 @@ def _cached_mix(config: Config, all_pages: Array, paging: _Paging) -> Mix:
     layers = iter(all_pages)
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
-        _, qkv, _, k, v = _project(w, config, h, paging.rope)
+        qkv = kernels.matmul(h, w["qkv"]).reshape(*h.shape[:2], -1, config.head_dim)
+        gains = w.get("qk_gain")
+        _, k, v = kernels.qk_norm_rope(qkv, gains, paging.rope, config.heads, config.norm_eps)
         pages = next(layers)
         pages[paging.fresh] = np.concatenate([k, v], axis=2)
-        raw_q = qkv[:, :, : config.heads]  # the op norms and turns the queries itself
+        raw_q = qkv[:, :, : config.heads]  # the op norms and rotates the queries itself
         gain = w["qk_gain"][0] if config.qk_norm else None
         out = kernels.decode_attention(
             raw_q, gain, paging.rope, pages, paging.table, paging.spans, config.norm_eps
@@ -2109,10 +2134,10 @@ def _cached_mix(config: Config, all_pages: Array, paging: _Paging) -> Mix:
         out = _pick(out.reshape(*h.shape[:2], -1), wanted.places)
         return kernels.matmul(out, w["out"]), None
 
-    def refuse(*_: object) -> tuple[Array, Weights]:
+    def refuse(*_: object) -> None:
         raise SettingError("the cache is for sampling: it has no backward")
 
-    return Mix(forward, refuse)
+    return _around(config, Part(forward, refuse))
 
 
 # ---- On the host: which pass comes next ----------------------------------------------------------
@@ -2441,11 +2466,10 @@ def generate(
     config: Config,
     canvas: np.ndarray,
     how: Sampling | None = None,
-    call: _Call | None = None,
     tally: Counter[str] | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields the canvas (B, length) after each pass, until no mask is left. Row i is sample number
-    i. With a `call`, each run of the model is `call(function, band, tokens, places, ...)`."""
+    i."""
     how = how or Sampling()
     canvas = np.asarray(canvas)
     _require(canvas.ndim == 2, "a `canvas` is (rows, length)")
@@ -2458,9 +2482,6 @@ def generate(
     sampler._refresh()
     batch = sampler._batch(list(canvas), how, range(B), candidates=[0] * B)
     passes = sampler._passes(batch, how, Counter() if tally is None else tally)
-    if call:
-        passes.board.call = call
-        passes.graphs = None
     for _ in passes:
         yield passes.board.fetch()[:, :length]
 
@@ -2480,7 +2501,7 @@ def _stacked(
         layers = [[tensors[prefix + name] for name in theirs.split()] for prefix in prefixes]
         band[ours] = np.array([np.concatenate(parts, axis=-1) for parts in layers], np.float32)
         if ours in ("qk_gain", "ada_bias"):  # which they store flat
-            band[ours] = band[ours].reshape(-1, *_shape(config, table[ours]))
+            band[ours] = band[ours].reshape(-1, *table[ours].shape)
     return band
 
 
@@ -2564,7 +2585,8 @@ def check_llama(settings: dict[str, Any]) -> dict[str, Any]:
         settings["rope_type"] = rope["type"]
     for name, values in _LLAMA_SETTINGS.items():
         found = settings.get(name)
-        _require(found in values, f"{name} is {found}, and we compute {values[-1]}")
+        computed = " or ".join(str(value) for value in values if value is not None)
+        _require(found in values, f"{name} is {found}, and we compute {computed}")
     return settings
 
 
@@ -2575,7 +2597,8 @@ def from_llama(
     config.json. The mask is one more id. A missing tensor raises KeyError."""
     settings = check_llama(settings)
     theirs = {name.removeprefix("model.").removesuffix(".weight"): x for name, x in tensors.items()}
-    table = theirs["embed_tokens"].astype(np.float32)
+    tied = "embed_tokens" if "embed_tokens" in theirs else "lm_head"  # either name may be saved
+    table = theirs[tied].astype(np.float32)
     _require(np.array_equal(theirs.get("lm_head", table), table), "lm_head is not the embedding")
     _require(not any(name.endswith(".bias") for name in theirs), "it has a bias, and we have none")
     V, D = table.shape
@@ -2597,8 +2620,8 @@ def from_llama(
         scale_embedding=False,
     )
     layers = min(config.layers_per_block, len(theirs))  # a wild number then fails at once
-    turned = {name: x.T for name, x in theirs.items()}  # their matrices are (out, in)
-    band = _stacked(turned, [f"layers.{i}." for i in range(layers)], _LLAMA_LAYER, config)
+    transposed = {name: x.T for name, x in theirs.items()}  # their matrices are (out, in)
+    band = _stacked(transposed, [f"layers.{i}." for i in range(layers)], _LLAMA_LAYER, config)
     band["ada"] = np.zeros((layers, 6, D, D), np.float32)
     band["ada_bias"] = np.zeros((layers, 6, 1, D), np.float32)
     band["ada_bias"][:, [2, 5]] = 1  # the two gates

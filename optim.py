@@ -10,6 +10,8 @@ Weights, gradients and state are dictionaries of arrays, and every step works in
         optim.muon_step(weights, grads, state, 0.02 * optim.schedule(step, 500, warmup=5))
     print(weights["w"].round(1))
 
+The sections are the schedule and clipping, AdamW, and Muon: plainly, and then with two speed-ups.
+
 A rate may be a number or an array with no axes. As an array it can change between two replays of
 a CUDA graph, and nothing here waits for the GPU.
 """
@@ -49,15 +51,12 @@ def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float
 
 
 def clipping(
-    flat: _Array,
-    limit: float = 1.0,
-    matmul: _Matmul = np.matmul,
-    squared_norm: Callable[[_Array], _Array] | None = None,
+    flat: _Array, limit: float = 1.0, squared_norm: Callable[[_Array], _Array] | None = None
 ) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
     The steps below apply that as they read the gradients, which saves a pass over them.
     `squared_norm(x)` is a faster x @ x."""
-    square = squared_norm or (lambda x: matmul(x[None, :], x[:, None])[0])
+    square = squared_norm or (lambda x: (x[None, :] @ x[:, None])[0])
     squares = [
         square(flat[at : at + _LONGEST_SUM]) for at in range(0, flat.size or 1, _LONGEST_SUM)
     ]
@@ -100,16 +99,17 @@ def _adamw(
     grad: _Array,
     mean: _Array,
     square: _Array,
-    mean_fill: _Array,
+    mean_fill: _Array,  # bias correction
     square_fill: _Array,
     scale: _Number,
     lr: _Number,
+    factor: float,
     decay: float,
 ) -> None:
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
     direction = mean / mean_fill / ((square / square_fill) ** 0.5 + 1e-8)
-    w -= lr * (direction + decay * w)
+    w -= lr * factor * (direction + decay * w)
 
 
 def adamw_step(
@@ -119,17 +119,19 @@ def adamw_step(
     lr: _Number,
     decay: float = 0.0,
     scale: _Number = 1.0,
+    factors: dict[str, float] | None = None,
 ) -> None:
-    """Weights shrink by lr * decay (Loshchilov and Hutter, 2019). `scale` is from `clipping`."""
+    """Weights shrink by lr * decay (Loshchilov and Hutter, 2019). `scale` is from `clipping`.
+    `factors` multiply the rates of the weights that they name."""
     _check_shapes(weights, grads)
     for name, w in weights.items():
         mean = state[f"{name}.mean"]
         square = state[f"{name}.square"]
         steps = state[f"{name}.steps"]
         steps += 1
-        mean_fill = 1 - 0.9**steps  # bias correction: the averages began at 0, and are this full
-        square_fill = 1 - 0.95**steps
-        _elementwise(_adamw, w, grads[name], mean, square, mean_fill, square_fill, scale, lr, decay)
+        fills = 1 - 0.9**steps, 1 - 0.95**steps  # the averages began at 0, and are now this full
+        factor = factors.get(name, 1.0) if factors else 1.0
+        _elementwise(_adamw, w, grads[name], mean, square, *fills, scale, lr, factor, decay)
 
 
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
@@ -191,7 +193,7 @@ def _add_to_diagonals(stack: _Array, number: float) -> None:
     diagonals += number
 
 
-# The second speed-up: let a long y sit out. G and P are small and square, and only the products
+# The second speed-up: fewer products with y. G and P are small and square, and only the products
 # with y are large. But the next G is (P y)(P y)^T = P G P, which needs no y. So several rounds can
 # run on the small matrices alone, and y then takes the product of their Ps. All of these are
 # polynomials of the first G, so they commute, and any product of two is symmetric.
@@ -218,7 +220,7 @@ def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: _Matmul | None =
     y = np.empty_like(x, dtype, order="C")
     np.multiply(x, (_FIRST_SCALE / (norms + 1e-12))[:, None, None], out=y)
 
-    # Rounding errors pile up while y sits out, so it comes back in once on the way.
+    # Rounding errors pile up in the rounds without y, so G is made anew from y once on the way.
     _, rows, columns = x.shape
     is_long = max(rows, columns) >= 2 * min(rows, columns)
     for rounds in [[0, 1, 2], [3, 4]] if is_long else [[0], [1], [2], [3], [4]]:
@@ -245,7 +247,7 @@ def _descend(w: _Array, direction: _Array, stretch: float, lr: _Number, decay: f
 
 
 def _views(stack: _Array, weights: _Arrays) -> _Arrays:
-    """Each weight's part of a stack that has all their matrices in turn."""
+    """Each weight's part of a stack that has all their matrices, one after another."""
     views = {}
     start = 0
     for name, w in weights.items():
@@ -262,11 +264,10 @@ def muon_step(
     lr: _Number,
     decay: float = 0.0,
     scale: _Number = 1.0,
-    matmul: _Matmul = np.matmul,
-    orthogonalise: Callable[[_Array], _Array] | None = None,
+    orthogonalise: Callable[[_Array], _Array] = newton_schulz,
 ) -> None:
     """The last two axes of a weight are a matrix (in, out), and any others stack such matrices.
-    `orthogonalise(stack)` may take the place of `newton_schulz`, say to share it out over GPUs."""
+    Another `orthogonalise` can bring faster products, or share the stack out over GPUs."""
     _check_shapes(weights, grads)
     by_shape: dict[tuple[int, int], _Arrays] = {}  # matrices of one shape go as one stack
     for name, w in weights.items():
@@ -278,7 +279,7 @@ def muon_step(
         for name, ahead in _views(stack, alike).items():
             _elementwise(_nesterov, state[f"{name}.momentum"], grads[name], scale, ahead)
 
-        directions = orthogonalise(stack) if orthogonalise else newton_schulz(stack, matmul)
+        directions = orthogonalise(stack)
 
         # U V^T keeps a vector's length, which a widening matrix spreads thin. Make up for that.
         stretch = math.sqrt(max(1, fan_out / fan_in))
