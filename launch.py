@@ -1,16 +1,15 @@
-"""Runs a masked diffusion language model: from Python, and from the command line.
+"""Trains a masked diffusion language model, on a CPU, on a GPU, or on eight.
 
-    import launch
-    model = launch.new_model("tiny")  # or launch.load("runs/a")
-    rows = [model.tokenizer.encode("To be, or not to be.")] * 8
-    trainer = launch.Trainer(model, total_steps=50)
-    for _ in range(50):
-        loss = trainer.step(rows)
-    print(float(loss), model.write("To be, or [MASK*3] to be.")[0].text)
+    python launch.py --data input.txt --nproc 8
 
-The first reading is `Model`, which holds weights on a device, and `Trainer`, which takes a training
-step. After the marked line come their helpers, and then the command line, which is one more user of
-the two: its flags, the training loop with a run's files, the other modes, ranks, and the bench.
+The core is a whole trainer, in four sections:
+
+    The recipe      the defaults of a run
+    A step          mask, find the gradients, sum them over the ranks, clip, update
+    Ranks           how several processes share a step, and how they are started
+    `plain_main`    the training loop, and its command line
+
+Below the core's line, unless this copy was cut there, are the library and the full command.
 """
 
 from __future__ import annotations
@@ -34,35 +33,22 @@ if __name__ == "__main__" or os.path.basename(sys.argv[0]) == "mdlm":
 
 import argparse
 import contextlib
-import ctypes
-import dataclasses
 import functools
-import hashlib
-import io
-import itertools
-import json
 import math
-import numbers
-import platform
+import multiprocessing
 import re
-import shlex
 import shutil
-import socket
-import subprocess
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
-from tqdm import tqdm
+from threadpoolctl import threadpool_limits
 
 if TYPE_CHECKING or not __package__:
     sys.path.insert(0, str(Path(__file__).parent))  # however this file was loaded
@@ -74,10 +60,6 @@ if find_spec("cupy"):
 
 _Array: TypeAlias = kernels.Array
 _Values: TypeAlias = dict[str, Any]  # settings by name, or what goes into JSON
-_Prompt: TypeAlias = str | list[dict[str, str]]  # a text, or the turns of a chat
-_Loss: TypeAlias = Callable[[_Array, _Array], tuple[_Array, _Array]]  # like `kernels.cross_entropy`
-_Task: TypeAlias = Callable[[], None]
-_T = TypeVar("_T")
 
 
 def _require(holds: object, message: str) -> None:
@@ -85,7 +67,614 @@ def _require(holds: object, message: str) -> None:
         raise data.InputError(message)  # which is a ValueError
 
 
-# ---- A model: weights on a device, and what can be done without changing them --------------------
+# ---- The recipe ----------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(mdlm.Checked):
+    """How to train. `recipe` has the defaults."""
+
+    total_steps: int = mdlm.setting("optimizer steps")
+    batch_size: int = mdlm.setting("rows in a step, or samples at a time", most=2**20)
+    micro_batch_size: int = mdlm.setting("rows at a time (default: 131,072 tokens; CPU 8,192)")
+    seed: int = mdlm.setting("of the weights, the rows and the noise", 0, least=0)
+    muon_lr: float = mdlm.setting("for the layers' matrices; 0 gives them to AdamW", least=0)
+    adamw_lr: float = mdlm.setting("for all other weights", least=0)
+    weight_decay: float = mdlm.setting("for matrices only", least=0)
+    warmup_steps: int = mdlm.setting("over which the rates rise", least=0)
+    cooldown: float = mdlm.setting("last share, in which rates fall; 0: a cosine", least=0, most=1)
+    bell: float = mdlm.setting("masked shares follow Beta(X, X); 1: uniform", least=1e-3, most=1000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.warmup_steps <= self.total_steps, "`warmup_steps` must fit in `total_steps`")
+
+
+RUNS = {  # of each preset
+    "tiny": {"total_steps": 400, "batch_size": 32},
+    "small": {"total_steps": 3_180, "batch_size": 64},
+    "base": {"total_steps": 85_000, "batch_size": 512},
+}
+
+# These suit any width: a step of Muon has the same effect at all, and `mdlm.adamw_factors` scales
+# AdamW's. Each of several bands has a narrow range of noise already, and so wants a flatter bell.
+_RECIPES: dict[str, dict[str, float]] = {
+    "one band": dict(muon_lr=0.03, adamw_lr=0.003, weight_decay=0.07, cooldown=0.8, bell=16),
+    "bands":    dict(muon_lr=0.03, adamw_lr=0.003, weight_decay=0.07, cooldown=0.8, bell=2),
+}  # fmt: skip
+
+
+def recipe(config: mdlm.Config, device: str, total_steps: int, batch_size: int) -> _Values:
+    """The `Settings` of a run from fresh weights."""
+    values: _Values = dict(_RECIPES["one band" if config.diff_blocks_num == 1 else "bands"])
+    # Weight decay forgets old steps, and a long run should remember more of them.
+    values["weight_decay"] *= min(1, math.sqrt(3_180 / total_steps))
+    return values | {
+        "total_steps": total_steps,
+        "batch_size": batch_size,
+        "warmup_steps": min(total_steps // 20, 2_000),
+        "micro_batch_size": _rows_that_fit(config, device, config.seq_len),
+    }
+
+
+def _rows_that_fit(config: mdlm.Config, device: str, length: int) -> int:
+    """A micro-batch is 131,072 tokens on a GPU and 8,192 on a CPU, and fewer in a large model."""
+    cost = max(length, length * config.layers_per_block * config.dim // 6144)
+    rows = (131_072 if device == "cuda" else 8_192) // cost
+    return max(1, rows - rows % 2)  # rows are masked in couples
+
+
+def _default_preset(is_text: bool, device: str) -> str:
+    """Whoever has made shards has a large corpus."""
+    if not is_text:
+        return "base"
+    return "tiny" if device == "cpu" else "small"
+
+
+# ---- A step --------------------------------------------------------------------------------------
+#
+# A *rank* is one of the processes of a job, with a GPU of its own. Each takes a slice of a step's
+# rows. Until their section, two calls are all there is to know: `ranks.sum(x)` starts to add an
+# array up over the ranks, and `ranks.wait()` waits for such sums. With one rank both do nothing.
+
+
+class PlainTrainer:
+    """Trains `weights` in place. They have all bands, as NumPy's arrays or as CuPy's."""
+
+    def __init__(
+        self, config: mdlm.Config, weights: mdlm.Weights, settings: Settings, ranks: Ranks
+    ) -> None:
+        self.config = config
+        self.weights = weights
+        self.settings = settings
+        self.ranks = ranks
+        self.steps_taken = 0
+        self.state = _fresh_state(config, weights, settings)  # the optimizers'
+        self._xp = xp = kernels.array_module(weights["embedding"])
+        self._graphs = None if xp is np else kernels.Graphs()
+        self._overlaps = False  # see `_find_gradients`
+
+        # What a step finds. Only reading one of these waits for the GPU.
+        self._buffer = _GradientBuffer(config, weights)
+        self.grads = self._buffer.by_name  # named as `mdlm.select_band` names
+        self.loss = xp.zeros((), np.float32)  # this rank's part of it
+        self.grad_norm = xp.zeros((), np.float32)  # before clipping
+
+    def step(self, rows: np.ndarray) -> _Array:
+        """One step, on this rank's slice (B, L) of its rows."""
+        batches = self._mask(rows)
+        self._find_gradients(batches, self._full_mix)
+        self._sum_gradients()
+        self._update()
+        return self.loss.copy()
+
+    @property
+    def band(self) -> int:
+        """A step trains one band, and they follow each other."""
+        return self.steps_taken % self.config.diff_blocks_num
+
+    @functools.cached_property
+    def _full_mix(self) -> mdlm.Mix:
+        return mdlm.full_mix(self.config, self.weights)
+
+    def _mask(self, rows: np.ndarray) -> list[mdlm.Batch]:
+        """The noisy rows, as *micro-batches*: as many rows at a time as fit in memory."""
+        settings = self.settings
+        step = mdlm.Step(
+            settings.seed, self.steps_taken, self.band, settings.batch_size, settings.bell
+        )
+        numbers = self.ranks.rank * len(rows) + np.arange(len(rows))  # among all ranks' rows
+        batches = []
+        for start in range(0, len(rows), settings.micro_batch_size):
+            part = slice(start, start + settings.micro_batch_size)
+            noise = mdlm.text_noise(self.config, step, numbers[part])
+            batches.append(mdlm.hide(self.config, rows[part], noise))
+        return batches
+
+    def _find_gradients(self, batches: list[mdlm.Batch], mix: mdlm.Mix) -> None:
+        """The micro-batches' gradients add up in the buffer.
+
+        In the last one's backward, a finished layer's gradients can travel to the other ranks while
+        the earlier layers are still at work. But a CUDA graph of ours holds no communication. So
+        a step *overlaps* the two only if its kernels are long enough to need no graph."""
+        self._buffer.flat.fill(0)
+        self.loss.fill(0)
+        self._overlaps = self.ranks.size > 1 and batches[0].tokens.size >= 32_768
+        for batch in batches:
+            sends_layers = self._overlaps and batch is batches[-1]
+            self._call(self._add_gradients, self.band, mix, sends_layers, *batch)
+
+    def _add_gradients(self, band: int, mix: mdlm.Mix, sends_layers: bool, *batch: _Array) -> None:
+        weights = mdlm.select_band(self.weights, band)
+        layer_done = self._send_layer if sends_layers else None
+        self.loss += self._loss_and_grads(weights, self.grads, mdlm.Batch(*batch), mix, layer_done)
+
+    def _loss_and_grads(
+        self,
+        weights: mdlm.Weights,
+        grads: mdlm.Weights,
+        batch: mdlm.Batch,
+        mix: mdlm.Mix,
+        layer_done: Callable[[int], None] | None = None,
+    ) -> _Array:
+        narrow = mdlm.for_products(weights)
+        return mdlm.loss_and_grads(narrow, grads, self.config, batch, mix, layer_done=layer_done)
+
+    def _send_layer(self, index: int) -> None:
+        self.ranks.sum(self._buffer.layers[index])
+
+    def _sum_gradients(self) -> None:
+        """A row's loss was divided by the whole step's rows, so this sum is the step's mean."""
+        unsent = self._buffer.shared if self._overlaps else self._buffer.flat
+        self.ranks.sum(unsent)
+        self.ranks.wait()
+
+    def rate_share(self, step: int) -> float:
+        """The share of the full rates that this step gets."""
+        settings = self.settings
+        return optim.schedule(step, settings.total_steps, settings.warmup_steps, settings.cooldown)
+
+    def _update(self) -> None:
+        """The rates go in as an array, so that they can change while the graph stays the same."""
+        full_rates = np.array([self.settings.muon_lr, self.settings.adamw_lr], np.float32)
+        self._call(self._clip_and_move, self.band, full_rates * self.rate_share(self.steps_taken))
+        self.steps_taken += 1
+
+    def _clip_and_move(self, band: int, rates: _Array) -> None:
+        norm, scale = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
+        self.grad_norm[...] = norm[0]
+        prefix = f"band{band}."
+        used = {name: w for name, w in self.weights.items() if prefix in name or "." not in name}
+        self._move(_by_optimizer(self.config, used, self.settings), rates, scale)
+
+    def _move(self, groups: _Groups, rates: _Array, scale: _Array) -> None:
+        hidden, matrices, vectors = groups
+        muon_lr, adamw_lr = rates
+        grads = self._buffer.for_optimizers
+        decay = self.settings.weight_decay
+        factors = mdlm.adamw_factors(self.config)
+        optim.muon_step(hidden, grads, self.state, muon_lr, decay, scale, self._orthogonalise)
+        optim.adamw_step(matrices, grads, self.state, adamw_lr, decay, scale, factors)
+        optim.adamw_step(vectors, grads, self.state, adamw_lr, 0.0, scale)
+
+    def _orthogonalise(self, stack: _Array) -> _Array:
+        """All ranks have the same matrices for Muon. Where no graph is in the way, each does only
+        its share and leaves the rest zero, and a sum over the ranks gives them all the whole."""
+        if not self._overlaps:
+            return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
+        whole = np.zeros_like(stack, stack.dtype if self._xp is np else np.float16)
+        mine = slice(self.ranks.rank, None, self.ranks.size)
+        if self.ranks.rank < len(stack):
+            whole[mine] = optim.newton_schulz(stack[mine], kernels.matmul, kernels.gram)
+        self.ranks.sum(whole)
+        self.ranks.wait()
+        return whole
+
+    def _call(self, function: Callable[..., None], *args: object) -> None:
+        """function(*args), with NumPy arrays copied to the device. A GPU records the function's
+        launches once, as a CUDA graph, and from then on replays them with no Python in between."""
+        if self._graphs and not self._overlaps:
+            self._graphs.replay(function, *args)
+            return
+        with self.scratch():
+            function(*(self._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
+
+    def scratch(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which new arrays borrow the graphs' memory, which is idle between steps."""
+        return self._graphs.scratch() if self._graphs else contextlib.nullcontext()
+
+    def whole_loss(self) -> float:
+        """The last step's, over all ranks. This waits for the GPU."""
+        return self.ranks.sum(np.array([float(self.loss)], np.float32)).item()
+
+    def write_checkpoint(self, file: str | Path, info: _Values) -> None:
+        arrays = {name: kernels.to_host(x) for name, x in (self.weights | self.state).items()}
+        if not all(np.isfinite(x).all() for x in arrays.values()):
+            raise FloatingPointError("the weights are not finite")
+        own = {"config": vars(self.config), "step": self.steps_taken, "flags": vars(self.settings)}
+        data.save_checkpoint(file, arrays, own | info)
+
+
+_Groups: TypeAlias = tuple[mdlm.Weights, mdlm.Weights, mdlm.Weights]
+
+
+def _by_optimizer(config: mdlm.Config, weights: mdlm.Weights, settings: Settings) -> _Groups:
+    """Muon's matrices, AdamW's matrices and AdamW's vectors."""
+    hidden, matrices, vectors = mdlm.optimizer_groups(config, weights)
+    if settings.muon_lr == 0:
+        return {}, hidden | matrices, vectors
+    return hidden, matrices, vectors
+
+
+def _fresh_state(config: mdlm.Config, weights: mdlm.Weights, settings: Settings) -> mdlm.Weights:
+    hidden, matrices, vectors = _by_optimizer(config, weights, settings)
+    return optim.muon_state(hidden) | optim.adamw_state(matrices | vectors)
+
+
+class _GradientBuffer:
+    """One flat array takes any band's gradients, so that one call zeroes them, finds their norm or
+    sums them over ranks. All else here is a view of it.
+
+    flat:   [ shared: embedding, time1, ... | layers[0]: ada, qkv, ... | layers[1] | ... ]
+    """
+
+    def __init__(self, config: mdlm.Config, weights: mdlm.Weights) -> None:
+        band = mdlm.select_band(weights, 0)
+        shared = {name: w.shape for name, w in band.items() if name in weights}
+        layer = {name: w.shape[1:] for name, w in band.items() if name not in shared}
+        self.flat = np.zeros_like(band["embedding"], shape=sum(w.size for w in band.values()))
+        edge = sum(map(math.prod, shared.values()))
+        self.shared = self.flat[:edge]
+        self.layers = self.flat[edge:].reshape(config.layers_per_block, -1)
+        self.by_name = _carve(self.shared, shared) | _carve(self.layers, layer)
+
+        # The optimizers' names have a band, and every band's "qkv" is the same view.
+        in_full = {name: self.by_name[name.rpartition(".")[2]] for name in weights}
+        hidden, matrices, vectors = mdlm.optimizer_groups(config, in_full)
+        self.for_optimizers = hidden | matrices | vectors
+
+
+def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
+    """Views of these shapes, one after another along the last axis."""
+    views = {}
+    start = 0
+    for name, shape in shapes.items():
+        stop = start + math.prod(shape)
+        views[name] = flat[..., start:stop].reshape(*flat.shape[:-1], *shape)
+        start = stop
+    return views
+
+
+# ---- Ranks: data parallelism ---------------------------------------------------------------------
+#
+# Every rank draws the same weights from the same seed, and finds the gradient of its own rows. An
+# *all-reduce* then leaves each with the sum of all ranks' gradients, in the same bits. So all make
+# the same update, and their weights stay equal, though no weight is ever sent.
+#
+#                        parent                 forks the ranks, and ends them all if one fails
+#
+#        rank 0  ------  rank 1   rank 2  ...   rank 0 has a link to each of the others,
+#          |______________________|             for NumPy's arrays
+#
+#        GPU 0  ======  GPU 1  ====  GPU 2 ...  NVIDIA's library NCCL joins the GPUs directly
+
+_Links: TypeAlias = dict[int, Connection]  # by the rank at the other end
+
+
+@dataclass
+class Ranks:
+    """This process's place in the job. By default it is alone."""
+
+    rank: int = 0
+    size: int = 1
+    links: _Links = field(default_factory=dict)
+    parent: Connection | None = None  # for a last word
+    _nccl: cp.cuda.nccl.NcclCommunicator | None = None
+
+    def sum(self, x: _Array) -> _Array:
+        """Replaces a contiguous array by its sum over the ranks. On a GPU this only starts the
+        sum, beside whatever is launched next: `wait` comes before its first use."""
+        if isinstance(x, np.ndarray):
+            self._sum_through_rank_0(x)
+        elif self._nccl:
+            nccl = cp.cuda.nccl
+            kind = getattr(nccl, f"NCCL_{x.dtype}".upper())
+            self._stream.wait_event(cp.cuda.get_current_stream().record())  # until x is written
+            address = x.data.ptr
+            self._nccl.allReduce(address, address, x.size, kind, nccl.NCCL_SUM, self._stream.ptr)
+        return x
+
+    def wait(self) -> None:
+        """Kernels that are launched from now on come after the sums. Python does not wait."""
+        if self._nccl:
+            cp.cuda.get_current_stream().wait_event(self._stream.record())
+
+    def _sum_through_rank_0(self, x: np.ndarray) -> None:
+        if self.rank > 0:
+            self._send(0, x)
+            x[...] = self._receive(0, like=x)
+            return
+        for rank in range(1, self.size):
+            x += self._receive(rank, like=x)
+        for rank in range(1, self.size):
+            self._send(rank, x)
+
+    # Only bytes cross a link. Its `send` and `recv` would pickle, and a pickle can run code.
+    def _send(self, rank: int, x: np.ndarray) -> None:
+        self.links[rank].send_bytes(x.tobytes())
+
+    def _receive(self, rank: int, like: np.ndarray) -> np.ndarray:
+        content = self.links[rank].recv_bytes(like.nbytes)
+        return np.frombuffer(content, like.dtype).reshape(like.shape)
+
+    def broadcast(self, content: bytes, size: int, sender: int) -> bytes:
+        """The sender's bytes, cut or padded to `size`. The others add zeros to them."""
+        mine = content[:size].ljust(size) if self.rank == sender else bytes(size)
+        return self.sum(np.frombuffer(bytearray(mine), np.uint8)).tobytes()
+
+    def start_nccl(self, share_gpu: bool) -> None:
+        """Rank 0 makes an id, and all who bring NCCL that id become one group. Its sums get a
+        *stream* of their own: a queue of work that the GPU runs beside our kernels."""
+        nccl = import_module("cupy.cuda.nccl")
+        _require(nccl.available, 'CuPy cannot load NCCL: pip install ".[cuda]" brings it')
+        if share_gpu:  # NCCL allows one rank a GPU on each host, so each poses as a host
+            os.environ["NCCL_HOSTID"] = f"rank{self.rank}"
+            os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        unique = self.broadcast(nccl.get_unique_id() if self.rank == 0 else b"", 128, sender=0)
+        self._stream = cp.cuda.Stream(non_blocking=True, priority=-1)
+        try:
+            self._nccl = nccl.NcclCommunicator(self.size, unique, self.rank)
+        except nccl.NcclError as error:
+            raise data.InputError(f"NCCL cannot start ({error}): see NCCL_DEBUG=WARN") from None
+
+    def say(self, line: str) -> None:
+        if self.rank == 0:
+            print(_printable(line), file=sys.stderr, flush=True)
+
+    def leave(self, status: int, message: str) -> NoReturn:
+        """Ends this process at once, with one line. Of several ranks', the parent prints one."""
+        line = _printable(" ".join(message.splitlines())).encode(errors="backslashreplace")
+        with contextlib.suppress(OSError):  # nobody is listening
+            if self.parent:
+                self.parent.send_bytes(line[:4000])  # so short a message is written in one piece
+            else:
+                os.write(2, b"mdlm: " + line + b"\n")
+        os._exit(status)
+
+
+def _printable(text: str) -> str:
+    """Control characters as escapes, so that a model's output cannot steer a terminal."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
+
+
+def _linked(size: int) -> list[_Links]:
+    """Each rank's links."""
+    links: list[_Links] = [{} for _ in range(size)]
+    for rank in range(1, size):
+        links[0][rank], links[rank][0] = multiprocessing.Pipe()
+    return links
+
+
+def fork_ranks(size: int, work: Callable[[Ranks], None]) -> None:
+    """Runs `work` in `size` copies of this process. CUDA does not survive a fork, so nothing may
+    have touched a GPU yet. If one rank fails, the others would wait for it for ever: all end."""
+    _require(os.name == "posix", "--nproc needs Linux or macOS: leave it out")
+    last_words, to_parent = multiprocessing.Pipe(duplex=False)
+    processes = []
+    for rank, links in enumerate(_linked(size)):
+        args = work, Ranks(rank, size, links, to_parent), os.getpid()
+        processes.append(multiprocessing.get_context("fork").Process(target=_be_a_rank, args=args))
+        processes[-1].start()
+
+    statuses: list[int | None] = [None]  # None for a rank that still runs
+    while None in statuses and not any(statuses):
+        time.sleep(0.05)
+        statuses = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+        process.join()
+    for rank, status in enumerate(statuses):
+        if status and status < 0:
+            Ranks().leave(1, f"rank {rank} was killed by {signal.Signals(-status).name}")
+        if status:
+            said = last_words.recv_bytes().decode(errors="replace") if last_words.poll() else ""
+            Ranks().leave(status, said or f"rank {rank} failed")
+
+
+def _be_a_rank(work: Callable[[Ranks], None], ranks: Ranks, parent_id: int) -> None:
+    def end_with_the_parent() -> None:
+        while os.getppid() == parent_id:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_parent, daemon=True).start()
+    with threadpool_limits(1):  # the ranks are what uses a CPU's cores, and not NumPy's products
+        work(ranks)
+
+
+_GET_CUPY = 'run pip install ".[cuda]" in the project, or ".[cuda13]" for CUDA 13'
+
+
+def _machine_has_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0")[:1] in ("", "-")
+    return shutil.which("nvidia-smi") is not None and not is_hidden
+
+
+def _choose_device(device: str | None) -> str:
+    """By default, the GPU. One that is there and does not work is an error, and no slow run."""
+    _require(device in (None, "cpu", "cuda"), f"`device` is {device!r}: give one of cpu, cuda")
+    if device == "cpu":
+        return "cpu"
+    installed = find_spec("cupy") and find_spec("triton")
+    if device is None and not (installed and (_machine_has_gpu() or cp.cuda.is_available())):
+        return "cpu"
+    _require(installed, f"`device` cuda needs CuPy and Triton: {_GET_CUPY}")
+    _require(cp.cuda.is_available(), "CuPy finds no GPU: check the driver, or pass `device` cpu")
+    return "cuda"
+
+
+def _check_chip(number: int | None = None) -> None:
+    has_bfloat16 = int(cp.cuda.Device(number).compute_capability) >= 80
+    remedy = "use an A100, an RTX 30 or later, or `device` cpu"
+    _require(has_bfloat16, f"this GPU has no bfloat16: {remedy}")
+
+
+def _take_gpu(number: int) -> None:
+    """From here on, this process's arrays and kernels are on that GPU."""
+    gpus = cp.cuda.runtime.getDeviceCount()
+    _require(number < gpus, f"more ranks than the {gpus} GPU(s) here: lower --nproc")
+    _check_chip(number)
+    cp.cuda.Device(number).use()
+    cp.cuda.Stream(non_blocking=True).__enter__()  # CuPy forgets `use()` after some copies
+
+
+# ---- `plain_main`: the loop ----------------------------------------------------------------------
+
+
+def _plain_run(flags: argparse.Namespace, corpus: data.Corpus, ranks: Ranks) -> None:
+    """What every rank does."""
+    device = _choose_device(flags.device)
+    if device == "cuda":
+        _take_gpu(0 if flags.share_gpu else ranks.rank)
+    if device == "cuda" and ranks.size > 1:
+        ranks.start_nccl(flags.share_gpu)
+    xp = cp if device == "cuda" else np
+
+    preset = flags.preset or _default_preset(corpus.tokenizer is not None, device)
+    config = mdlm.Config(vocab_size=corpus.vocab_size, **mdlm.PRESETS[preset])
+    total_steps = flags.total_steps or RUNS[preset]["total_steps"]
+    batch_size = flags.batch_size or RUNS[preset]["batch_size"]
+    _require(batch_size % ranks.size == 0, f"{ranks.size} ranks cannot share {batch_size} rows")
+    settings = Settings(seed=flags.seed, **recipe(config, device, total_steps, batch_size))
+    weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, flags.seed).items()}
+    trainer = PlainTrainer(config, weights, settings, ranks)
+    rows = data.Rows(corpus.train, config.seq_len, config.vocab_size, flags.seed)
+    held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, flags.seed, windows=False)
+    _require(rows and held_out, "the data is too short to train on and to validate on: add more")
+    Path(flags.checkpoint_dir).mkdir(parents=True, exist_ok=True)
+    ranks.say(f"{preset} on {ranks.size} x {device}: {settings}")
+
+    mine = np.arange(batch_size).reshape(ranks.size, -1)[ranks.rank]  # of a step's rows
+    for step in range(total_steps):
+        trainer.step(rows.take(step * batch_size + mine))
+        if (step + 1) % 10 == 0:
+            loss = trainer.whole_loss()
+            if not math.isfinite(loss):
+                raise FloatingPointError("the loss is not finite: lower the rates")
+            ranks.say(f"step {step + 1}: loss {loss:.3f}, {time.perf_counter() - _STARTED:.1f} s")
+
+    if ranks.rank == 0:
+        file = Path(flags.checkpoint_dir, f"step_{total_steps}.safetensors")
+        tokenizer = corpus.tokenizer.stored() if corpus.tokenizer else {}
+        trainer.write_checkpoint(file, tokenizer | {"data": corpus.fingerprint()})
+        ranks.say(f"saved {file}")
+    nelbo, stderr = _plain_validation(trainer, held_out)
+    ranks.say(f"validation NELBO {nelbo:.4f} +- {stderr:.4f}")
+    if ranks.rank == 0:
+        ids = mdlm.sample(weights, config, [config.mask_id] * min(config.seq_len, 256), flags.seed)
+        ranks.say(f"A sample:\n{corpus.tokenizer.decode(ids) if corpus.tokenizer else ids}")
+
+
+def _plain_validation(trainer: PlainTrainer, rows: data.Rows) -> tuple[float, float]:
+    """Scores 64 batches. Each rank fills in its own rows' scores, and leaves the others' zero."""
+    settings = trainer.settings
+    ranks = trainer.ranks
+    count = 64 * settings.batch_size
+    scores = np.zeros((2, count))
+    mine = np.arange(ranks.rank, count, ranks.size)
+    size = min(settings.micro_batch_size, settings.batch_size // ranks.size)
+    # The last rows have the most masks. They go first, and the rest then fit in the same memory.
+    for start in reversed(range(0, len(mine), size)):
+        numbers = mine[start : start + size]
+        with trainer.scratch():
+            scores[:, numbers] = mdlm.score_text(
+                trainer.weights, trainer.config, rows.take(numbers), numbers, count, settings.seed
+            )
+    return mdlm.nelbo(ranks.sum(scores))
+
+
+@contextlib.contextmanager
+def _one_line_if_it_fails(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except (data.InputError, mdlm.SettingError, OSError) as error:
+        ranks.leave(2, str(error))
+    except FloatingPointError as error:
+        ranks.leave(1, str(error))
+
+
+def plain_main(argv: list[str] | None = None) -> None:
+    """The core's command. It has no resume: it trains, saves, validates, and writes a sample."""
+
+    def positive(text: str) -> int:
+        _require(int(text) > 0, "it is not")  # argparse words the message
+        return int(text)
+
+    parser = argparse.ArgumentParser(description="Trains a masked diffusion language model.")
+    parser.add_argument("--data", help="a UTF-8 file, or uint16 shards (default: Python's library)")
+    parser.add_argument("--preset", choices=RUNS, help="default: by the data and the device")
+    parser.add_argument("--total_steps", type=positive, help="default: the preset's")
+    parser.add_argument("--batch_size", type=positive, help="rows in a step, over all ranks")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--nproc", type=positive, default=1, help="ranks, one for each GPU")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    parser.add_argument("--share_gpu", action="store_true", help="all ranks on one GPU, as a test")
+    parser.add_argument(
+        "--checkpoint_dir", default=f"runs/{time.strftime('%F_%H%M')}_{os.getpid()}"
+    )
+    flags = parser.parse_args(argv)
+
+    def work(ranks: Ranks) -> None:
+        with _one_line_if_it_fails(ranks):
+            _plain_run(flags, corpus, ranks)
+
+    with _one_line_if_it_fails(Ranks()):
+        is_taken = any(Path(flags.checkpoint_dir).glob("*.safetensors"))
+        _require(
+            not is_taken, f"{flags.checkpoint_dir} holds a model: pass another --checkpoint_dir"
+        )
+        corpus = data.open_plain(flags.data)
+        if flags.nproc == 1:
+            work(Ranks())
+        else:
+            fork_ranks(flags.nproc, work)
+
+
+# ==== The core ends here. Below are the library and the full command, which build on it. ==========
+#
+#     `Model`      weights on a device, and what can be done without changing them
+#     `Trainer`    a `PlainTrainer` with any noise, FP8, a CPU's threads, and `save` and `restore`
+#     The command  its flags; training, with a run's folder; the other modes
+#     Long jobs    `Ranks` that stop together, with a watchdog, and on several machines
+#     The bench    a `Trainer` that times its calls
+
+import ctypes
+import dataclasses
+import hashlib
+import io
+import itertools
+import json
+import platform
+import shlex
+import socket
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from types import FrameType
+from typing import NamedTuple, TypeVar
+
+from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
+
+_Prompt: TypeAlias = str | list[dict[str, str]]  # a text, or the turns of a chat
+_Loss: TypeAlias = Callable[[_Array, _Array], tuple[_Array, _Array]]  # like `kernels.cross_entropy`
+_T = TypeVar("_T")
+
+
+# ---- `Model`: weights on a device, and what can be done without changing them --------------------
 
 
 class Sample(NamedTuple):
@@ -95,7 +684,11 @@ class Sample(NamedTuple):
 
 
 class Model:
-    """`load` and `new_model` make one. `weights` has all bands, and may be changed in place."""
+    """`load` and `new_model` make one. `weights` has all bands, and may be changed in place.
+
+    model = launch.load("examples/shakespeare.safetensors")
+    print(model.write("To be, or [MASK*9], that")[0].text)
+    """
 
     def __init__(
         self,
@@ -107,15 +700,21 @@ class Model:
     ) -> None:
         self.device = _choose_device(device)
         _check_config(config, self.device)
-        self._xp = cp if self.device == "cuda" else np
+        xp = cp if self.device == "cuda" else np
         self.config = config
-        self.weights = {name: self._xp.asarray(w) for name, w in weights.items()}
+        self.weights = {name: xp.asarray(w) for name, w in weights.items()}
         self.tokenizer = _tokenizer(tokenizer)
         self.pairs = False  # whether it has learnt rows of a prompt, a response and ends
         self.chat = False  # whether a prompt is the user's turn in a chat
+        self.marks_prompts = False  # whether the end token follows each prompt, as its mark
         self._history: _Values = {}  # what else its file said of it
-        self._sampler = mdlm.Sampler(self.weights, config)
-        self._graphs = kernels.Graphs() if self.device == "cuda" else None  # for its trainer
+        self._kept_sampler = mdlm.Sampler(self.weights, config)
+        self._graphs: kernels.Graphs | None = None  # its newest trainer's
+
+    @property
+    def _sampler(self) -> mdlm.Sampler:
+        self._kept_sampler.weights = self.weights  # which may be other arrays by now
+        return self._kept_sampler
 
     def write(
         self,
@@ -127,8 +726,8 @@ class Model:
         **sampling: object,
     ) -> list[Sample]:
         """Fills each prompt's [MASK] and [MASK*n], and `length` more holes after it. The samples
-        come prompt by prompt. `sampling` is any of the fields of `mdlm.Sampling`, and `allowed` may
-        also be a string of characters."""
+        come prompt by prompt, each with noise of its own. `sampling` is any of the fields of
+        `mdlm.Sampling`, and `allowed` may also be a string of characters."""
         _check_values({"num_samples": num_samples, "batch_size": batch_size})
         canvases = [_canvas(self, prompt, length) for prompt in _prompts(prompts)]
         return _samples(self, canvases, _sampling(self, sampling), num_samples, batch_size)
@@ -156,7 +755,8 @@ class Model:
     ) -> np.ndarray:
         """The bound on log p(response | prompt) in nats, for each pair. Each is estimated from
         `samples` ways of masking the response."""
-        _require(_is_a(int, samples) and samples > 0, f"`samples` is {samples!r}: give 1 or more")
+        is_count = isinstance(samples, int | np.integer) and samples > 0
+        _require(is_count, f"`samples` is {samples!r}: give 1 or more")
         _check_values({"seed": seed})
         bounds = [
             mdlm.log_likelihood(self.weights, self.config, row, given, samples=samples, seed=seed)
@@ -165,14 +765,29 @@ class Model:
         return np.ravel(bounds)
 
     def save(self, file: str | Path, *, dtype: str = "float32") -> None:
-        """The weights, the config and the tokenizer, in one safetensors file that `load` opens."""
+        """The weights, the config and the tokenizer, in one safetensors file that `load` opens.
+        It replaces such a file, and no other."""
         _check_values({"dtype": dtype})
-        _require(isinstance(file, (str, os.PathLike)), f"`file` is {file!r}: give a path")
+        file = _free_to_write(file, is_checkpoint=False)
         weights = {name: kernels.to_host(w) for name, w in self.weights.items()}
         _check_tensors("`weights`", weights, mdlm.weight_shapes(self.config))
         stored = import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else np.float32
         weights = {name: w.astype(stored, copy=False) for name, w in weights.items()}
         data.save_checkpoint(file, weights, _info(self))
+
+
+def _free_to_write(file: str | Path, is_checkpoint: bool) -> Path:
+    """An exported model may replace an exported model, and a checkpoint a checkpoint."""
+    _require(isinstance(file, (str, os.PathLike)), f"`file` is {file!r}: give a path")
+    file = Path(file).expanduser()
+    if file.exists():
+        info: _Values = {}
+        with contextlib.suppress(data.InputError, OSError):  # then it is none of ours
+            info = data.read_info(file)
+        is_alike = "config" in info and ("flags" in info) == is_checkpoint
+        kind = "checkpoint" if is_checkpoint else "exported model"
+        _require(is_alike, f"{file} exists, and is no {kind}: give another `file`")
+    return file
 
 
 def new_model(
@@ -183,7 +798,7 @@ def new_model(
     seed: int = 0,
     **config: object,
 ) -> Model:
-    """Fresh weights. `config` changes any field of the preset's `mdlm.Config`."""
+    """Fresh weights. `config` changes any field of the preset's `mdlm.Config`, or its `depth`."""
     _check_values({"preset": preset, "seed": seed})
     device = _choose_device(device)
     tokenizer = _tokenizer(tokenizer)
@@ -211,248 +826,55 @@ def load(
     return _restore(saved, config, device)
 
 
-# ---- A training step -----------------------------------------------------------------------------
+# ---- `Trainer`: the core's step, with all options ------------------------------------------------
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Settings:
-    """What a `Trainer` can be told. Some defaults depend on the model: see `_settings`."""
-
-    total_steps: int
-    warmup_steps: int  # over which the rates rise
-    micro_batch_size: int  # rows at a time
-    seed: int = 0  # of the masks
-    muon_lr: float = 0.01  # for the layers' matrices. With 0, AdamW takes those too
-    adamw_lr: float = 0.003  # for all other weights
-    weight_decay: float = 0.1  # for matrices only
-    cooldown: float = 0.0  # see `optim.schedule`
-    bell: float = 1.0  # see `mdlm.micro_batches`
-    tilt: float = 0.5  # see `mdlm.corrupt`
-    fp8: bool = False  # see `mdlm.for_fp8`
-    threads: int = 0  # on a CPU. 0 is one for each core, up to 8
-    cce_chunk_size: int = 16_384  # rows of logits at a time
+@dataclass(frozen=True, kw_only=True)
+class _AllSettings(Settings):
+    tilt: float = mdlm.setting(
+        "weigh rows by (2 * masked share)^X (default: 0.5 with no bell, else 0)", least=0, most=9
+    )
+    fp8: bool = mdlm.setting("8-bit operands in the large products", False)
+    threads: int = mdlm.setting("of a lone CPU process; 0: its cores, to 8", 0, least=0, most=256)
+    cce_chunk_size: int = mdlm.setting("rows of logits held at a time", mdlm.CHUNK)
 
 
-class Trainer:
-    """Trains a model in place. `settings` are the fields above. `loss` takes the place of the
-    cross-entropy: from logits and targets to each row's loss, and its gradient by the logits."""
-
-    def __init__(
-        self,
-        model: Model,
-        *,
-        total_steps: int,
-        seed: int = 0,
-        loss: _Loss = kernels.cross_entropy,
-        **settings: object,
-    ) -> None:
-        _require(isinstance(model, Model), "`model` must be from `load` or `new_model`")
-        _require(callable(loss), "`loss` must be a function, such as `kernels.cross_entropy`")
-        self.model = model
-        settings |= {"total_steps": total_steps, "seed": seed}
-        self._settings = _settings(model, settings, is_pairs=False)
-        self._for_pairs = _settings(model, settings, is_pairs=True)  # rows with `given` tokens
-        self._loss_function = loss
-        self._weights = dict(model.weights)
-        self._bands = [
-            mdlm.select_band(model.weights, band) for band in range(model.config.diff_blocks_num)
-        ]
-        self._mix = functools.lru_cache(16)(self._make_mix)
-        if model._graphs:
-            model._graphs.clear()  # of an earlier trainer
-
-        self.steps_taken = 0
-        self._buffer = _GradientBuffer(model)
-        self._threads = _Threads(self)
-        self._streams = kernels.Streams(6) if model._graphs and self._buffer.is_small else None
-        self.grads = self._buffer.by_name  # of the last step, named as `mdlm.select_band` names
-        self.grad_norm = model._xp.zeros((), np.float32)  # before clipping
-        self._loss = model._xp.zeros((), np.float32)
-        self._expert_load = model._xp.zeros(
-            (model.config.layers_per_block, model.config.experts), "f"
-        )
-        self._state: mdlm.Weights = {}
-        for band, weights in enumerate(self._bands):
-            on_muon, matrices, vectors = self._by_optimizer(band, weights)
-            self._state |= optim.muon_state(on_muon) | optim.adamw_state(matrices | vectors)
-
-    def step(
-        self, rows: ArrayLike, given: ArrayLike | None = None, row_weights: ArrayLike | None = None
-    ) -> _Array:
-        """One step on rows of ids (B, L). Tokens that are `given` (B, L) are neither masked nor
-        scored. Row i's gradient is multiplied by `row_weights[i]`, of any sign.
-
-        Returns the loss with no `row_weights`: an estimate of the bound. Nothing waits for the
-        GPU until `float()` is called on it."""
-        clean = _checked_rows(self, rows, given, row_weights)
-        band = self.steps_taken % len(self._bands)  # the bands take turns
-        self._buffer.flat.fill(0)
-        self._loss.fill(0)
-        with self._threads.at_work(clean):
-            self._find_gradients(band, clean)
-            self._call(self._update, band, self._rates())
-        self.steps_taken += 1
-        self.model._history["step"] = self.steps_taken
-        return self._loss.copy()
-
-    def _find_gradients(self, band: int, clean: _CleanRows) -> None:
-        """Mask the rows, and add up their gradients a micro-batch at a time."""
-        mix = self._mix(clean.config)
-        if self._threads.count > 1:
-            self._threads.share_gradients(band, mix, clean)
-            return
-        for batch in _micro_batches(clean, band, self.steps_taken):
-            self._call(self._add_gradients, band, mix, *batch)
-
-    def _add_gradients(self, band: int, mix: mdlm.Mix, *batch: _Array) -> None:
-        self._loss += self._loss_and_grads(band, mix, mdlm.Batch(*batch), self.grads)
-
-    def _loss_and_grads(
-        self, band: int, mix: mdlm.Mix, batch: mdlm.Batch, grads: mdlm.Weights
-    ) -> _Array:
-        narrow = mdlm.for_fp8 if self._settings.fp8 else mdlm.for_products
-        return mdlm.loss_and_grads(
-            narrow(self._bands[band]),
-            grads,
-            self.model.config,
-            batch,
-            mix,
-            self._settings.cce_chunk_size,
-            layer_done=self._layer_done,
-            loss=self._loss_function,
-            streams=self._streams,
-        )
-
-    def _rates(self) -> np.ndarray:
-        """Muon's and AdamW's, for this step."""
-        settings = self._settings
-        share = optim.schedule(
-            self.steps_taken, settings.total_steps, settings.warmup_steps, settings.cooldown
-        )
-        return np.array([settings.muon_lr, settings.adamw_lr], np.float32) * share
-
-    def _update(self, band: int, rates: _Array) -> None:
-        """Clip the gradient, and move each weight by its optimizer."""
-        if self.model.config.experts:
-            self._expert_load[...] = mdlm.balance_experts(self._bands[band], self.grads)
-        norm, scale = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
-        self.grad_norm[...] = norm[0]
-
-        on_muon, matrices, vectors = self._by_optimizer(band, self._bands[band])
-        for_muon, for_matrices, for_vectors = self._by_optimizer(band, self.grads)
-        muon_lr, adamw_lr = rates
-        decay = self._settings.weight_decay
-        state = self._state
-        muon = functools.partial(optim.muon_step, orthogonalise=self._orthogonalise)
-        tasks = [
-            functools.partial(muon, alike, for_muon, state, muon_lr, decay, scale)
-            for alike in _by_shape(on_muon)
-        ]
-        for weights, grads, shrink in (matrices, for_matrices, decay), (vectors, for_vectors, 0.0):
-            tasks += [
-                functools.partial(optim.adamw_step, weights, grads, state, adamw_lr, shrink, scale)
-            ]
-        self._side_by_side(tasks)  # no two touch one weight
-
-    def _by_optimizer(self, band: int, arrays: mdlm.Weights) -> list[mdlm.Weights]:
-        """Muon's matrices, AdamW's matrices and AdamW's vectors, under names with their band."""
-        hidden, matrices, vectors = (
-            {name if name in self._weights else f"band{band}.{name}": x for name, x in part.items()}
-            for part in mdlm.optimizer_groups(self.model.config, arrays)
-        )
-        if self._settings.muon_lr == 0:
-            return [{}, hidden | matrices, vectors]
-        return [hidden, matrices, vectors]
-
-    def _call(self, function: Callable[..., None], *args: object) -> None:
-        """function(*args), with NumPy arrays copied to the device. A GPU records the function's
-        launches once, as a CUDA graph, and from then on replays them with no Python in between."""
-        graphs = self.model._graphs
-        if graphs is None or not self._may_replay():
-            _call_directly(self.model, function, *args)
-            return
-        if graphs.recordings > 128 * len(self._bands):  # the shapes keep changing: bound the memory
-            graphs.clear()
-        graphs.replay(function, *args)
-
-    def _side_by_side(self, tasks: Sequence[_Task]) -> None:
-        """A small model's update is some hundred ops, each too small to keep a machine busy."""
-        if self._streams is None:
-            self._threads.run(tasks)
-            return
-        for lane, task in enumerate(tasks):
-            self._streams.start(task, lane)
-        self._streams.wait()
-
-    # Several ranks do these four differently: see `_RankTrainer`.
-
-    def _may_replay(self) -> bool:
-        return self._loss_function is kernels.cross_entropy  # another may need its Python to run
-
-    def _make_mix(self, config: mdlm.Config) -> mdlm.Mix:
-        return mdlm.make_mix(config, self._weights)
-
-    def _orthogonalise(self, stack: _Array) -> _Array:
-        return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
-
-    def _layer_done(self, index: int) -> None:
-        """The backward has just finished this layer's gradients."""
+# Full rates would undo trained weights. These are for steps of 8,192 tokens. A smaller step has a
+# noisier gradient, so they follow the root of its tokens.
+_RECIPES["trained"] = dict(muon_lr=0.004, adamw_lr=0.0006, weight_decay=0)
 
 
-# ==== The first reading ends here. Next are its helpers, and then the command line. ===============
-
-# ---- The trainer's helpers -----------------------------------------------------------------------
-
-_GENTLE = {"muon_lr": 1e-3, "adamw_lr": 1e-4, "weight_decay": 0.0}  # for pretrained weights
-
-# These reach a loss sooner with one band, and later with several: see docs/performance.md. On pairs
-# the bell does not give more right answers, so they do without it.
-_FOR_ONE_BAND: dict[str, _Values] = {
-    "tiny": {"cooldown": 0.8, "bell": 4.0},
-    "small": {"cooldown": 0.8, "bell": 16.0, "muon_lr": 0.03, "weight_decay": 0.07},
-    "base": {},
-}
-
-
-def _recipe(model: Model, preset: str) -> _Values:
-    if model._history.get("pretrained"):
-        return _GENTLE
-    return _FOR_ONE_BAND[preset] if model.config.diff_blocks_num == 1 else {}
-
-
-def _default_settings(model: Model, total_steps: int, ring_size: int = 1) -> _Values:
-    """A micro-batch is 131,072 tokens on a GPU and 8,192 on a CPU, and fewer in a large model."""
-    config = model.config
-    tokens = config.seq_len // ring_size  # that a rank holds of each row
-    if config.block_size:
-        tokens *= 2  # a noisy copy and a clean one
-    cost = max(tokens, tokens * config.layers_per_block * config.dim // 6144)
-    rows = (131_072 if model.device == "cuda" else 8_192) // cost
-    return {
-        "micro_batch_size": max(1, rows - rows % 2),  # rows are masked in pairs
-        "warmup_steps": min(total_steps // 20, 2_000),
-    }
-
-
-def _noise(recipe: _Values, said: _Values, is_pairs: bool) -> _Values:
-    """The bell and the tilt are two ways to one end, so by default only one is in use."""
-    wants_bell = not is_pairs and "tilt" not in said
-    bell = said.get("bell", recipe.get("bell", 1.0) if wants_bell else 1.0)
-    return {"bell": bell, "tilt": said.get("tilt", _Settings.tilt if bell == 1 else 0.0)}
-
-
-def _settings(model: Model, said: _Values, is_pairs: bool) -> _Settings:
-    _check_names(said, _Settings)
+def _settings(
+    model: Model, said: _Values, *, is_trained: bool, is_pairs: bool, length: int, ring: int = 1
+) -> _AllSettings:
+    """What is `said` stands, and the recipe gives the rest. Rows have `length` tokens."""
+    _check_names(said, _AllSettings)
     said = _check_values(said)
-    recipe = _recipe(model, "small")
-    defaults = _default_settings(model, said["total_steps"]) | recipe
-    settings = _Settings(**defaults | said | _noise(recipe, said, is_pairs))
-    fits = settings.warmup_steps <= settings.total_steps
-    _require(fits, "`warmup_steps` must fit in `total_steps`")
-    _require(isinstance(settings.fp8, (bool, np.bool_)), "`fp8` must be True or False")
+    config = model.config
+    values = recipe(config, model.device, said["total_steps"], said["batch_size"])
+    held = config.seq_len // ring * (2 if config.block_size else 1)  # tokens of a row, on a rank
+    values["micro_batch_size"] = _rows_that_fit(config, model.device, held)
+    if is_trained:
+        root = min(math.sqrt(said["batch_size"] * length / 8_192), 2)
+        values |= {name: root * x for name, x in _RECIPES["trained"].items()}
+
+    # The bell and the tilt are two ways to one end, so by default only one is in use. On pairs the
+    # bell gives no more right answers.
+    if is_pairs or "tilt" in said:
+        values["bell"] = 1
+    values["tilt"] = 0.5 if (values | said)["bell"] == 1 else 0
+    settings = _AllSettings(**values | said)
     if settings.fp8:
         _check_fp8(model)
     return settings
+
+
+def _over(stored: _Values, said: _Values) -> _Values:
+    """What is said now, over what a run has stored. A new bell or tilt displaces both old ones."""
+    noise = "bell", "tilt"
+    if any(name in said and said[name] != stored.get(name) for name in noise):
+        stored = {name: x for name, x in stored.items() if name not in noise}
+    return stored | said
 
 
 def _check_fp8(model: Model) -> None:
@@ -464,178 +886,246 @@ def _check_fp8(model: Model) -> None:
         _require(config.dim % 16 == config.mlp_dim % 16 == 0, "`fp8` needs 16 to divide the widths")
 
 
-class _GradientBuffer:
-    """One flat array takes any band's gradients, so that one call zeroes them, finds their norm or
-    sums them over ranks. The shared weights' come first, and then each layer's in turn."""
+class Trainer(PlainTrainer):
+    """Trains a model in place. `settings` are the fields of `_AllSettings`. Some defaults follow
+    from the first step's rows. `loss` takes the place of the cross-entropy: from logits and targets
+    to each row's loss, and its gradient by the logits.
 
-    def __init__(self, model: Model) -> None:
-        band = mdlm.select_band(model.weights, 0)
-        shared = {name: w.shape for name, w in band.items() if name in model.weights}
-        layer = {name: w.shape[1:] for name, w in band.items() if name not in shared}
-        self.flat = model._xp.zeros(sum(w.size for w in band.values()), band["embedding"].dtype)
-        self.is_small = self.flat.size <= 1 << 25  # then its products leave most of a machine idle
-        edge = sum(map(math.prod, shared.values()))
-        self.shared = self.flat[:edge]
-        self.layers = self.flat[edge:].reshape(model.config.layers_per_block, -1)
-        self.by_name = _carve(self.shared, shared) | _carve(self.layers, layer)
+    trainer = launch.Trainer(model, total_steps=50)
+    loss = trainer.step([model.tokenizer.encode("To be, or not to be.")] * 8)
+    """
 
+    settings: _AllSettings
+    ranks: _Ranks
 
-def _by_shape(matrices: mdlm.Weights) -> list[mdlm.Weights]:
-    """The stacks that Muon takes one at a time."""
-    shapes = dict.fromkeys(w.shape[-2:] for w in matrices.values())
-    return [{name: w for name, w in matrices.items() if w.shape[-2:] == x} for x in shapes]
+    def __init__(
+        self,
+        model: Model,
+        *,
+        total_steps: int,
+        loss: _Loss = kernels.cross_entropy,
+        ranks: _Ranks | None = None,
+        **settings: object,
+    ) -> None:
+        _require(isinstance(model, Model), "`model` must be from `load` or `new_model`")
+        _require(callable(loss), "`loss` must be a function, such as `kernels.cross_entropy`")
+        self.model = model
+        self._said = settings | {"total_steps": total_steps}
+        self._is_trained = _is_trained(model)
+        self._is_settled = False
+        small = RUNS["small"]["batch_size"], model.config.seq_len
+        for_now = self._settings_for(self._said, small, is_pairs=False)
+        super().__init__(model.config, dict(model.weights), for_now, ranks or _Ranks())
 
+        self._loss_function = loss
+        self._mix = functools.lru_cache(16)(self._make_mix)
+        self._run_info: _Values = {"flags": {}}  # what the command adds to a checkpoint
+        self._expert_load = self._xp.zeros((self.config.layers_per_block, self.config.experts), "f")
+        if loss is not kernels.cross_entropy or self.ranks.ring:
+            self._graphs = None  # a user's loss may need its Python to run, and a ring talks
+        if model._graphs:
+            model._graphs.clear()  # so that an earlier trainer's memory is free
+        model._graphs = self._graphs
 
-def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
-    """Views of these shapes, one after another along the last axis."""
-    views = {}
-    start = 0
-    for name, shape in shapes.items():
-        stop = start + math.prod(shape)
-        views[name] = flat[..., start:stop].reshape(*flat.shape[:-1], *shape)
-        start = stop
-    return views
+        # A small model's ops leave most of a machine idle. Ranks must keep theirs in one order.
+        self._is_small = self._buffer.flat.size <= 1 << 25 and self.ranks.size == 1
+        self._streams = kernels.Streams(6) if self._graphs and self._is_small else None
+        self._threads = 1  # in this step
+        self._spare_buffers: list[_GradientBuffer] = []  # of all threads but the first
 
+    def _settings_for(self, said: _Values, shape: tuple[int, ...], is_pairs: bool) -> _AllSettings:
+        said = {"batch_size": shape[0]} | said
+        return _settings(
+            self.model, said, is_trained=self._is_trained, is_pairs=is_pairs, length=shape[1]
+        )
 
-class _CleanRows(NamedTuple):
-    """The arguments of a step, once they are checked."""
+    def _make_mix(self, config: mdlm.Config) -> mdlm.Mix:
+        return mdlm.make_mix(config, self.weights, self.ranks.ring)
 
-    ids: np.ndarray  # (B, L)
-    given: np.ndarray | None  # (B, L)
-    settings: _Settings  # for such rows
-    row_weights: np.ndarray | None  # (B,)
-    config: mdlm.Config  # the model's, with L as its `seq_len`
-    stretch: float  # L over the model's own `seq_len`
+    def step(
+        self,
+        rows: ArrayLike,
+        given: ArrayLike | None = None,
+        row_weights: ArrayLike | None = None,
+        masked: ArrayLike | None = None,
+    ) -> _Array:
+        """One step on rows of ids (B, L). Tokens that are `given` (B, L) are neither masked nor
+        scored. Row i's gradient is multiplied by `row_weights[i]`, of any sign. With `masked`
+        (B, L), those tokens are hidden, and a row's loss is its mean over them.
 
+        Returns the loss with no `row_weights`: an estimate of the bound, unless you chose the
+        masks. Only `float()` of it waits for the GPU, and so does the check of a gradient that
+        comes from your `row_weights` or `loss`."""
+        clean = _checked_rows(self, rows, given, row_weights, masked)
+        if not self._is_settled:
+            self.settings = self._settings_for(self._said, clean.ids.shape, given is not None)
+        if self._graphs and self._graphs.recordings > 128 * self.config.diff_blocks_num:
+            self._graphs.clear()  # the shapes keep changing: bound the memory
+        is_pairs = _are_pairs(self.model, clean)
+        self._threads = self._threads_worth_having(clean.ids)
 
-def _checked_rows(
-    trainer: Trainer, rows: ArrayLike, given: ArrayLike | None, row_weights: ArrayLike | None
-) -> _CleanRows:
-    """Whatever can be refused is refused here, before a weight moves."""
-    model = trainer.model
-    total = trainer._settings.total_steps
-    _require(trainer.steps_taken < total, f"all {total} steps are taken: raise `total_steps`")
-    for name, w in trainer._weights.items():
-        replaced = f"`weights` has a new array as {name}: change it in place, or make a new Trainer"
-        _require(model.weights.get(name) is w, replaced)
+        with _blas().limit(limits=1 if self._threads > 1 else None):
+            batches = self._mask_any(clean, is_pairs)
+            self._find_gradients(batches, self._mix(clean.config))
+            self._sum_gradients()
+            if row_weights is not None or self._loss_function is not kernels.cross_entropy:
+                norm, _ = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
+                is_finite = math.isfinite(float(norm[0]) + float(self.loss))
+                _require(is_finite, "the gradient is not finite: check `row_weights` and `loss`")
+            self._update()
 
-    ids = _ids("rows", rows, model.config, axes=2)
-    B, L = ids.shape
-    try:
-        config = _at_length(model.config, L)
-    except mdlm.SettingError as error:
-        raise data.InputError(f"`rows` cannot be {L} tokens long: {error}") from None
-    if given is not None:
-        given = _array("given", given, "biu")
-        fits = given.shape == (B, L) and given.min() >= 0 and given.max() <= 1
-        _require(fits, f"`given` must be true or false for each token, in the shape {(B, L)}")
-        given = given.astype(bool, copy=False)
-    if row_weights is not None:
-        row_weights = _array("row_weights", row_weights, "biuf").astype(float)
-        fits = row_weights.shape == (B,) and np.isfinite(row_weights).all()
-        _require(fits, f"`row_weights` must be a finite number for each of the {B} rows")
-    settings = trainer._settings if given is None else trainer._for_pairs
-    return _CleanRows(ids, given, settings, row_weights, config, L / model.config.seq_len)
+        self._is_settled = True
+        self.model.pairs |= is_pairs
+        self.model._history["step"] = self.steps_taken
+        return self.loss.copy()
 
+    def _rows_at_a_time(self, ids: np.ndarray) -> int:
+        """Longer rows go fewer at a time, and so take the same memory."""
+        B, L = ids.shape
+        return min(B, max(1, self.settings.micro_batch_size * self.config.seq_len // L))
 
-@functools.lru_cache(16)
-def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
-    return dataclasses.replace(config, seq_len=length)
+    def _mask_any(self, clean: _CleanRows, is_pairs: bool) -> list[mdlm.Batch]:
+        B = len(clean.ids)
+        batches = mdlm.micro_batches(
+            clean.config,
+            clean.ids,
+            self.band,
+            self.settings.seed,
+            self.steps_taken,
+            micro_batch_size=math.ceil(self._rows_at_a_time(clean.ids) / self._threads),
+            first=B * self.ranks.group,
+            batch_size=B * self.ranks.groups,
+            ring=self.ranks.ring,
+            given=clean.given,
+            tilt=self.settings.tilt if clean.masked is None else 0,
+            bell=self.settings.bell,
+            row_weights=clean.row_weights,
+            masked=clean.masked,
+            loss_weights=self._for_each_answer_token(clean) if is_pairs else None,
+        )
+        return list(batches)
 
+    def _for_each_answer_token(self, clean: _CleanRows) -> np.ndarray | None:
+        """A row's loss is a mean over its free places, most of which hold ends. These factors give
+        the unit of the validation: nats for each token of the responses, with one end each."""
+        if clean.given is None or clean.masked is not None:
+            return None
+        free = ~clean.given
+        answers = 1 + (free & (clean.ids != _needed_tokenizer(self.model).end)).sum(1)
+        tokens, rows = self.ranks.sum(np.array([answers.sum(), len(answers)]))
+        return free.sum(1) * rows / tokens
 
-def _rows_at_a_time(clean: _CleanRows) -> int:
-    """Longer rows go fewer at a time, and so take the same memory."""
-    return max(1, int(clean.settings.micro_batch_size / clean.stretch))
+    def _loss_and_grads(
+        self,
+        weights: mdlm.Weights,
+        grads: mdlm.Weights,
+        batch: mdlm.Batch,
+        mix: mdlm.Mix,
+        layer_done: Callable[[int], None] | None = None,
+    ) -> _Array:
+        narrow = mdlm.for_fp8(weights) if self.settings.fp8 else mdlm.for_products(weights)
+        chunk = self.settings.cce_chunk_size
+        return mdlm.loss_and_grads(
+            narrow, grads, self.config, batch, mix, chunk, layer_done, self._loss_function
+        )
 
+    def _clip_and_move(self, band: int, rates: _Array) -> None:
+        if self.config.experts:
+            weights = mdlm.select_band(self.weights, band)
+            self._expert_load[...] = mdlm.balance_experts(weights, self.grads)
+        super()._clip_and_move(band, rates)
 
-def _micro_batches(
-    clean: _CleanRows, band: int, step: int, ranks: _Ranks | None = None
-) -> Iterator[mdlm.Batch]:
-    """With `ranks`, the rows are this rank's slice of the step's."""
-    B = len(clean.ids)
-    settings = clean.settings
-    return mdlm.micro_batches(
-        clean.config,
-        clean.ids,
-        band,
-        settings.seed,
-        step,
-        micro_batch_size=_rows_at_a_time(clean),
-        first=B * ranks.group if ranks else 0,
-        batch_size=B * ranks.groups if ranks else B,
-        ring=ranks.ring if ranks else None,
-        given=clean.given,
-        tilt=settings.tilt,
-        bell=settings.bell,
-        row_weights=clean.row_weights,
-    )
+    def _move(self, groups: _Groups, rates: _Array, scale: _Array) -> None:
+        """A small model's update is some hundred ops, each too small to keep a machine busy. So
+        each of Muon's stacks, and each of AdamW's groups, gets a stream or a thread of its own."""
+        hidden, matrices, vectors = groups
+        stacks: dict[tuple[int, int], mdlm.Weights] = {}
+        for name, w in hidden.items():
+            stacks.setdefault(w.shape[-2:], {})[name] = w
+        parts: list[_Groups] = [(stack, {}, {}) for stack in stacks.values()]
+        parts += [({}, matrices, {}), ({}, {}, vectors)]
+        move = functools.partial(super()._move, rates=rates, scale=scale)
+        if self._streams is None:
+            self._on_threads(move, parts)
+            return
+        for lane, part in enumerate(parts):
+            self._streams.start(functools.partial(move, part), lane)
+        self._streams.wait()
 
+    # NumPy gives a product all cores, and everything else one. In a small model, everything else is
+    # most of a step. But NumPy lets other threads run while it works. So each thread takes a part
+    # of every micro-batch, with one core for its products, and with gradients of its own. Those are
+    # added up in a fixed order, so that a run still repeats bit for bit.
 
-def _call_directly(model: Model, function: Callable[..., _T], *args: object) -> _T:
-    """`Trainer._call` with no recording. It borrows the recordings' memory, which is idle."""
-    with model._graphs.scratch() if model._graphs else contextlib.nullcontext():
-        return function(*(model._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
-
-
-# ---- A CPU's cores -------------------------------------------------------------------------------
-#
-# NumPy gives a product all cores, and everything else one. In a small model, everything else is
-# most of a step. But NumPy lets other threads run while it works. So each thread takes a part of
-# every micro-batch, with one core for its products, and with gradients of its own. Those are added
-# up in a fixed order, so that a run still repeats bit for bit.
-
-
-class _Threads:
-    def __init__(self, trainer: Trainer) -> None:
-        self.count = 1  # in this step
-        self._trainer = trainer
-        self._buffers: list[_GradientBuffer] = []  # of all threads but the first
-
-    def _worth_having(self, clean: _CleanRows) -> int:
-        trainer = self._trainer
-        if trainer.model.device == "cuda" or trainer._loss_function is not kernels.cross_entropy:
+    def _threads_worth_having(self, ids: np.ndarray) -> int:
+        is_lone_cpu = self._xp is np and self.ranks.size == 1
+        if not is_lone_cpu or self._loss_function is not kernels.cross_entropy:
             return 1  # a user's loss may not expect threads
-        rows = min(len(clean.ids), _rows_at_a_time(clean))
-        if trainer._settings.threads:
-            return min(trainer._settings.threads, rows)
-        if not trainer._buffer.is_small:
-            return 1
-        parts = clean.ids[:rows].size * clean.config.dim // 32_768  # in smaller ones, Python rules
-        return max(1, min(_cores(), 8, rows, parts))
+        rows = self._rows_at_a_time(ids)
+        if self.settings.threads:
+            return min(self.settings.threads, rows)
+        parts = ids[:rows].size * self.config.dim // 32_768  # smaller ones would wait for Python
+        return max(1, min(_cores(), 8, rows, parts)) if self._is_small else 1
 
-    @contextlib.contextmanager
-    def at_work(self, clean: _CleanRows) -> Iterator[None]:
-        self.count = self._worth_having(clean)
-        with _products_on_one_core() if self.count > 1 else contextlib.nullcontext():
-            yield
-
-    def run(self, tasks: Sequence[Callable[[], _T]]) -> list[_T]:
-        """Their results, in order. NumPy's error settings go along into the threads."""
-        if self.count == 1:
-            return [task() for task in tasks]
-        with ThreadPoolExecutor(self.count) as pool:
-            futures = [pool.submit(copy_context().run, task) for task in tasks]
+    def _on_threads(self, function: Callable[[_T], _Array], items: Iterable[_T]) -> list[_Array]:
+        """The results, in order. NumPy's error settings go along into the threads."""
+        if self._threads == 1:
+            return [function(item) for item in items]
+        with ThreadPoolExecutor(self._threads) as pool:
+            futures = [pool.submit(copy_context().run, function, item) for item in items]
             return [future.result() for future in futures]
 
-    def share_gradients(self, band: int, mix: mdlm.Mix, clean: _CleanRows) -> None:
-        trainer = self._trainer
-        rows = min(len(clean.ids), _rows_at_a_time(clean))
-        size = math.ceil(rows / self.count * clean.stretch)
-        settings = dataclasses.replace(clean.settings, micro_batch_size=size)
-        batches = list(_micro_batches(clean._replace(settings=settings), band, trainer.steps_taken))
-        while len(self._buffers) < self.count - 1:
-            self._buffers.append(_GradientBuffer(trainer.model))
-        buffers = [trainer._buffer, *self._buffers[: self.count - 1]]
+    def _find_gradients(self, batches: list[mdlm.Batch], mix: mdlm.Mix) -> None:
+        if self._threads == 1:
+            super()._find_gradients(batches, mix)
+            return
+        while len(self._spare_buffers) < self._threads - 1:
+            self._spare_buffers.append(_GradientBuffer(self.config, self.weights))
+        buffers = [self._buffer, *self._spare_buffers][: self._threads]
+        weights = mdlm.select_band(self.weights, self.band)
 
         def work(thread: int) -> _Array:
             buffers[thread].flat.fill(0)
             grads = buffers[thread].by_name
-            mine = batches[thread :: self.count]
-            return sum(trainer._loss_and_grads(band, mix, batch, grads) for batch in mine)
+            mine = batches[thread :: self._threads]
+            return sum(self._loss_and_grads(weights, grads, batch, mix) for batch in mine)
 
-        trainer._loss += sum(self.run([functools.partial(work, n) for n in range(self.count)]))
+        self.loss[...] = sum(self._on_threads(work, range(self._threads)))
         for buffer in buffers[1:]:
-            trainer._buffer.flat += buffer.flat
+            self._buffer.flat += buffer.flat
+
+    def save(self, file: str | Path) -> None:
+        """A checkpoint: the weights, the optimizers' state, the settings and the step."""
+        file = _free_to_write(file, is_checkpoint=True)
+        flags = vars(self.settings) if self._is_settled else _check_values(self._said)
+        flags = {name: x for name, x in flags.items() if name not in _FOR_THIS_MACHINE}
+        info = _info(self.model) | self._run_info | {"flags": flags | self._run_info["flags"]}
+        self.write_checkpoint(file, info | {"step": self.steps_taken})
+
+    def restore(self, file: str | Path | _Saved) -> None:
+        """Goes on from a checkpoint of this model. Its settings stand, but for those given here."""
+        saved = file if isinstance(file, _Saved) else _read(file, self.model.tokenizer)
+        _require("flags" in saved.info, f"{saved.name} has no optimizer's state: `load` takes it")
+        _check_same(saved.name, vars(self.config), vars(saved.config))
+        said = _over(_fields_of(_AllSettings, saved.info["flags"]), self._said)
+        shape = self.settings.batch_size, self.config.seq_len
+        settings = self._settings_for(said, shape, self.model.pairs)
+        needed = _fresh_state(self.config, saved.weights, settings)
+        _check_tensors(saved.name, saved.state, {name: x.shape for name, x in needed.items()})
+
+        for name, w in self.weights.items():
+            w[...] = self._xp.asarray(saved.weights[name])
+        self.state = {name: self._xp.asarray(saved.state[name]) for name in needed}
+        self.settings = settings
+        self._said = said
+        self.steps_taken = saved.info["step"]
+        self._is_settled = self.steps_taken > 0
+        _recall(self.model, saved.info)
+        if self._graphs:
+            self._graphs.clear()  # they hold the old state's addresses
+
+
+_FOR_THIS_MACHINE = "micro_batch_size", "cce_chunk_size"
 
 
 def _cores() -> int:
@@ -643,20 +1133,10 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-@contextlib.contextmanager
-def _products_on_one_core() -> Iterator[None]:
-    """NumPy has no setting for this, so its OpenBLAS is asked. Any other library is left alone."""
-    blas = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
-    for name in "scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads":  # pip's, or another
-        if hasattr(blas, name.format("set")):
-            before = blas[name.format("get")]()
-            blas[name.format("set")](1)
-            try:
-                yield
-            finally:
-                blas[name.format("set")](before)
-            return
-    yield
+@functools.cache
+def _blas() -> ThreadpoolController:
+    """Finding NumPy's library for products takes a millisecond, so it is done once."""
+    return ThreadpoolController()
 
 
 def _keep_freed_memory() -> None:
@@ -670,36 +1150,98 @@ def _keep_freed_memory() -> None:
         mallopt(arena_max, 1)  # a thread's own arena would not keep to those
 
 
+class _CleanRows(NamedTuple):
+    """The arguments of a step, once they are checked."""
+
+    config: mdlm.Config  # the model's, with L as its `seq_len`
+    ids: np.ndarray  # (B, L)
+    given: np.ndarray | None  # (B, L)
+    masked: np.ndarray | None  # (B, L)
+    row_weights: np.ndarray | None  # (B,)
+
+
+def _checked_rows(
+    trainer: Trainer,
+    rows: ArrayLike,
+    given: ArrayLike | None,
+    row_weights: ArrayLike | None,
+    masked: ArrayLike | None,
+) -> _CleanRows:
+    """Whatever can be refused is refused here, before a weight moves."""
+    model = trainer.model
+    total = trainer.settings.total_steps
+    _require(trainer.steps_taken < total, f"all {total} steps are taken: raise `total_steps`")
+    for name, w in trainer.weights.items():
+        replaced = f"`weights` has a new array as {name}: change it in place, or make a new Trainer"
+        _require(model.weights.get(name) is w, replaced)
+
+    ids = _ids("rows", rows, model.config, axes=2)
+    B, L = ids.shape
+    try:
+        config = _at_length(model.config, L)
+    except mdlm.SettingError as error:
+        raise data.InputError(f"`rows` cannot be {L} tokens long: {error}") from None
+    given = _truths("given", given, (B, L))
+    masked = _truths("masked", masked, (B, L))
+    if masked is not None:
+        is_plain = config.diff_blocks_num == 1 and not config.block_size
+        _require(is_plain, "`masked` is for a model with one band and no blocks: leave it out")
+        _require(given is None or not (given & masked).any(), "`masked` hides a `given` token")
+    if row_weights is not None:
+        row_weights = _array("row_weights", row_weights, "biuf").astype(float)
+        fits = row_weights.shape == (B,) and np.isfinite(row_weights).all()
+        _require(fits, f"`row_weights` must be a finite number for each of the {B} rows")
+    return _CleanRows(config, ids, given, masked, row_weights)
+
+
+def _truths(name: str, values: ArrayLike | None, shape: tuple[int, int]) -> np.ndarray | None:
+    if values is None:
+        return None
+    array = _array(name, values, "biu")
+    fits = array.shape == shape and array.min() >= 0 and array.max() <= 1
+    _require(fits, f"`{name}` must be true or false for each token, in the shape {shape}")
+    return array.astype(bool, copy=False)
+
+
+@functools.lru_cache(16)
+def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
+    return dataclasses.replace(config, seq_len=length)
+
+
+def _are_pairs(model: Model, clean: _CleanRows) -> bool:
+    """Whether each row is a given start, a response, and then nothing but end tokens."""
+    if clean.given is None or model.tokenizer is None:
+        return False
+    after_prompt = (~clean.given).cumsum(1) > 0
+    is_end = after_prompt & (clean.ids == model.tokenizer.end)
+    has_ended = is_end.cumsum(1) > 0
+    in_response = after_prompt & ~has_ended
+    only_ends_follow = has_ended[:, -1].all() and np.array_equal(is_end, has_ended)
+    return bool(only_ends_follow and not clean.given[in_response].any())
+
+
 # ---- Checking arguments --------------------------------------------------------------------------
 #
 # A message names an argument as `seq_len`. The command line prints that as --seq_len.
 
 
-def _is_a(kind: type, value: object) -> bool:
-    """Whether a value serves as an int, or as a float. NumPy's do, and True does not."""
-    family = numbers.Integral if kind is int else numbers.Real
-    return isinstance(value, family) and not isinstance(value, bool)
+def _check_values(values: Mapping[str, object]) -> _Values:
+    """Holds each value to the limits that its name is declared with, if it is a flag's."""
+    flags = _flags()
+    return {
+        name: mdlm.checked(flags[name].declared, x) if name in flags else x
+        for name, x in values.items()
+    }
 
 
-def _check_values(values: Mapping[str, Any]) -> _Values:
-    """Holds values to the limits in the table of flags, and returns them in Python's own types."""
-    checked = dict(values)
-    for name, value in values.items():
-        flag = _flags().get(name)
-        if flag and flag.kind in (int, float):
-            fits = _is_a(flag.kind, value) and flag.least <= value <= flag.most
-            limits = f"{flag.least} to {flag.most:,}"
-            _require(fits, f"`{name}` is {value!r}: give a number from {limits}")
-            checked[name] = flag.kind(value)
-        elif flag and flag.choices:
-            choices = ", ".join(flag.choices)
-            _require(value in flag.choices, f"`{name}` cannot be {value!r}: give one of {choices}")
-    return checked
+def _fields_of(kind: type, values: Mapping[str, object]) -> _Values:
+    """Those of the values that this dataclass has a field for."""
+    return {x.name: values[x.name] for x in dataclasses.fields(kind) if x.name in values}
 
 
 def _check_names(values: Mapping[str, object], kind: type) -> None:
     """Each must be a field of this dataclass."""
-    names = list(kind.__annotations__)
+    names = [x.name for x in dataclasses.fields(kind)]
     for name in values:
         _require(name in names, f"there is no `{name}` here, only {', '.join(names)}")
 
@@ -731,31 +1273,6 @@ def _ids(name: str, values: ArrayLike, config: mdlm.Config, axes: int) -> np.nda
 # ---- From a preset or a file to a model ----------------------------------------------------------
 
 _MOST_WEIGHTS = 1 << 34
-_GET_CUPY = 'run pip install ".[cuda]" in the project, or ".[cuda13]" for CUDA 13'
-
-
-def _machine_has_gpu() -> bool:
-    return shutil.which("nvidia-smi") is not None and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-
-
-def _choose_device(device: str | None) -> str:
-    """By default, the GPU. One that is there and does not work is an error, and no slow run."""
-    if device is not None:
-        _check_values({"device": device})
-    if device == "cpu":
-        return "cpu"
-    installed = find_spec("cupy") and find_spec("triton")
-    if device is None and not (installed and (_machine_has_gpu() or cp.cuda.is_available())):
-        return "cpu"
-    _require(installed, f"`device` cuda needs CuPy and Triton: {_GET_CUPY}")
-    _require(cp.cuda.is_available(), "CuPy finds no GPU: check the driver, or pass `device` cpu")
-    return "cuda"
-
-
-def _check_chip(number: int | None = None) -> None:
-    has_bfloat16 = int(cp.cuda.Device(number).compute_capability) >= 80
-    remedy = "use an A100, an RTX 30 or later, or `device` cpu"
-    _require(has_bfloat16, f"this GPU has no bfloat16: {remedy}")
 
 
 def _check_config(config: mdlm.Config, device: str) -> None:
@@ -768,31 +1285,30 @@ def _check_config(config: mdlm.Config, device: str) -> None:
         _require(config.head_dim in (16, 32, 64, 128), "`head_dim` must be 16, 32, 64 or 128")
 
 
+def _with_depth(changes: _Values) -> _Values:
+    """`depth` stands for several sizes, and those that are named override it."""
+    changes = dict(changes)
+    depth = _check_values({"depth": changes.pop("depth", None)})["depth"]
+    if depth:
+        changes = mdlm.sizes_at_depth(depth) | {"kv_heads": changes.get("heads", depth)} | changes
+    return changes
+
+
 def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
     _check_names(changes, mdlm.Config)
-    sizes = sizes | {name: _config_value(name, value) for name, value in changes.items()}
+    sizes = sizes | changes
     if changes.get("block_size") and "diff_blocks_num" not in changes:
         sizes["diff_blocks_num"] = 1  # a block model has no bands
-    sizes.setdefault("kv_heads", sizes["heads"])
-    in_use = {name: x for name, x in sizes.items() if not (_is_a(int, x) and x == 0)}
-    config = mdlm.Config(**sizes | _check_values(in_use))
+    config = mdlm.Config(**sizes)
     idle = "experts_per_token" in changes and not config.experts
     _require(not idle, "`experts_per_token` needs `experts`")
     return config
 
 
-def _config_value(name: str, value: object) -> object:
-    """In Python's own type, so that a checkpoint's JSON can hold it."""
-    kind = mdlm.Config.__annotations__[name]
-    fits = isinstance(value, (bool, np.bool_)) if kind is bool else _is_a(kind, value)
-    _require(fits, f"`{name}` is {value!r}, and must be of type {kind.__name__}")
-    return kind(value)
-
-
 def _preset_config(preset: str, changes: _Values, device: str) -> mdlm.Config:
-    sizes = dict(mdlm.PRESETS[preset])
-    del sizes["kv_heads"]  # which follows `heads`, if that is changed
-    config = _make_config(sizes, changes)
+    sizes = mdlm.PRESETS[preset]
+    shared_by_none = {"kv_heads": changes.get("heads", sizes["heads"])}
+    config = _make_config(sizes | shared_by_none, _with_depth(changes))
     _check_config(config, device)  # before gigabytes of weights are drawn
     return config
 
@@ -835,14 +1351,16 @@ def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
             config, arrays = mdlm.from_llama(arrays, info.pop("settings"))
             info["pretrained"] = True
         elif info:
-            config = _make_config(info["config"], {})
+            config = mdlm.Config(**info["config"])
         else:
             config, arrays = mdlm.from_cupydiff(arrays)
+            info["step"] = 0  # it is trained, and does not say for how long
         if "flags" in info:
-            info["flags"] = _BEFORE_THE_FLAG | info["flags"]
-            _check_values({key: info["flags"][key] for key in _KEPT} | {"start_step": info["step"]})
-            _require(type(info["data"]) is int, "data")
+            _check_values(info["flags"] | {"start_step": info["step"]})
+            _require(info["flags"]["total_steps"] and type(info.get("data", 0)) is int, "data")
         tokenizer = data.stored_tokenizer(info)
+    except data.MissingExtra:
+        raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:  # JSON of another shape
         raise data.InputError(f"{name} is no whole model of ours ({error}): take another") from None
     shapes = mdlm.weight_shapes(config)
@@ -858,22 +1376,33 @@ def _restore(saved: _Saved, changes: _Values, device: str) -> Model:
     if saved.info.get("pretrained") and "step" not in saved.info:  # it has yet to learn how to look
         free |= {"block_size", "window"}
     sizes = vars(saved.config)
+    changes = _with_depth(changes)
     _check_same(saved.name, changes, {key: x for key, x in sizes.items() if key not in free})
     model = Model(_make_config(sizes, changes), saved.weights, saved.tokenizer, device=device)
-    model.pairs = bool(saved.info.get("pairs"))
-    model.chat = bool(saved.info.get("chat"))
-    model._history = {key: x for key, x in saved.info.items() if key in _HISTORY}
+    _recall(model, saved.info)
     return model
 
 
-_HISTORY = "step", "data", "pretrained"  # the keys of a checkpoint that a model carries along
+_HABITS = "pairs", "chat", "marks_prompts"  # the attributes that say how a model takes a prompt
+
+
+def _recall(model: Model, info: _Values) -> None:
+    """From a checkpoint's metadata to the model: the reverse of `_info`."""
+    for name in _HABITS:
+        setattr(model, name, bool(info.get(name)))
+    carried = "step", "pretrained", *data.CORPUS_KEYS
+    model._history = {key: x for key, x in info.items() if key in carried}
 
 
 def _info(model: Model) -> _Values:
     """A model's part of a checkpoint's metadata."""
     info = {"config": vars(model.config), "tokenizer": None, "end": None}
     info |= model.tokenizer.stored() if model.tokenizer else {}
-    return info | {"pairs": model.pairs, "chat": model.chat} | model._history
+    return info | {name: getattr(model, name) for name in _HABITS} | model._history
+
+
+def _is_trained(model: Model) -> bool:
+    return "step" in model._history or bool(model._history.get("pretrained"))
 
 
 def _check_tensors(
@@ -914,8 +1443,7 @@ def _needed_tokenizer(model: Model) -> data.Tokenizer:
 
 def _canvas(model: Model, prompt: _Prompt, length: int | None) -> list[int]:
     """The prompt's ids, and then `length` holes."""
-    if length is not None:
-        _check_values({"length": length})
+    _check_values({"length": length})
     L = model.config.seq_len
     mask = model.config.mask_id
     if model.chat or not isinstance(prompt, str):
@@ -925,6 +1453,8 @@ def _canvas(model: Model, prompt: _Prompt, length: int | None) -> list[int]:
         gets_holes = mask not in ids if length is None else length > 0
         if gets_holes and not model.pairs:  # a last space then belongs to the word after it
             ids = data.to_canvas(prompt + "[MASK]", model.tokenizer, mask)[:-1]
+        if model.marks_prompts:
+            ids.insert([*ids, mask].index(mask), _needed_tokenizer(model).end)
 
     if length is None and model.pairs:  # it must see a whole row, as it did in training
         length = L - len(ids)
@@ -981,13 +1511,16 @@ def _samples(
     how: mdlm.Sampling,
     num_samples: int,
     batch_size: int,
+    numbers: Iterable[int] | None = None,
     **watchers: Any,
 ) -> list[Sample]:
-    """Fills each canvas `num_samples` times. `watchers` are those of `mdlm.complete`."""
+    """Fills each canvas `num_samples` times. Its noise follows from its one of `numbers`, which are
+    by default 0, 1, 2... `watchers` are those of `mdlm.complete`."""
     longest = max(map(len, canvases), default=0)
     _require(longest * num_samples <= 1 << 28, "over 2^28 tokens: lower `num_samples`")
     copies = [canvas for canvas in canvases for _ in range(num_samples)]
-    noise = list(range(num_samples)) * len(canvases)
+    numbers = numbers or range(len(canvases))
+    noise = [number * num_samples + copy for number in numbers for copy in range(num_samples)]
     filled = model._sampler.complete(copies, how, numbers=noise, batch_size=batch_size, **watchers)
 
     mask = model.config.mask_id
@@ -995,7 +1528,10 @@ def _samples(
     for canvas, ids in zip(copies, filled, strict=True):
         start = _answer_start(canvas, mask)
         text = data.to_text(ids, model.tokenizer, mask, start)
-        answer = data.to_text(ids[start:], model.tokenizer, mask)
+        # Decoded by itself, an answer might lose its first space.
+        answer = text.removeprefix(data.to_text(ids[:start], model.tokenizer, mask, start))
+        if model.tokenizer is None:  # then a text is ids with spaces between
+            answer = answer.lstrip()
         samples.append(Sample(text, answer, ids.tolist()))
     return samples
 
@@ -1027,7 +1563,8 @@ def _both_sides(model: Model, prompt: _Prompt, response: str) -> tuple[list[int]
     if model.chat or not isinstance(prompt, str):
         asked = data.chat_canvas(prompt, tokenizer, model.config.mask_id)
     elif model.pairs:
-        asked = tokenizer.encode(prompt).tolist()
+        mark = [tokenizer.end] if model.marks_prompts else []
+        asked = tokenizer.encode(prompt).tolist() + mark
     else:  # in running text one token can span the join. It then counts as the response's
         asked = tokenizer.encode(prompt).tolist()
         whole = tokenizer.encode(prompt + response).tolist()
@@ -1049,8 +1586,9 @@ tiny on a CPU and small on a GPU. Token shards get base, and so does the bench o
 
 _EXAMPLES = """examples:
     python launch.py                                   # train on the built-in corpus
-    python launch.py --data input.txt --preset small
+    python launch.py --data input.txt --depth 12       # one dial for the model's size
     python launch.py --nproc 8                         # eight GPUs, or eight CPU processes
+    python launch.py --resume --checkpoint_dir runs/a
     python launch.py --mode eval --checkpoint runs/a --data input.txt
     python launch.py --mode sample --checkpoint runs/a --prompt "def [MASK*8](self):" --trace
     python launch.py --mode prepare --data corpus/ --tokenizer openai-community/gpt2 --out shards
@@ -1066,75 +1604,28 @@ _WRITES = "eval sample"  # that fill holes with it,
 _READS = "train eval prepare"  # that read data,
 _SPELLS = "train eval sample prepare export"  # and that have a tokenizer
 
-_SCHEDULES: dict[str, _Values] = {  # rows in a step, steps, and Muon's rate and decay
-    "tiny": {"batch_size": 32, "total_steps": 400, "muon_lr": 0.02, "weight_decay": 0.01},
-    "small": {
-        "batch_size": 64,
-        "total_steps": 5_000,
-        "muon_lr": _Settings.muon_lr,
-        "weight_decay": _Settings.weight_decay,
-    },
-    "base": {"batch_size": 512, "total_steps": 85_000, "muon_lr": 0.01, "weight_decay": 0.1},
-}
-_STEPS_WITH_A_BELL = 3_180  # in which `small` gets about as far as in its 5,000 without
+
+def _flag(modes: str, about: str, default: object = None, **more: object) -> Any:
+    """A `mdlm.setting` that these modes take. A `group` starts a heading in the help."""
+    return mdlm.setting(about, default, modes=modes, **more)
 
 
-class _Flag(NamedTuple):
-    modes: str  # that take it
-    help: str
-    default: object = None
-    least: float = 1  # the limits of a number, whether a flag, an argument or a file gives it
-    most: float = 1 << 31
-    choices: Sequence[str] = ()
-    alias: str = ""
-    opposite: str = ""  # turns a switch off again
-    group: str = ""  # starts a heading in the help
-    kind: type = int
-
-
-def _flag(modes: str, text: str, default: object = None, **more: Any) -> Any:
-    """A field of `_Run`. `more` are other fields of `_Flag`."""
-    return dataclasses.field(default=default, metadata={"": _Flag(modes, text, default, **more)})
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class _Run:
-    """The flags, apart from the model's. Those that are None here get their values in `_settle`."""
+    """The command's own flags. The others are the fields of `_AllSettings`, `mdlm.Config` and
+    `mdlm.Sampling`, and stay in `said` until there is a model for their defaults to follow from."""
 
-    given: _Values  # what the command line said, the model's flags too
+    typed: _Values  # all flags of this command line,
+    said: _Values  # over those of the run that it resumes
 
     mode: str = _flag(_MODES, "what to do", "train", choices=_MODES.split(), group="Run")
-    preset: str = _flag(_STEPS, "model and schedule (default: above)", choices=[*_SCHEDULES])
-    seed: int = _flag(_MODELS, "seeds the weights, the rows and the noise", 0, least=0)
+    preset: str = _flag(_STEPS, "model and schedule (default: above)", choices=RUNS)
+    depth: int = _flag(_STEPS, "one band of N layers, 64 N wide (default: the preset's)", most=1024)
     device: str = _flag(_MODELS, "default: a GPU if there is one", choices=["cpu", "cuda"])
     json: bool = _flag(_MODES, "print the result as one JSON object", False)
-    total_steps: int = _flag("train", "optimizer steps")
-    batch_size: int = _flag(_MODELS, "rows in a step, or samples at a time", most=1 << 20)
-    micro_batch_size: int = _flag(_BATCHES, "rows at a time (default: 131,072 tokens; CPU 8,192)")
-    cce_chunk_size: int = _flag(_BATCHES, "rows of logits held at a time", _Settings.cce_chunk_size)
-    fp8: bool = _flag(
-        _STEPS, "8-bit operands in the large products", False, opposite="--no-fp8 --no_fp8"
-    )
-    threads: int = _flag(
-        _STEPS, "of a lone CPU process (default: its cores, to 8)", 0, least=0, most=256
-    )
     log_interval: int = _flag("train", "steps between lines of metrics.jsonl", 10)
     eval_interval: int = _flag("train", "between validations (default: a fifth, 100 to 2,500)")
     tensorboard: bool = _flag("train", "log the metrics and samples for TensorBoard too", False)
-
-    muon_lr: float = _flag(_STEPS, "Muon's rate; 0 for AdamW alone", least=0, group="Optimizer")
-    adamw_lr: float = _flag(_STEPS, "AdamW's peak rate", _Settings.adamw_lr, least=0)
-    weight_decay: float = _flag(_STEPS, "for matrices only", least=0)
-    tilt: float = _flag(
-        _STEPS, "with no bell, weigh rows by (2 * masked share)^X", 0.5, least=0, most=9
-    )
-    bell: float = _flag(
-        _STEPS, "draw masked shares by Beta(X, X); 1 is even", least=1e-3, most=1_000
-    )
-    cooldown: float = _flag(
-        "train", "last share, in which rates fall; 0: a cosine", least=0, most=1
-    )
-    warmup_steps: int = _flag("train", "default: a twentieth, to 2,000", least=0)
 
     data: str = _flag(_READS, "default: the built-in corpus", alias="--data_dir", group="Data")
     hf_dataset: str = _flag("train eval", "shards on the Hub, to be kept in --data")
@@ -1158,7 +1649,7 @@ class _Run:
 
     checkpoint_dir: str = _flag("train", "default: a new folder in runs/", group="Saving")
     checkpoint_interval: int = _flag("train", "steps between checkpoints", 2_500)
-    resume: bool = _flag("train", "continue the run in --checkpoint_dir, or start", False)
+    resume: bool = _flag("train", "continue the run in --checkpoint_dir, or start it", False)
     new_data: bool = _flag("train", "let a resumed run go on with other data", False)
     checkpoint: str = _flag("train eval sample export", "a file, a folder or a Hub repository")
     start_step: int = _flag("train", "the step that --checkpoint is at", 0, least=0)
@@ -1179,122 +1670,96 @@ class _Run:
         "sample", "holes to append (default: a row's worth, up to 256)", least=0, most=1 << 24
     )
     num_samples: int = _flag(_WRITES, "samples to draw", 1, most=1 << 20)
-    steps: int = _flag(_WRITES, "passes through the model (default: one a hole)")
-    order: str = _flag(_WRITES, "default: random; eval confidence", choices=mdlm.ORDERS)
-    threshold: float = _flag(_WRITES, "fill all holes this sure at once", least=1e-9, most=1)
-    temperature: float = _flag(_WRITES, "0 is greedy (default: 1; eval 0)", 1.0, least=0)
-    top_k: int = _flag(_WRITES, "draw from the k likeliest tokens (default: all)")
-    top_p: float = _flag(_WRITES, "draw from this much probability", 1.0, least=1e-9, most=1)
-    guidance: float = _flag(_WRITES, "how far to push towards the prompt", 0.0, least=0)
-    span: int = _flag(_WRITES, "fill this many holes from the left at a time (default: all)")
     allow: str = _flag(_WRITES, "write no other characters than these (default: any)")
-    end_bias: float = _flag(_WRITES, "added to the end token's logit", 0.0, least=-(1 << 31))
-    best_of: int = _flag(_WRITES, "write N, and keep the least doubted", 1, most=1 << 20)
     trace: bool = _flag("sample", "show the first sample after each step", False)
-    speculate: int = _flag(_WRITES, "steps to draft ahead of each pass", 0, least=0, most=1 << 10)
-    no_cache: bool = _flag(_WRITES, "recompute a block model's past", False)
 
     bench_steps: int = _flag("bench", "timed steps (default: 21 for base, else 100)", group="Bench")
     bench_warmup: int = _flag("bench", "steps before those", 6, least=0)
     profile: bool = _flag("bench", "time each op beside its floor", False)
 
-    def fields_of(self, kind: type) -> _Values:
-        """Those of the flags that this class has a field for."""
-        return {name: x for name, x in vars(self).items() if name in kind.__annotations__}
+    def of(self, kind: type) -> _Values:
+        """What is said of this dataclass's fields."""
+        return _fields_of(kind, self.said)
 
-    def model_flags(self) -> _Values:
-        return {name: x for name, x in self.given.items() if name in _MODEL_FLAGS}
+    def sizes(self) -> _Values:
+        return self.of(mdlm.Config) | ({"depth": self.depth} if self.depth else {})
 
 
-_MODEL_FLAGS = {  # fields of mdlm.Config
-    "vocab_size": _Flag(_STEPS, "ids and a mask (default: as found)", most=1 << 20, group="Model"),
-    "seq_len": _Flag(_MODELS, "tokens in a row", most=1 << 20),
-    "dim": _Flag(_STEPS, "the model's width", most=1 << 16),
-    "heads": _Flag(_STEPS, "query heads", most=1 << 10),
-    "kv_heads": _Flag(_STEPS, "key/value heads (default: as many)", most=1 << 10),
-    "head_dim": _Flag(_STEPS, "elements in a head", most=1 << 10),
-    "mlp_dim": _Flag(_STEPS, "the MLP's width", most=1 << 20),
-    "diff_blocks_num": _Flag(_STEPS, "noise bands, each with its own layers", most=1 << 10),
-    "layers_per_block": _Flag(_STEPS, "layers in a band", most=1 << 10),
-    "window": _Flag(_STEPS, "tokens in sight to each side (default: all)", group="Extensions"),
-    "global_tokens": _Flag(_STEPS, "first tokens that see and are seen by all"),
-    "block_size": _Flag(_STEPS, "write from the left in such blocks, with a cache"),
-    "conv_width": _Flag(_STEPS, "taps of a convolution before attention, 2 to 4"),
-    "experts": _Flag(_STEPS, "experts in the place of each MLP", most=1 << 10),
-    "experts_per_token": _Flag(_STEPS, "experts for a token (default: 2)"),
+class _Flag(NamedTuple):
+    declared: dataclasses.Field
+    modes: list[str]
+    group: str
+
+
+_NO_FLAGS = "typed said rope_theta norm_eps qk_norm scale_embedding candidates end allowed".split()
+_OTHER_MODES = {  # than those of the rest of their class
+    **dict.fromkeys(["seed", "batch_size", "seq_len"], _MODELS),
+    **dict.fromkeys(["micro_batch_size", "cce_chunk_size"], _BATCHES),
+    **dict.fromkeys(["total_steps", "warmup_steps", "cooldown"], "train"),
 }
 
 
 @functools.cache
 def _flags() -> dict[str, _Flag]:
-    """All flags in order, each with the type of its field."""
-    kinds = get_type_hints(_Run, globals())
-    fields = [field for field in dataclasses.fields(_Run) if field.metadata]
-    flags = {field.name: field.metadata[""]._replace(kind=kinds[field.name]) for field in fields}
-    return flags | _MODEL_FLAGS
+    flags: dict[str, _Flag] = {}
+    for kind, modes, group in [
+        (_Run, "", ""),
+        (_AllSettings, _STEPS, "Training"),
+        (mdlm.Config, _STEPS, "Model"),
+        (mdlm.Sampling, _WRITES, "Sampling"),
+    ]:
+        for declared in dataclasses.fields(kind):
+            group = declared.metadata.get("group", group)
+            own_modes = declared.metadata.get("modes") or _OTHER_MODES.get(declared.name, modes)
+            if declared.name not in _NO_FLAGS:
+                flags.setdefault(declared.name, _Flag(declared, own_modes.split(), group))
+    return flags
 
 
-def _settle(run: _Run, ranks: _Ranks, model: Model, kept: _Values | None = None) -> _Run:
-    """Every flag gets its value here. The command line stands. Next come the flags that a resumed
-    run has `kept`, and then the defaults, which follow from the preset, the mode and the model."""
-    said = {name: x for name, x in run.given.items() if name not in _MODEL_FLAGS}
-    kept = kept or {}
-    if any(said.get(name, kept.get(name)) != kept.get(name) for name in ("bell", "tilt")):
-        kept = {name: x for name, x in kept.items() if name not in ("bell", "tilt")}  # see `_noise`
-    said = kept | said
-    is_base = run.preset == "base"
-    preset = run.preset or "small"
-    recipe = _recipe(model, preset)
-    noise = _noise(recipe, said, model.pairs)
-    defaults = _SCHEDULES[preset] | recipe | noise
-    defaults.setdefault("cooldown", 0.0)
-    has_own_steps = run.start_step or said.get("warmup_steps", 0) > _STEPS_WITH_A_BELL
-    if preset == "small" and noise["bell"] > 1 and not has_own_steps:
-        defaults["total_steps"] = _STEPS_WITH_A_BELL
-    total_steps = (defaults | said)["total_steps"]
-    defaults |= _default_settings(model, total_steps, run.context_parallel)
-    defaults["eval_interval"] = min(max(total_steps // 5, 100), 2_500)
-    defaults["long_context_from"] = 75 / 85 if is_base and not model.pairs else 1.0
-    defaults["bench_steps"] = 21 if is_base else 100
-    defaults["order"] = "confidence" if run.threshold or run.mode == "eval" else "random"
-    if run.mode == "eval":
-        rows = (defaults | said)["micro_batch_size"]
-        defaults["batch_size"] = rows * ranks.size
-        draws = said.keys() & {"top_k", "top_p"} or run.best_of > 1
-        defaults["temperature"] = 1.0 if draws else 0.0
-    elif run.mode == "sample":
-        defaults["batch_size"] = max(64, run.num_samples)
-    elif run.mode == "bench" and is_base:
-        defaults["batch_size"] = 64 * ranks.groups
-    return dataclasses.replace(run, **defaults | said)
-
-
-def _check_ring(size: int, config: mdlm.Config) -> None:
-    L = config.seq_len
-    _require(L % size == 0, f"--context_parallel {size} must divide --seq_len {L}")
-    _require(size == 1 or not config.block_size, "--context_parallel cannot split --block_size")
-    _require(size == 1 or not config.conv_width, "--context_parallel cannot split --conv_width")
+def _run_settings(run: _Run, ranks: _Ranks, model: Model, defaults: _Values) -> _AllSettings:
+    """The recipe, under the mode's `defaults`, under what is said. With `start_step`, trained
+    weights are a run that goes on, and get a fresh run's rates."""
+    config = model.config
+    ring = run.context_parallel
+    _require(
+        config.seq_len % ring == 0, f"--context_parallel must divide --seq_len {config.seq_len}"
+    )
+    _require(ring == 1 or not config.block_size, "--context_parallel cannot split --block_size")
+    _require(ring == 1 or not config.conv_width, "--context_parallel cannot split --conv_width")
+    settings = _settings(
+        model,
+        _over(defaults, run.of(_AllSettings)),
+        is_trained=_is_trained(model) and not run.start_step,
+        is_pairs=model.pairs,
+        length=config.seq_len,
+        ring=ring,
+    )
+    if run.mode in _STEPS:
+        uneven = f"{ranks.size} ranks cannot share {settings.batch_size} rows"
+        remedy = f"make --batch_size a multiple of {ranks.groups}"
+        _require(settings.batch_size % ranks.groups == 0, f"{uneven}: {remedy}")
+    return settings
 
 
 # ---- --mode train: the loop ----------------------------------------------------------------------
 #
-# A *rank* is one of the processes of a job. Each takes a slice of every batch, and they add up
-# their gradients. Until their section, three calls are all there is to know: `ranks.sum(x)` adds an
-# array up over the ranks, `ranks.wait()` waits for such sums, and `ranks.together(f)` calls f in
-# such a way that a failure or a signal stops all ranks at the same step. Without a ring,
-# `ranks.group` is this rank's number, and `ranks.groups` is how many there are.
+# `ranks.together(f)` calls f in such a way that a failure or a signal stops all ranks at the same
+# step. Without a ring, `ranks.group` is this rank's number, and `ranks.groups` is their count.
 
 
 def _steps(job: _Job, bar: tqdm) -> Iterator[_Values]:
     """Take rows, step, and now and then validate and save. It yields each line of metrics."""
     run = job.run
+    total_steps = job.settings.total_steps
 
     def due(interval: int) -> bool:
-        return job.step % interval == 0 or job.step == run.total_steps
+        return job.step % interval == 0 or job.step == total_steps
 
+    if job.unfinished_line:
+        yield job.validated(job.unfinished_line)
     tokens = 0
     clock = time.perf_counter()
-    while job.step < run.total_steps:
+    while job.step < total_steps:
         rows, given = job.ranks.together(job.next_rows)
         job.trainer.step(rows, given)
         tokens += rows.size * job.ranks.groups
@@ -1302,14 +1767,12 @@ def _steps(job: _Job, bar: tqdm) -> Iterator[_Values]:
         if not (due(run.log_interval) or due(run.eval_interval) or due(run.checkpoint_interval)):
             continue
 
-        line = {"step": job.step, "seq_len": rows.shape[1]} | job.trainer.metrics()
+        line = {"step": job.step, "seq_len": rows.shape[1]} | job.metrics()
         speed = round(tokens / (time.perf_counter() - clock))
         line["tokens_per_s"] = speed
         bar.set_postfix_str(f"loss {line['loss']:.3f}, {speed:,} tokens/s", refresh=False)
         job.check_finite(line["loss"], line["grad_norm"])
-        if due(run.eval_interval):
-            line |= job.validate()
-        yield line
+        yield job.validated(line) if due(run.eval_interval) else line
         if due(run.checkpoint_interval):
             job.save()
         tokens = 0
@@ -1324,17 +1787,16 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
     speeds = []
     stop = None
     try:
-        with ranks.bar(total=job.run.total_steps, initial=job.step, unit="step") as bar:
+        with ranks.bar(total=job.settings.total_steps, initial=job.step, unit="step") as bar:
             for line in _steps(job, bar):
                 speeds.append(line["tokens_per_s"])
                 job.log(line)
-        line = line or job.validate()  # a finished run that was resumed has taken no step
+        line = line or job.validated({})  # a finished run that was resumed has taken no step
         job.sign_off()
     except (_Stop, data.InputError, OSError) as error:  # these come between steps: save first
         job.save()
         status = error.status if isinstance(error, _Stop) else _BAD_INPUT
-        way_on = f"At step {job.step}, --resume --checkpoint_dir {job.folder} goes on"
-        stop = _Stop(status, f"{error}. {way_on}")
+        stop = _Stop(status, f"{error}. To go on from step {job.step}: {job.resume_command()}")
 
     if job.uploader:
         _on_signals(_interrupted)  # all is saved, so this wait may end
@@ -1356,13 +1818,26 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
 
 # ---- A run's data and files ----------------------------------------------------------------------
 
-# A checkpoint keeps these flags, so a resume need not repeat them. The first ones fix which rows
-# each step sees, and cannot change.
-_FIXED = "preset seed batch_size sft_share long_context_from".split()
-_KEPT = _FIXED + "total_steps muon_lr adamw_lr weight_decay warmup_steps".split()
-_KEPT += "tilt bell cooldown threads fp8 log_interval eval_interval checkpoint_interval".split()
-# A checkpoint that lacks one of these settings is older than its flag, and ran with this value.
-_BEFORE_THE_FLAG = {"tilt": 0.0, "bell": 1.0, "cooldown": 0.0, "threads": 1, "fp8": False}
+# Beside the trainer's settings, a checkpoint keeps these flags.
+_KEPT = "preset sft_share long_context_from log_interval eval_interval checkpoint_interval".split()
+_FIXED = "preset seed batch_size sft_share long_context_from".split()  # they pick each step's rows
+_NOT_RESTORED = "nproc share_gpu device repo_id new_data".split()  # they are of one start alone
+_DATA_FLAGS = "data hf_dataset token_dtype text_field prompt_field response_field separator".split()
+
+
+def _with_stored_flags(run: _Run) -> _Run:
+    """A resumed run is told all that was said at its earlier starts, as run.json has it."""
+    stored = data.read_run(run.checkpoint_dir).get("said", {})
+    dropped = list(_NOT_RESTORED)
+    if data.newest_checkpoint(run.checkpoint_dir):  # which has the weights and their tokenizer
+        dropped += ["checkpoint", "start_step", "tokenizer", "special_tokens"]
+    if run.new_data and (run.data or run.hf_dataset):
+        dropped += _DATA_FLAGS
+    try:
+        said = _over(_check_values({x: stored[x] for x in stored if x not in dropped}), run.typed)
+    except (TypeError, ValueError) as error:
+        raise data.InputError(f"{run.checkpoint_dir} has a damaged run.json ({error})") from None
+    return _Run(run.typed, said, **_fields_of(_Run, said))
 
 
 class _Job:
@@ -1378,32 +1853,37 @@ class _Job:
         agreed = ranks.sum(np.array([step])) == step * ranks.size
         _require(agreed, "the ranks find different checkpoints: give them one shared folder")
 
-        self.corpus = _open_corpus(run, saved)
-        kept = {name: resumed.info["flags"][name] for name in _KEPT} if resumed else {}
-        preset = run.preset or kept.get("preset") or _default_preset(run, self.corpus)
-        run = dataclasses.replace(run, preset=preset)
-        self.model = _starting_model(run, self.corpus, saved, is_resumed=resumed is not None)
-        self.run = _settle(run, ranks, self.model, kept)
+        self.corpus = corpus = _open_corpus(run, saved, resumed)
+        stored = resumed.info["flags"] if resumed else {}
+        preset = run.preset or stored.get("preset") or _default_preset(corpus.is_text, run.device)
+        self.model = model = _starting_model(run, preset, corpus, saved, resumed)
+        defaults = RUNS[preset] | _fields_of(_AllSettings, stored)
+        self.settings = settings = _run_settings(run, ranks, model, defaults)
+        own: _Values = {
+            "preset": preset,
+            "eval_interval": min(max(settings.total_steps // 5, 100), 2_500),
+            "long_context_from": 75 / 85 if preset == "base" and not model.pairs else 1.0,
+        }
+        self.run = run = dataclasses.replace(run, **own | _fields_of(_Run, stored | run.said))
         if resumed:
             self._check_unchanged(resumed)
-        is_done = resumed and step == self.run.total_steps
-        _require(step < self.run.total_steps or is_done, "no step is left: raise --total_steps")
-
-        cut = _cut_pairs if self.model.pairs else _cut_text
-        self.rows = cut(self.run, self.model.config, self.corpus, ranks)
+        is_done = resumed and step == settings.total_steps
+        _require(step < settings.total_steps or is_done, "no step is left: raise --total_steps")
+        self._cut_rows()
         self.shown = self._canvas_to_show()
-        self.trainer = _RankTrainer(self.model, self.run, ranks)
-        self.trainer.steps_taken = step
-        self.saved_step = step
+
+        self.trainer = Trainer(model, ranks=ranks, **vars(settings))
+        self.trainer.steps_taken = self.saved_step = step
         if resumed:
             self.trainer.restore(resumed)
+        _learns(model, corpus, resumed)
+        self.unfinished_line = resumed.info.get("line") if resumed else None  # see `validated`
 
         self.board: _TensorBoard | None = None
         self.uploader: data.Uploader | None = None
-        if run.tensorboard:
-            _require(
-                find_spec("tensorboardX"), 'this needs tensorboardX: pip install ".[tensorboard]"'
-            )
+        has_board = not run.tensorboard or find_spec("tensorboardX")
+        _require(has_board, 'this needs tensorboardX: pip install ".[tensorboard]"')
+        self.began = time.perf_counter()
         if ranks.rank == 0:  # last, so that a run which is refused leaves nothing behind
             self._open_files()
 
@@ -1417,49 +1897,133 @@ class _Job:
         fixed = list(_FIXED)
         if run.long_context_from < 1 or self.corpus.instruct:  # stages are shares of the steps
             fixed.append("total_steps")
-        if run.muon_lr == 0 or then["muon_lr"] == 0:  # that picks the optimizer
+        if 0 in (self.settings.muon_lr, then.get("muon_lr")):  # that picks the optimizer
             fixed.append("muon_lr")
-        _check_same(resumed.name, vars(run), {name: then[name] for name in fixed})
+        now = vars(run) | vars(self.settings)
+        _check_same(resumed.name, now, {name: then[name] for name in fixed if name in then})
         _check_same(resumed.name, vars(self.model.config), vars(resumed.config))
-        if not run.new_data and resumed.info["data"] != self.corpus.fingerprint():
+        if resumed.info.get("data") == self.corpus.fingerprint():
+            return
+        knows_its_data = run.data or run.hf_dataset or data.read_run(self.folder)
+        _require(
+            knows_its_data, f"{resumed.name} did not learn the built-in corpus: pass its --data"
+        )
+        if not run.new_data:
             raise data.InputError(
                 f"{resumed.name} saw other tokens than --data or --hf_dataset now gives. To go on "
                 f"with these, add --new_data. Or take the weights alone to a new folder, with "
                 f"--checkpoint {resumed.name} --start_step {resumed.info['step']}"
             )
 
+    def _cut_rows(self) -> None:
+        run, settings, corpus = self.run, self.settings, self.corpus
+        config = self.model.config
+        _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
+        _require(corpus.instruct or not run.typed.get("sft_share"), "--sft_share finds no shards")
+        _require(corpus.val, f"{corpus.source} is too little to hold some out: add data")
+        train = _Part(self.model, corpus, corpus.train + corpus.instruct, settings.seed)
+        self.val = _Part(self.model, corpus, corpus.val, settings.seed)
+        self.amounts = (
+            f"{train.size:,} {train.unit} to train on, and {self.val.size:,} to validate on"
+        )
+
+        self.train: data.Curriculum | data.Pairs
+        if isinstance(train.rows, data.Pairs):
+            self.train = train.rows
+            _require(run.long_context_from == 1, "--long_context_from has no effect on pairs")
+            too_long = _too_long(config, train, self.val)
+            most_fit = (
+                train.size and train.left_out + self.val.left_out <= train.size + self.val.size
+            )
+            _require(most_fit, f"{too_long}: raise --seq_len, up to {train.longest}")
+            self.amounts += f". {too_long}, and are left out" if too_long else ""
+            idle = train.rows.prompts.min() * config.diff_blocks_num // config.seq_len
+            if idle:
+                self.amounts += (
+                    f". The prompts are so long that the first {idle} band(s) get no rows"
+                )
+            return
+
+        short = f"{corpus.source} has less than one row of {config.seq_len} tokens to train on"
+        _require(train.size >= config.seq_len, f"{short}: add data, or lower --seq_len")
+        long_from = round(run.long_context_from * settings.total_steps)
+        groups = self.ranks.groups
+        if long_from < settings.total_steps and settings.batch_size % (2 * groups):
+            half = f"{groups} rank(s) cannot share half of {settings.batch_size} rows"
+            remedy = "change --batch_size, or pass --long_context_from 1"
+            raise data.InputError(f"{half} in the long stage: {remedy}")
+        self.train = data.Curriculum(
+            corpus,
+            config.seq_len,
+            config.vocab_size,
+            settings.seed,
+            settings.batch_size,
+            settings.total_steps,
+            run.sft_share,
+            long_from,
+        )
+
     def _canvas_to_show(self) -> Sequence[int]:
-        if self.run.prompt is None and isinstance(self.rows.train, data.Pairs):
-            pairs = self.rows.val or self.rows.train
-            assert isinstance(pairs, data.Pairs)
+        pairs = self.val.rows or self.train
+        if self.run.prompt is None and isinstance(pairs, data.Pairs):
             return pairs.questions([0], self.model.config.mask_id)[0].tolist()
         return _canvas(self.model, self.run.prompt or "", None)
 
     def _open_files(self) -> None:
         run = self.run
-        resume_at = self.step if run.resume else None
+        if self.step < self.settings.total_steps:
+            arrays = self.trainer.weights | self.trainer.state
+            data.check_room(self.folder, sum(x.nbytes for x in arrays.values()))
+        last_whole_line = self.step - 1 if self.unfinished_line else self.step
+        resume_at = last_whole_line if run.resume else None
         self.folder = data.open_run(run.checkpoint_dir, resume_at, lock=self.ranks.held)
-        if run.tensorboard:
-            self.board = _TensorBoard(self.folder, self.step)
-            self.ranks.held.callback(self.board.close)
         if run.repo_id:
             self.uploader = data.Uploader(run.repo_id, self.folder, self.ranks.note)
             if self.file:  # the run may have ended before this one got through
                 self.uploader.send(self.file)
+        data.write_run(self.folder, self._record())
+        if run.tensorboard:
+            self.board = _TensorBoard(self.folder, last_whole_line)
+            self.ranks.held.callback(self.board.close)
+        earlier = re.findall(r'"seconds": ([\d.]+)', (self.folder / "metrics.jsonl").read_text())
+        self.began = time.perf_counter() - (float(earlier[-1]) if earlier else 0)
+
+    def _record(self) -> _Values:
+        """For run.json: every flag's value, the model's sizes, and which flags were said."""
+        names = [name for name, flag in _flags().items() if "train" in flag.modes]
+        flags: _Values = {name: vars(self.run).get(name) for name in names}
+        flags |= vars(self.settings) | vars(self.model.config)
+        for name in "data", "tokenizer", "checkpoint":
+            if flags[name] and flags[name] != "bytes" and Path(flags[name]).exists():
+                flags[name] = os.path.abspath(flags[name])
+        unsaid = "json", "resume", "checkpoint_dir"
+        said = {name: flags[name] for name in ["preset", *self.run.said] if name not in unsaid}
+        return {"flags": flags, "said": said}
+
+    def resume_command(self) -> str:
+        words = [sys.executable, __file__, "--resume", "--checkpoint_dir", str(self.folder)]
+        for name in _NOT_RESTORED:
+            value = self.run.typed.get(name)
+            if value:
+                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        return shlex.join(words)
 
     def announce(self) -> None:
         run = self.run
-        steps = f"steps {self.step} to {run.total_steps} of {run.batch_size} rows"
+        settings = self.settings
+        steps = f"steps {self.step} to {settings.total_steps} of {settings.batch_size} rows"
         places = f"saved in {self.folder} and {run.repo_id or 'not uploaded'}"
+        rates = f"Muon {settings.muon_lr:.3g}, AdamW {settings.adamw_lr:.3g}"
+        noise = f"bell {settings.bell:g}, tilt {settings.tilt:g}"
         self.ranks.say(_describe(self.model, self.ranks))
-        self.ranks.note(f"data    {self.corpus.source}: {self.rows.amounts}")
+        self.ranks.note(f"data    {self.corpus.source}: {self.amounts}")
+        if self.model.marks_prompts:
+            self.ranks.say("prompts do not all end alike, so the end token marks where each stops")
         self.ranks.say(f"run     {steps} on {run.preset}'s schedule, {places}")
-        if run.fp8:
+        self.ranks.say(f"rates   {rates}, decay {settings.weight_decay:.3g}, {noise}")
+        if settings.fp8:
             cost = ", which a CPU imitates, slowly" if run.device == "cpu" else ""
             self.ranks.say(f"numbers FP8 in the large products{cost}")
-        if self.model._history["pretrained"]:
-            rates = f"Muon {run.muon_lr:g}, AdamW {run.adamw_lr:g}"
-            self.ranks.say(f"rates   {rates}, for pretrained weights")
 
     def sign_off(self) -> None:
         if self.ranks.rank > 0:
@@ -1473,34 +2037,54 @@ class _Job:
     def next_rows(self) -> tuple[np.ndarray, np.ndarray | None]:
         """This rank's rows of the step, and their given tokens if they are pairs."""
         ranks = self.ranks
-        if isinstance(self.rows.train, data.Curriculum):
-            return self.rows.train.take(self.step, ranks.group, ranks.groups), None
-        size = self.run.batch_size // ranks.groups
+        if isinstance(self.train, data.Curriculum):
+            return self.train.take(self.step, ranks.group, ranks.groups), None
+        size = self.settings.batch_size // ranks.groups
         first = (self.step * ranks.groups + ranks.group) * size
-        return self.rows.train.take(range(first, first + size))
+        return self.train.take(range(first, first + size))
 
     def sample(self) -> str:
-        how = _sampling(self.model, {"seed": self.run.seed})
+        how = _sampling(self.model, {"seed": self.settings.seed})
         return _samples(self.model, [self.shown], how, num_samples=1, batch_size=1)[0].text
 
-    def validate(self) -> _Values:
-        line: _Values = {}
-        if self.rows.val:
-            count = 64 * self.run.batch_size
-            score = _evaluate(self.model, self.run, self.ranks, self.rows.val, count)
+    def metrics(self) -> _Values:
+        """Of the last step. This waits for the GPU."""
+        trainer = self.trainer
+        line: _Values = {"loss": trainer.whole_loss(), "grad_norm": float(trainer.grad_norm)}
+        if self.model.config.experts:
+            load = kernels.to_host(trainer._expert_load).astype(float).round(3)
+            line |= {"max_load": load.max(), "expert_load": load.tolist()}
+        return line | {
+            "lr": trainer.rate_share(self.step - 1),
+            "tokens": self.step * self.settings.batch_size * self.model.config.seq_len,
+            "seconds": round(time.perf_counter() - self.began, 3),
+        }
+
+    def validated(self, line: _Values) -> _Values:
+        """A run that stops in here saves the line in its checkpoint, for the resume to finish."""
+        self.unfinished_line = line
+        found: _Values = {}
+        if self.val.rows:
+            count = 64 * self.settings.batch_size
+            with self.trainer.scratch():
+                score = _evaluate(self.model, self.settings, self.ranks, self.val.rows, count)
             self.check_finite(score.nelbo)
             figure = f"{score.nelbo:.4f} +- {score.stderr:.4f}"
             self.ranks.say(f"step {self.step}: validation NELBO {figure}")
-            line = {"val_nelbo": score.nelbo, "val_stderr": score.stderr}
+            found = {"val_nelbo": score.nelbo, "val_stderr": score.stderr}
         if self.run.prompt is not None:
-            line["sample"] = self.ranks.together(self.sample)
-            self.ranks.say(line["sample"])
-        return line
+            found["sample"] = self.ranks.together(self.sample)
+            self.ranks.say(found["sample"])
+        self.unfinished_line = None
+        return line | found
 
-    def check_finite(self, *values: ArrayLike) -> None:
-        if not all(np.isfinite(value).all() for value in values):
-            kept = f"the last good checkpoint is {self.file}" if self.file else "nothing is saved"
-            raise FloatingPointError(f"not finite by step {self.step}; {kept}: lower the rates")
+    def check_finite(self, *values: float) -> None:
+        if not np.isfinite(values).all():
+            self._diverged()
+
+    def _diverged(self) -> NoReturn:
+        kept = f"the last good checkpoint is {self.file}" if self.file else "nothing is saved"
+        raise FloatingPointError(f"not finite by step {self.step}; {kept}: lower the rates")
 
     def log(self, line: _Values) -> None:
         if self.board:
@@ -1511,12 +2095,14 @@ class _Job:
     def save(self) -> None:
         if self.ranks.rank > 0 or self.saved_step == self.step:
             return
-        state = self.model.weights | self.trainer._state
-        arrays = {name: kernels.to_host(x) for name, x in state.items()}
-        self.check_finite(*arrays.values())
-        flags = {name: getattr(self.run, name) for name in _KEPT}
+        self.trainer._run_info = {"flags": {name: getattr(self.run, name) for name in _KEPT}}
+        if self.unfinished_line:
+            self.trainer._run_info["line"] = self.unfinished_line
         file = self.folder / f"step_{self.step}.safetensors"
-        data.save_checkpoint(file, arrays, _info(self.model) | {"flags": flags})
+        try:
+            self.trainer.save(file)
+        except FloatingPointError:
+            self._diverged()
         self.file = file
         self.saved_step = self.step
         if self.uploader:
@@ -1555,45 +2141,54 @@ def _read_newest(file: Path, run: _Run) -> _Saved:
     return saved
 
 
-def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
+def _open_corpus(run: _Run, saved: _Saved | None, learnt: _Saved | None) -> data.Corpus:
+    """`saved` brings the tokenizer. `learnt` is a checkpoint that may have trained on this data."""
     tokenizer = saved.tokenizer if saved else _named_tokenizer(run)
-    how = data.Reading(**run.fields_of(data.Reading))
-    held_out = "test" if run.split == "test" else "val"
-    scoring = run.mode == "eval"
     corpus = data.open_corpus(
-        run.data, tokenizer, run.token_dtype, run.hf_dataset, how, held_out, scoring=scoring
+        run.data,
+        tokenizer,
+        run.token_dtype,
+        run.hf_dataset,
+        _reading(run),
+        held_out="test" if run.split == "test" else "val",
+        scoring=run.mode == "eval",
+        learnt=learnt.info if learnt else None,
     )
     _require(tokenizer or not (saved and corpus.is_text), "the checkpoint needs a --tokenizer")
     return corpus
 
 
-def _default_preset(run: _Run, corpus: data.Corpus) -> str:
-    if not corpus.is_text:
-        return "base"
-    return "tiny" if run.device == "cpu" else "small"
+def _reading(run: _Run) -> data.Reading:
+    return data.Reading(run.text_field, run.separator, run.prompt_field, run.response_field)
 
 
 def _starting_model(
-    run: _Run, corpus: data.Corpus, saved: _Saved | None, is_resumed: bool
+    run: _Run, preset: str, corpus: data.Corpus, saved: _Saved | None, resumed: _Saved | None
 ) -> Model:
-    changes = run.model_flags()
-    if corpus.longest_pair and not is_resumed:  # rows need only hold the longest pair
-        sizes = vars(saved.config) if saved else mdlm.PRESETS[run.preset]
+    changes = run.sizes()
+    if corpus.longest_pair and not resumed:  # rows need only hold the longest pair
+        sizes = vars(saved.config) if saved else mdlm.PRESETS[preset]
         grain = math.lcm(8, (sizes | changes).get("block_size") or 1)
-        enough = math.ceil(corpus.longest_pair / grain) * grain
-        changes.setdefault("seq_len", min(sizes["seq_len"], enough))
+        longest = corpus.longest_pair + (1 if corpus.needs_mark else 0)
+        changes.setdefault("seq_len", min(sizes["seq_len"], math.ceil(longest / grain) * grain))
     if saved:
         model = _restore(saved, changes, run.device)
     else:
         changes.setdefault("vocab_size", corpus.vocab_size)
-        model = new_model(run.preset, device=run.device, seed=run.seed, **changes)
-    _check_ring(run.context_parallel, model.config)
+        model = new_model(preset, device=run.device, seed=run.said.get("seed", 0), **changes)
+    _learns(model, corpus, resumed)
+    return model
+
+
+def _learns(model: Model, corpus: data.Corpus, resumed: _Saved | None) -> None:
+    """Has the model say what it is trained on. A run keeps its marks while it keeps its data."""
     model.tokenizer = corpus.tokenizer
     model.pairs = corpus.longest_pair > 0
     model.chat = corpus.is_chat
-    pretrained = bool(model._history.get("pretrained"))
-    model._history = {"data": corpus.fingerprint(), "pretrained": pretrained}
-    return model
+    if not (resumed and resumed.info.get("data") == corpus.fingerprint()):
+        model.marks_prompts = corpus.needs_mark
+    history = {key: x for key, x in model._history.items() if key not in data.CORPUS_KEYS}
+    model._history = history | corpus.stored()
 
 
 def _describe(model: Model, ranks: _Ranks) -> str:
@@ -1606,78 +2201,43 @@ def _describe(model: Model, ranks: _Ranks) -> str:
     layers = config.layers_per_block
     return (
         f"model   {size / 1e6:.1f}M weights, width {config.dim}, {config.diff_blocks_num} x "
-        f"{layers} layers (a step runs {layers}), {config.vocab_size:,} ids, "
-        f"length {config.seq_len}\ndevice  {ranks.size} x {where}"
+        f"{layers} layers (a step runs {layers}), {config.heads} heads of {config.head_dim}, "
+        f"MLP {config.mlp_dim}, {config.vocab_size:,} ids, length {config.seq_len}\n"
+        f"device  {ranks.size} x {where}"
     )
 
 
-class _RunRows(NamedTuple):
-    """A corpus, cut into rows."""
+class _Part:
+    """Some shards of a corpus, as a model's rows, and how many tokens or pairs those hold."""
 
-    train: data.Curriculum | data.Pairs
-    val: data.Rows | data.Pairs
-    amounts: str  # in words
-
-
-def _cut_text(run: _Run, config: mdlm.Config, corpus: data.Corpus, ranks: _Ranks) -> _RunRows:
-    L = config.seq_len
-    tokens = sum(shard.size for shard in corpus.train + corpus.instruct)
-    held_out = sum(shard.size for shard in corpus.val)
-    _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
-    short = f"{corpus.source} has less than one row of {L} tokens to train on"
-    _require(tokens >= L and corpus.val, f"{short}: add data, or lower --seq_len")
-    _require(corpus.instruct or not run.given.get("sft_share"), "--sft_share finds no shards")
-
-    long_from = round(run.long_context_from * run.total_steps)
-    if long_from < run.total_steps and run.batch_size % (2 * ranks.groups) == ranks.groups:
-        half = f"{ranks.groups} rank(s) cannot share half of {run.batch_size} rows"
-        remedy = "change --batch_size, or pass --long_context_from 1"
-        raise data.InputError(f"{half} in the long stage: {remedy}")
-    train = data.Curriculum(
-        corpus,
-        L,
-        config.vocab_size,
-        run.seed,
-        run.batch_size,
-        run.total_steps,
-        run.sft_share,
-        long_from,
-    )
-    val = data.Rows(corpus.val, L, config.vocab_size, run.seed, windows=False)
-    return _RunRows(train, val, f"{tokens:,} tokens to train on, and {held_out:,} to validate on")
+    def __init__(
+        self, model: Model, corpus: data.Corpus, shards: list[data.Shard], seed: int
+    ) -> None:
+        config = model.config
+        self.rows: data.Rows | data.Pairs
+        self.unit = "pairs" if corpus.longest_pair else "tokens"
+        self.longest = corpus.longest_pair + (1 if model.marks_prompts else 0)
+        if not corpus.longest_pair:
+            self.rows = data.Rows(shards, config.seq_len, config.vocab_size, seed, windows=False)
+            self.size = sum(shard.size for shard in shards)
+            self.left_out = 0
+            return
+        _require(
+            corpus.vocab_size <= config.vocab_size, "--vocab_size is too small for the tokenizer"
+        )
+        tokenizer = _needed_tokenizer(model)
+        self.rows = data.Pairs(
+            shards, tokenizer, config.seq_len, config.block_size, seed, model.marks_prompts
+        )
+        self.size = len(self.rows)
+        self.left_out = self.rows.left_out
 
 
-def _cut_pairs(run: _Run, config: mdlm.Config, corpus: data.Corpus, ranks: _Ranks) -> _RunRows:
-    _require(run.long_context_from == 1, "--long_context_from has no effect on pairs")
-    _require(not run.given.get("sft_share"), "--sft_share finds no shards")
-    few = f"{corpus.source} has too few pairs to hold some out: give ten or more"
-    _require(corpus.train and corpus.val, few)
-    train = _pairs(run, config, corpus, corpus.train)
-    val = _pairs(run, config, corpus, corpus.val)
-    kept = len(train) + len(val)
-    lost = train.left_out + val.left_out
-    amounts = f"{len(train):,} pairs, and {len(val):,} to validate on"
-    if lost:
-        too_long = _too_long(kept, lost, config)
-        remedy = f"raise --seq_len, up to {corpus.longest_pair}"
-        _require(train and lost <= kept, f"{too_long}: {remedy}")
-        amounts += f". {too_long}, and are left out"
-    idle_bands = train.prompts.min() * config.diff_blocks_num // config.seq_len
-    if idle_bands:
-        amounts += f". The prompts are so long that the first {idle_bands} band(s) get no rows"
-    return _RunRows(train, val, amounts)
-
-
-def _pairs(
-    run: _Run, config: mdlm.Config, corpus: data.Corpus, shards: list[data.Shard]
-) -> data.Pairs:
-    assert corpus.tokenizer  # pairs are text
-    _require(corpus.vocab_size <= config.vocab_size, "--vocab_size is too small for the tokenizer")
-    return data.Pairs(shards, corpus.tokenizer, config.seq_len, config.block_size, run.seed)
-
-
-def _too_long(kept: int, lost: int, config: mdlm.Config) -> str:
-    return f"{lost:,} of {kept + lost:,} pairs do not fit in {config.seq_len} tokens"
+def _too_long(config: mdlm.Config, *parts: _Part) -> str:
+    """Says how many pairs are left out, if any are."""
+    lost = sum(part.left_out for part in parts)
+    total = lost + sum(part.size for part in parts)
+    return f"{lost:,} of {total:,} pairs do not fit in {config.seq_len} tokens" if lost else ""
 
 
 class _TensorBoard:
@@ -1722,9 +2282,9 @@ class _Score(NamedTuple):
 
 
 def _evaluate(
-    model: Model, run: _Run, ranks: _Ranks, rows: data.Rows | data.Pairs, count: int
+    model: Model, settings: _AllSettings, ranks: _Ranks, rows: data.Rows | data.Pairs, count: int
 ) -> _Score:
-    """Scores the first `count` rows. The ranks take them in turn."""
+    """Scores the first `count` rows. The ranks share them out."""
 
     def take(numbers: np.ndarray) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         bar.update(len(numbers))
@@ -1736,11 +2296,10 @@ def _evaluate(
             model.config,
             take,
             count,
-            seed=run.seed,
-            micro_batch_size=min(run.micro_batch_size, math.ceil(run.batch_size / ranks.size)),
-            chunk=run.cce_chunk_size,
+            seed=settings.seed,
+            micro_batch_size=_rows_to_score_at_once(settings, ranks),
+            chunk=settings.cce_chunk_size,
             part=slice(ranks.rank, None, ranks.size),
-            call=functools.partial(_call_directly, model),  # no two batches have one shape
         )
 
     with ranks.bar(total=count // ranks.size, unit="row", leave=False, delay=1) as bar:
@@ -1752,10 +2311,14 @@ def _evaluate(
     return _Score(*mdlm.nelbo(scores), tokens)
 
 
+def _rows_to_score_at_once(settings: _AllSettings, ranks: _Ranks) -> int:
+    return min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
+
+
 def _load(run: _Run, ranks: _Ranks) -> tuple[Model, _Saved]:
     """`load`, for the modes that use a model as it is."""
     saved = _read_checkpoint(run)
-    model = _restore(saved, run.model_flags(), run.device)
+    model = _restore(saved, run.sizes(), run.device)
     learnt = saved.config.seq_len
     if model.pairs and model.config.seq_len != learnt:
         ranks.say(f"warning: it learnt pairs at --seq_len {learnt}, and may fail at any other")
@@ -1766,31 +2329,35 @@ def _eval(run: _Run, ranks: _Ranks) -> _Values:
     """Every row of the split, and a small split several times over with new noise."""
     model, saved = _load(run, ranks)
     config = model.config
-    run = _settle(run, ranks, model)
-    corpus = _open_corpus(run, saved)
+    settings = _run_settings(run, ranks, model, {"total_steps": 1, "batch_size": 2**20})
+    corpus = _open_corpus(run, saved, learnt=saved)
     model.tokenizer = corpus.tokenizer
     known = run.data or run.hf_dataset or saved.info.get("data") == corpus.fingerprint()
     _require(known, "--mode eval needs --data: this model did not learn the built-in corpus")
-    shards = corpus.train + corpus.instruct + corpus.val if run.split == "all" else corpus.val
+    everything = corpus.train + corpus.instruct + corpus.val
+    shards = everything if run.split == "all" else corpus.val
     _require(shards, f"{run.data} is too short to hold anything out: pass --split all")
 
-    rows: data.Rows | data.Pairs
-    about = f"data    {corpus.source}: scoring --split {run.split}"
-    if corpus.longest_pair:
-        rows = _pairs(run, config, corpus, shards)
-        too_long = _too_long(len(rows), rows.left_out, config)
-        _require(rows, f"{too_long}: raise --seq_len, up to {corpus.longest_pair}")
-        about += f". {too_long}, and count as wrong" if rows.left_out else ""
-    else:
-        rows = data.Rows(shards, config.seq_len, config.vocab_size, run.seed, windows=False)
-        for name in run.given:
-            _require(_flags()[name].modes != _WRITES, f"--{name} is for pairs, and this is text")
-    how = _sampling_flags(model, run)
+    part = _Part(model, corpus, shards, settings.seed)
+    whole = _Part(model, corpus, everything, settings.seed)
+    too_long = _too_long(config, part)
+    _require(part.rows, f"{too_long}: raise --seq_len, up to {part.longest}")
+    for name in run.typed:
+        is_for_pairs = _flags()[name].modes == _WRITES.split()
+        _require(
+            corpus.longest_pair or not is_for_pairs, f"--{name} is for pairs, and this is text"
+        )
+    draws = run.typed.keys() & {"top_k", "top_p"} or run.typed.get("best_of", 1) > 1
+    how = _sampling_flags(model, run, {"order": "confidence", "temperature": 1 if draws else 0})
+    amount = f"{part.size + part.left_out:,} of {whole.size + whole.left_out:,} {part.unit}"
+    about = f"data    {corpus.source}: scoring --split {run.split}, {amount}"
+    about += "" if run.split == "all" else ". --split all takes everything"
     ranks.say(_describe(model, ranks))
-    ranks.note(about)
+    ranks.note(f"{about}. {too_long}, and count as wrong" if too_long else about)
 
+    rows = part.rows
     passes = math.ceil(max(2**18 // config.seq_len, 64) / len(rows))
-    score = _evaluate(model, run, ranks, rows, passes * len(rows))
+    score = _evaluate(model, settings, ranks, rows, passes * len(rows))
     tokens = score.tokens // passes
     result: _Values = {
         "val_nelbo": score.nelbo,
@@ -1800,7 +2367,9 @@ def _eval(run: _Run, ranks: _Ranks) -> _Values:
         "tokens": tokens,
     }
     if isinstance(rows, data.Pairs):
-        exact_match = _exact_match(model, run, ranks, rows, how)
+        exact_match = _exact_match(
+            model, run, ranks, rows, how, _rows_to_score_at_once(settings, ranks)
+        )
         return result | {"pairs": len(rows), "left_out": rows.left_out, "exact_match": exact_match}
     size = corpus.count_bytes(shards)
     if size:
@@ -1809,7 +2378,7 @@ def _eval(run: _Run, ranks: _Ranks) -> _Values:
 
 
 def _exact_match(
-    model: Model, run: _Run, ranks: _Ranks, pairs: data.Pairs, how: mdlm.Sampling
+    model: Model, run: _Run, ranks: _Ranks, pairs: data.Pairs, how: mdlm.Sampling, batch_size: int
 ) -> float:
     """The share of answers that are their response. A pair that does not fit has no right one."""
     mine = range(ranks.rank, len(pairs), ranks.size)
@@ -1819,7 +2388,7 @@ def _exact_match(
         questions = pairs.questions(mine, mask)
         hidden = np.where(questions == mask, pairs.take(mine)[0], -1)  # -1 spells nothing
         responses = [_needed_tokenizer(model).decode(ids).strip() for ids in hidden]
-        samples, _ = _write(model, run, ranks, list(questions), how)
+        samples, _ = _write(model, run, ranks, list(questions), how, batch_size, mine)
         for number, sample in enumerate(samples):
             if sample.answer.strip() == responses[number // run.num_samples]:
                 right += 1
@@ -1829,12 +2398,18 @@ def _exact_match(
 # ---- --mode sample, prepare and export -----------------------------------------------------------
 
 
-def _sampling_flags(model: Model, run: _Run) -> mdlm.Sampling:
-    return _sampling(model, run.fields_of(mdlm.Sampling) | {"allowed": run.allow})
+def _sampling_flags(model: Model, run: _Run, defaults: _Values) -> mdlm.Sampling:
+    return _sampling(model, defaults | run.of(mdlm.Sampling) | {"allowed": run.allow})
 
 
 def _write(
-    model: Model, run: _Run, ranks: _Ranks, canvases: Sequence[Sequence[int]], how: mdlm.Sampling
+    model: Model,
+    run: _Run,
+    ranks: _Ranks,
+    canvases: Sequence[Sequence[int]],
+    how: mdlm.Sampling,
+    batch_size: int,
+    numbers: range | None = None,
 ) -> tuple[list[Sample], Counter[str]]:
     """`Model.write`'s samples, with a progress bar, a trace, and a tally of the work."""
     tally = Counter[str]()
@@ -1842,7 +2417,7 @@ def _write(
     total = len(canvases) * run.num_samples
     with ranks.bar(total=total, unit="sample", leave=False, delay=1) as bar:
         watchers = {"tally": tally, "progress": bar.update, "trace": trace}
-        samples = _samples(model, canvases, how, run.num_samples, run.batch_size, **watchers)
+        samples = _samples(model, canvases, how, run.num_samples, batch_size, numbers, **watchers)
     if how.speculate:
         ranks.say(f"{tally['accepted']} of {tally['drafts']} drafts were accepted")
     return samples, tally
@@ -1872,22 +2447,18 @@ class _Trace:
         self._lines_drawn = len(lines)
 
 
-def _printable(text: str) -> str:
-    """Control characters as escapes, so that a model's output cannot steer a terminal."""
-    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
-    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
-
-
 def _sample(run: _Run, ranks: _Ranks) -> _Values:
     model, _ = _load(run, ranks)
     model.chat = model.chat or run.chat
-    run = _settle(run, ranks, model)
     prompts: Sequence[_Prompt] = [run.prompt or ""]
     if run.prompts:
         prompts = data.read_prompts(run.prompts, run.prompt_field)
     canvases = [_canvas(model, prompt, run.length) for prompt in prompts]
     start = time.perf_counter()
-    samples, tally = _write(model, run, ranks, canvases, _sampling_flags(model, run))
+    batch_size = run.said.get("batch_size", max(64, run.num_samples))
+    samples, tally = _write(
+        model, run, ranks, canvases, _sampling_flags(model, run, {}), batch_size
+    )
     return {
         "texts": [sample.text for sample in samples],
         "answers": [sample.answer for sample in samples],
@@ -1899,7 +2470,7 @@ def _sample(run: _Run, ranks: _Ranks) -> _Values:
 
 def _prepare(run: _Run, ranks: _Ranks) -> _Values:
     tokenizer = _named_tokenizer(run) or data.Tokenizer()
-    how = data.Reading(**run.fields_of(data.Reading))
+    how = _reading(run)
     with ranks.bar(unit=" tokens", unit_scale=True, delay=1) as bar:
         tokens, source = data.prepare(run.data, tokenizer, run.out, progress=bar.update, how=how)
     return {
@@ -1911,7 +2482,7 @@ def _prepare(run: _Run, ranks: _Ranks) -> _Values:
 
 
 def _export(run: _Run, ranks: _Ranks) -> _Values:
-    _require(run.given.get("out"), "export needs --out, a new file")
+    _require(run.typed.get("out"), "export needs --out, a new file")
     _require(not Path(run.out).exists(), f"{run.out} exists: choose another --out")
     model, _ = _load(run, ranks)
     model.save(run.out, dtype=run.dtype)
@@ -1925,102 +2496,25 @@ def _export(run: _Run, ranks: _Ranks) -> _Values:
     return result
 
 
-# ---- Ranks: what the processes of a job do together ----------------------------------------------
+# ---- Long jobs: ranks that stop together, and a watchdog -----------------------------------------
 
 
-class _RankTrainer(Trainer):
-    """A trainer whose rows are one rank's slice of each step's. All ranks add up their gradients,
-    so they all make the same update, and their weights stay equal."""
+class _Ranks(Ranks):
+    """The core's ranks, which now also pass shards round a ring, and notice one that is stuck."""
 
-    def __init__(self, model: Model, run: _Run, ranks: _Ranks) -> None:
-        uneven = f"{ranks.size} ranks cannot share {run.batch_size} rows"
-        remedy = f"make --batch_size a multiple of {ranks.groups}"
-        _require(run.batch_size % ranks.groups == 0, f"{uneven}: {remedy}")
-        self._ranks = ranks
-        self._overlap = False  # whether this step talks to other ranks while it computes,
-        self._sending = False  # and whether the function that is running does so
-        settings = run.fields_of(_Settings)
-        if ranks.size > 1:  # then the ranks are what uses a CPU's cores
-            settings["threads"] = 1
-        super().__init__(model, **settings)
-        if ranks.size > 1:  # and all ranks must send their arrays in one order
-            self._streams = None
-
-    def _find_gradients(self, band: int, clean: _CleanRows) -> None:
-        """A layer's gradients can travel while earlier layers are still at work. But our graphs
-        hold no communication, so that only pays where kernels are long enough to need no graph."""
-        ranks = self._ranks
-        if ranks.size == 1:
-            super()._find_gradients(band, clean)
-            return
-        size = _rows_at_a_time(clean)
-        is_long = clean.ids[:size].size >= 32_768
-        self._overlap = is_long and not ranks.ring
-        mix = self._mix(clean.config)
-        batches = _micro_batches(clean, band, self.steps_taken, ranks)
-        for number, batch in enumerate(batches, 1):
-            is_last = number * size >= len(clean.ids)
-            self._sending = self._overlap and is_last
-            self._call(self._add_gradients, band, mix, *batch)
-        ranks.sum(self._buffer.shared if self._overlap else self._buffer.flat)
-        ranks.wait()
-
-    def _layer_done(self, index: int) -> None:
-        if self._sending:
-            self._ranks.sum(self._buffer.layers[index])
-
-    def _may_replay(self) -> bool:
-        return not (self._sending or self._ranks.ring)
-
-    def _make_mix(self, config: mdlm.Config) -> mdlm.Mix:
-        return mdlm.make_mix(config, self._weights, self._ranks.ring)
-
-    def _orthogonalise(self, stack: _Array) -> _Array:
-        """Ranks can take Muon's matrices in turn. Adding the others' zeros changes no bit."""
-        if not self._overlap:
-            return super()._orthogonalise(stack)
-        ranks = self._ranks
-        whole = np.zeros_like(stack, np.float16 if self.model.device == "cuda" else np.float32)
-        mine = slice(ranks.rank, None, ranks.size)
-        if ranks.rank < len(stack):
-            whole[mine] = super()._orthogonalise(stack[mine])
-        ranks.sum(whole)
-        ranks.wait()
-        return whole
-
-    def restore(self, saved: _Saved) -> None:
-        _check_tensors(saved.name, saved.state, {name: x.shape for name, x in self._state.items()})
-        self._state = {name: self.model._xp.asarray(saved.state[name]) for name in self._state}
-
-    def metrics(self) -> _Values:
-        """Of the last step. This waits for the GPU."""
-        loss = self._ranks.sum(np.array([float(self._loss)], np.float32))
-        metrics = {"loss": loss.item(), "grad_norm": float(self.grad_norm)}
-        if self.model.config.experts:
-            load = kernels.to_host(self._expert_load).astype(float).round(3)
-            metrics |= {"max_load": load.max(), "expert_load": load.tolist()}
-        return metrics
-
-
-class _Ranks:
-    """This process's place in the job, and what all ranks do together."""
-
-    def __init__(self, run: _Run, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
+    def __init__(self, plain: Ranks | None = None, ring_size: int = 1) -> None:
+        super().__init__(**vars(plain or Ranks()))
         # The ranks of a ring share their rows, and count as one group. Otherwise each rank is one.
-        width = run.context_parallel
-        _require(size % width == 0, f"--context_parallel must divide {size} rank(s)")
-        self.group = rank // width
-        self.groups = size // width
-        self.ring = mdlm.Ring(rank % width, width, self._shift) if width > 1 else None
+        _require(self.size % ring_size == 0, f"--context_parallel must divide {self.size} rank(s)")
+        self.group = self.rank // ring_size
+        self.groups = self.size // ring_size
+        self.ring = (
+            mdlm.Ring(self.rank % ring_size, ring_size, self._shift) if ring_size > 1 else None
+        )
         self.held = contextlib.ExitStack()  # what stays open until `close`
+        self.watchdog = _Watchdog(self)
         self._signal = 0  # the number of one that has come
         self._interruptible = False
-        self._links = _Links(rank, size, run)
-        self._nccl: Any = None
-        if size > 1 and run.device == "cuda":
-            self._start_nccl(run.share_gpu)
 
     def say(self, line: str) -> None:
         if self.rank == 0:
@@ -2034,40 +2528,38 @@ class _Ranks:
         pause = 0.1 if sys.stderr.isatty() else 10
         return tqdm(disable=self.rank > 0, mininterval=pause, **options)
 
-    def sum(self, x: _Array) -> _Array:
-        """Replaces a contiguous array by its sum over the ranks: an all-reduce. On a GPU this only
-        starts the sum, beside whatever is launched next: `wait` comes before its first use."""
-        if isinstance(x, np.ndarray):
-            self._sum_through_rank_0(x)
-        elif self._nccl:
-            nccl = cp.cuda.nccl
-            kind = getattr(nccl, f"NCCL_{x.dtype}".upper())
-            self._stream.wait_event(cp.cuda.get_current_stream().record())
-            address = x.data.ptr
-            self._nccl.allReduce(address, address, x.size, kind, nccl.NCCL_SUM, self._stream.ptr)
-            self._note_wait_for(self._stream)
-        return x
+    def _send(self, rank: int, x: np.ndarray) -> None:
+        with self._waiting_for(rank):
+            super()._send(rank, x)
 
-    def _sum_through_rank_0(self, x: np.ndarray) -> None:
-        if self.rank > 0:
-            self._links.send(0, x)
-            self._links.receive(0, x)
-            return
-        for rank in range(1, self.size):
-            theirs = np.empty_like(x)
-            self._links.receive(rank, theirs)
-            x += theirs
-        for rank in range(1, self.size):
-            self._links.send(rank, x)
+    def _receive(self, rank: int, like: np.ndarray) -> np.ndarray:
+        with self._waiting_for(rank):
+            return super()._receive(rank, like)
+
+    @contextlib.contextmanager
+    def _waiting_for(self, rank: int) -> Iterator[None]:
+        """All others wait for rank 0, which alone sees who is late. So it complains first."""
+        seconds = self.watchdog.timeout * (0.9 if self.rank == 0 else 1)
+        with self.watchdog.within(seconds, _KEPT_WAITING.format(rank)):
+            try:
+                yield
+            except (OSError, EOFError):
+                self.leave(_LOST, f"rank {rank} is gone")
+
+    def start_nccl(self, share_gpu: bool) -> None:
+        """On some machines the very first sum hangs. That one gets only a minute."""
+        with self.watchdog.within(self.watchdog.timeout, _NCCL_HANGS):
+            super().start_nccl(share_gpu)
+        with self.watchdog.within(min(self.watchdog.timeout, 60), _NCCL_HANGS):
+            tiny = self.sum(cp.zeros(1, np.float32))
+            self.wait()
+            kernels.to_host(tiny)
 
     def wait(self) -> None:
+        super().wait()
         if self._nccl:
-            cp.cuda.get_current_stream().wait_event(self._stream.record())
-
-    def _broadcast(self, content: bytes, size: int, sender: int) -> bytes:
-        """The sender's bytes, cut or padded to `size`. The others add zeros to them."""
-        mine = content[:size].ljust(size) if self.rank == sender else bytes(size)
-        return self.sum(np.frombuffer(bytearray(mine), np.uint8)).tobytes()
+            event = self._stream.record()
+            self.watchdog.expect(lambda: event.done, self.watchdog.timeout, _NCCL_HANGS)
 
     def _shift(self, x: _Array) -> _Array:
         """Sends x to the next rank of this ring, and returns what the one before has sent."""
@@ -2079,33 +2571,16 @@ class _Ranks:
             letters[after] = x
             return self.sum(letters)[self.rank].copy()
         nccl = cp.cuda.nccl
-        stream = cp.cuda.get_current_stream()
+        assert self._nccl
         received = cp.empty_like(x)
+        stream = self._stream
+        stream.wait_event(cp.cuda.get_current_stream().record())
         nccl.groupStart()
         self._nccl.send(x.data.ptr, x.nbytes, nccl.NCCL_UINT8, after, stream.ptr)
         self._nccl.recv(received.data.ptr, x.nbytes, nccl.NCCL_UINT8, before, stream.ptr)
         nccl.groupEnd()
-        self._note_wait_for(stream)
+        self.wait()
         return received
-
-    def _start_nccl(self, share_gpu: bool) -> None:
-        nccl = import_module("cupy.cuda.nccl")
-        _require(nccl.available, 'CuPy cannot load NCCL: pip install ".[cuda]" brings it')
-        if share_gpu:  # NCCL allows one rank a GPU on each host, so each poses as a host
-            os.environ["NCCL_HOSTID"] = f"rank{self.rank}"
-            os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        unique = self._broadcast(nccl.get_unique_id() if self.rank == 0 else b"", 128, sender=0)
-        self._stream = cp.cuda.Stream(non_blocking=True, priority=-1)
-        self._links.begin_wait(lambda: self._nccl is None)
-        try:
-            self._nccl = nccl.NcclCommunicator(self.size, unique, self.rank)
-        except nccl.NcclError as error:
-            raise data.InputError(f"NCCL cannot start ({error}): see NCCL_DEBUG=WARN") from None
-
-    def _note_wait_for(self, stream: cp.cuda.Stream) -> None:
-        """Until NCCL is done with what is on this stream, this rank counts as waiting."""
-        event = stream.record()
-        self._links.begin_wait(lambda: not event.done)
 
     def on_signal(self, number: int, _: FrameType | None) -> None:
         """A step must not stop half done. So the job stops in the next `together`, or in the one
@@ -2131,7 +2606,7 @@ class _Ranks:
             message = str(stop)
         if self.sum(statuses).any():
             speaker = int(statuses.argmax())
-            heard = self._broadcast(message.encode(errors="replace"), 4096, speaker)
+            heard = self.broadcast(message.encode(errors="replace"), 4096, speaker)
             raise _Stop(int(statuses[speaker]), heard.decode(errors="replace").strip())
         return result
 
@@ -2145,228 +2620,88 @@ class _Ranks:
             self._interruptible = False
 
     def close(self) -> None:
-        self._links.closing = True
+        """Rank 0 may have uploads to finish, so the others wait for as long as it lives."""
+        self.watchdog.is_closing = True
         self.sum(np.zeros(1))  # a barrier: nobody leaves before all know that leaving is no failure
         self.held.close()
 
 
-# ---- How ranks find each other, and notice that one is gone or stuck -----------------------------
-#
-# Rank 0 has two TCP links to each of the others. The data link carries raw bytes: small agreements,
-# NCCL's id, and on a CPU the gradients. The other carries a heartbeat, since NCCL or a link would
-# wait for ever for a rank that is stuck. A beat is one byte, which says how its sender is doing:
-
-_AT_WORK = 0
-_WAITING = 1  # for half of --timeout
-_OUT_OF_PATIENCE = 2  # after all of it
+_KEPT_WAITING = "rank {} kept the others waiting for all of --timeout"
+_NCCL_HANGS = "a sum over the GPUs never ended: a rank hangs, or NCCL does. Try NCCL_P2P_DISABLE=1"
 
 
-class _Links:
-    def __init__(self, rank: int, size: int, run: _Run) -> None:
-        self._rank = rank
-        self._size = size
-        self._timeout = run.timeout
-        self._data: dict[int, socket.socket] = {}  # by the rank at the other end
-        self._beats: dict[int, socket.socket] = {}
-        self.closing = False
-        self.begin_wait(lambda: False)
-        if size == 1:
-            return
-        # A link opens with a digest of the job's flags, which keeps out strangers and other jobs.
-        job = os.environ.get("MDLM_JOB"), size, sorted(run.given.items())
-        self._digest = hashlib.sha256(repr(job).encode()).digest()
-        self._deadline = time.monotonic() + self._timeout
-        self._meet()
-        threading.Thread(target=self._watch, daemon=True).start()
+class _Watchdog:
+    """A link, or NCCL, would wait for ever for a rank that is stuck. So each wait is noted, with a
+    deadline, and a thread ends the process if one passes. The threads also keep a *pulse* going to
+    and fro on links of their own, which shows which rank has stopped, or is gone."""
 
-    def _greeting(self, number: int) -> bytes:
-        """Rank r's data link has the number r, and its heartbeat size + r. Rank 0 answers 0."""
-        return self._digest + number.to_bytes(4)
+    def __init__(self, ranks: Ranks) -> None:
+        self.timeout = math.inf
+        self.is_closing = False
+        self._ranks = ranks
+        self._clock = 0.0  # it counts ticks, so that a job which was paused as a whole goes on
+        self._waits: deque[tuple[Callable[[], bool], float, str]] = deque()
 
-    def _meet(self) -> None:
-        named = {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ)
-        _require(named, "several ranks need MASTER_ADDR and MASTER_PORT: export them")
-        port = _from_environment("MASTER_PORT", "", 0) + 1  # torchrun holds that port itself
-        address = os.environ["MASTER_ADDR"], port
-        try:
-            family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-            host = str(resolved[0])
-            if host == "127.0.1.1" and address[0] != host:
-                host = ""  # Debian's address for its own name is out of others' reach: take all
-            server = socket.create_server((host, port), family=family) if self._rank == 0 else None
-        except (OSError, OverflowError) as error:
-            remedy = "check MASTER_ADDR, and that the port after MASTER_PORT is free"
-            raise data.InputError(f"cannot meet at {address} ({error}): {remedy}") from None
+    def start(self, pulses: _Links, timeout: float) -> None:
+        self.timeout = timeout
+        for pulse in pulses.values():
+            pulse.send_bytes(b".")
+        threading.Thread(target=self._watch, args=[pulses], daemon=True).start()
 
-        if server:
-            with server:
-                self._accept_all(server, address)
-        else:
-            self._data[0] = self._connect(address, self._rank)
-            self._beats[0] = self._connect(address, self._size + self._rank)
-        for links, blocking in (self._data, True), (self._beats, False):
-            for link in links.values():
-                link.setblocking(blocking)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def expect(self, is_done: Callable[[], bool], seconds: float, complaint: str) -> None:
+        while self._waits and self._waits[0][0]():
+            self._waits.popleft()
+        self._waits.append((is_done, self._clock + seconds, complaint))
 
-    def _accept_all(self, server: socket.socket, address: tuple[str, int]) -> None:
-        if "MDLM_JOB" not in os.environ:
-            print(f"ranks   waiting at {address} for all with the same flags", file=sys.stderr)
-        others = range(1, self._size)
-        expected = {self._greeting(rank): (self._data, rank) for rank in others}
-        expected |= {self._greeting(self._size + rank): (self._beats, rank) for rank in others}
-        server.settimeout(1)
+    @contextlib.contextmanager
+    def within(self, seconds: float, complaint: str) -> Iterator[None]:
+        done = threading.Event()
+        self.expect(done.is_set, math.inf if self.is_closing else seconds, complaint)
+        yield
+        done.set()
+
+    def _watch(self, pulses: _Links) -> None:
+        tick = min(self.timeout / 50, 1)
+        last_heard = dict.fromkeys(pulses, 0.0)
         while True:
-            absent = [rank for links, rank in expected.values() if rank not in links]
-            if not absent:
-                return
-            in_time = time.monotonic() < self._deadline
-            _require(in_time, f"rank {absent[0]} never came to {address}")
-            with contextlib.suppress(TimeoutError, ConnectionError):  # nobody yet, or a stranger
-                link, _ = server.accept()
-                link.settimeout(1)
-                greeting = link.recv(len(self._greeting(0)))
-                if greeting in expected:
-                    link.sendall(self._greeting(0))
-                    links, rank = expected[greeting]
-                    links[rank] = link
-
-    def _connect(self, address: tuple[str, int], number: int) -> socket.socket:
-        answer = self._greeting(0)
-        while time.monotonic() < self._deadline:
-            time.sleep(0.03)
-            with contextlib.suppress(TimeoutError, ConnectionError):  # rank 0 is not there yet
-                link = socket.create_connection(address, timeout=self._timeout)
-                link.sendall(self._greeting(number))
-                if link.recv(len(answer)) == answer:
-                    return link
-        raise data.InputError(f"rank 0 never came to {address}")
-
-    def send(self, rank: int, x: np.ndarray) -> None:
-        self._transfer(rank, x, self._data[rank].send)
-
-    def receive(self, rank: int, x: np.ndarray) -> None:
-        self._transfer(rank, x, self._data[rank].recv_into)
-
-    def _transfer(self, rank: int, x: np.ndarray, move: Callable[[memoryview], int]) -> None:
-        """`move` takes some of the bytes, and returns how many: none, if the link has closed."""
-        left = x.data.cast("B")
-        self.begin_wait(lambda: len(left) > 0)
-        while left:
-            try:
-                moved = move(left)
-            except ConnectionError:
-                moved = 0
-            if not moved:
-                _leave(_LOST, f"rank {rank} is gone")
-            left = left[moved:]
-
-    def begin_wait(self, still_waiting: Callable[[], bool]) -> None:
-        self._ticks_waited = 0
-        self._still_waiting = still_waiting
-
-    def _own_state(self, patience: int) -> int:
-        if self.closing or 2 * self._ticks_waited < patience or not self._still_waiting():
-            return _AT_WORK
-        return _WAITING if self._ticks_waited < patience else _OUT_OF_PATIENCE
-
-    def _watch(self) -> None:
-        """A thread that beats and listens, once a tick. Ticks are counted and not timed, so that a
-        job which was paused as a whole goes on."""
-        patience = max(50, int(self._timeout))  # in ticks
-        states = dict.fromkeys(range(self._size), _AT_WORK)
-        silent_ticks = dict.fromkeys(self._beats, 0)
-        while True:
-            self._ticks_waited += 1
-            states[self._rank] = self._own_state(patience)
-            for rank, link in self._beats.items():
+            time.sleep(tick)
+            self._clock += tick
+            for rank, pulse in pulses.items():
                 try:
-                    link.send(bytes([states[self._rank]]))
-                    states[rank] = link.recv(1 << 16)[-1]  # the newest beat
-                    silent_ticks[rank] = 0
-                except BlockingIOError:
-                    silent_ticks[rank] += 1
-                except (OSError, IndexError):  # the link has closed
-                    if self.closing:
+                    if pulse.poll():
+                        pulse.send_bytes(pulse.recv_bytes(1))
+                        last_heard[rank] = self._clock
+                except (OSError, EOFError):
+                    if self.is_closing:
                         return
-                    _leave(_LOST, f"rank {rank} is gone")
-
-            stuck = [rank for rank, ticks in silent_ticks.items() if ticks >= 0.9 * patience]
-            if not stuck and self._rank == 0 and _OUT_OF_PATIENCE in states.values():
-                stuck = [rank for rank, state in states.items() if state == _AT_WORK]
-                if not stuck:
-                    _leave(_STALLED, "all ranks wait for NCCL: try NCCL_P2P_DISABLE=1")
-            if stuck:
-                _leave(_STALLED, f"rank {stuck[0]} kept the others waiting for all of --timeout")
-            time.sleep(self._timeout / patience)
+                    self._ranks.leave(_LOST, f"rank {rank} is gone")
+                if self._clock - last_heard[rank] > 0.85 * self.timeout:
+                    self._ranks.leave(_STALLED, _KEPT_WAITING.format(rank))
+            for is_done, deadline, complaint in self._waits.copy():
+                if self._clock > deadline and not is_done():
+                    self._ranks.leave(_STALLED, complaint)
 
 
-# ---- --nproc: starting the ranks, and ending them all if one fails -------------------------------
-#
-# Each rank's standard input is a socket to the parent. A rank that fails writes its last line
-# there, and if the parent dies the socket closes, which ends the rank.
+# ---- Starting a long job's ranks: by --nproc, or by srun or torchrun -----------------------------
 
 
-def _spawn(count: int, argv: list[str]) -> int:
-    """Runs this command as `count` ranks, and returns the job's exit status."""
-    _require(os.name == "posix", "--nproc needs Linux or macOS: leave it out")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
-    env = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | dict(os.environ)
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port - 1)}
-    env |= {"WORLD_SIZE": str(count), "MDLM_JOB": os.urandom(32).hex()}
-    processes = []
-    last_lines = []
-    for rank in range(count):
-        ours, theirs = socket.socketpair()
-        with open(theirs.detach()) as link:
-            process = subprocess.Popen(
-                [sys.executable, __file__, *argv],
-                env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdin=link,
-                start_new_session=True,  # so that Ctrl-C reaches it once, through `pass_on`
-            )
-        processes.append(process)
-        last_lines.append(ours.makefile())
+def _fork(run: _Run) -> None:
+    """`fork_ranks`, with a second set of links for the pulse, and with signals passed on."""
+    pulses = _linked(run.nproc)
 
     def pass_on(number: int, _: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends even ranks that hang
-        for process in processes:
-            process.send_signal(number)
+        for process in multiprocessing.active_children():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid or 0, number)
+
+    def work(plain: Ranks) -> None:
+        os.setsid()  # so that Ctrl-C reaches a rank once, through `pass_on`
+        with _ending_in_one_line(plain, run.mode):
+            _run(run, plain, pulses[plain.rank])
 
     _on_signals(pass_on)
-    failures = _wait_for(processes)
-    if not failures:
-        return 0
-    at_fault = [rank for rank, status in failures.items() if status != _LOST]
-    culprit = min(at_fault or failures)
-    status = failures[culprit]
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
-    print(last_lines[culprit].read().strip() or f"mdlm: rank {culprit} {how}", file=sys.stderr)
-    return status if status > 0 else _FAILED
-
-
-def _wait_for(processes: list[subprocess.Popen[bytes]]) -> dict[int, int]:
-    """Until all have ended, or one has failed. Returns the status of each rank that failed."""
-    deadline = math.inf
-    while True:
-        statuses = [process.poll() for process in processes]
-        if None not in statuses or time.monotonic() >= deadline:
-            break
-        if _STALLED in statuses:  # the culprit is named already
-            deadline = 0
-        elif any(statuses):  # a moment more, for the rank that is at fault to say so
-            deadline = min(deadline, time.monotonic() + 2)
-        time.sleep(0.05)
-    for process in processes:
-        process.kill()
-        process.wait()
-    return {rank: status for rank, status in enumerate(statuses) if status}
-
-
-def _end_with_the_parent() -> None:
-    os.read(0, 1)  # the parent never writes, so this returns when it is gone
-    os._exit(_LOST)
+    fork_ranks(run.nproc, work)
 
 
 def _from_environment(name: str, slurm_name: str, default: int) -> int:
@@ -2378,6 +2713,66 @@ def _from_environment(name: str, slurm_name: str, default: int) -> int:
     return int(value)
 
 
+def _meet(run: _Run, rank: int, size: int) -> tuple[_Links, _Links]:
+    """For ranks that another program has started: their links and their pulses, over TCP.
+
+    Each opens with a digest of the job's flags, which keeps out strangers and other jobs, and with
+    a number: r for rank r's link, and size + r for its pulse. Rank 0 answers with the number 0."""
+    named = {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ)
+    _require(named, "several ranks need MASTER_ADDR and MASTER_PORT: export them")
+    port = _from_environment("MASTER_PORT", "", 0) + 1  # torchrun holds that port itself
+    address = os.environ["MASTER_ADDR"], port
+    digest = hashlib.sha256(repr([size, sorted(run.typed.items())]).encode()).digest()
+    greetings = [digest + number.to_bytes(4) for number in range(2 * size)]
+    deadline = time.monotonic() + run.timeout
+    try:
+        family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        host = str(resolved[0])
+        if host == "127.0.1.1" and address[0] != host:
+            host = ""  # Debian's address for its own name is out of others' reach: take all
+        server = socket.create_server((host, port), family=family) if rank == 0 else None
+    except (OSError, OverflowError) as error:
+        remedy = "check MASTER_ADDR, and that the port after MASTER_PORT is free"
+        raise data.InputError(f"cannot meet at {address} ({error}): {remedy}") from None
+
+    def connect(number: int) -> Connection:
+        while time.monotonic() < deadline:
+            time.sleep(0.03)
+            with contextlib.suppress(TimeoutError, ConnectionError):  # rank 0 is not there yet
+                link = socket.create_connection(address, timeout=run.timeout)
+                link.sendall(greetings[number])
+                if link.recv(len(greetings[0])) == greetings[0]:
+                    return _as_connection(link)
+        raise data.InputError(f"rank 0 never came to {address}")
+
+    if server is None:
+        return {0: connect(rank)}, {0: connect(size + rank)}
+
+    print(f"ranks   waiting at {address} for all with the same flags", file=sys.stderr)
+    absent = {greetings[number]: number for number in range(2 * size) if number % size}
+    met = {}
+    with server:
+        server.settimeout(1)
+        while absent:
+            late = min(absent.values()) % size
+            _require(time.monotonic() < deadline, f"rank {late} never came to {address}")
+            with contextlib.suppress(TimeoutError, ConnectionError):  # nobody yet, or a stranger
+                link, _ = server.accept()
+                link.settimeout(1)
+                greeting = link.recv(len(greetings[0]))
+                if greeting in absent:
+                    link.sendall(greetings[0])
+                    met[absent.pop(greeting)] = _as_connection(link)
+    others = range(1, size)
+    return {rank: met[rank] for rank in others}, {rank: met[size + rank] for rank in others}
+
+
+def _as_connection(link: socket.socket) -> Connection:
+    link.setblocking(True)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(link.detach())
+
+
 # ---- --mode bench --------------------------------------------------------------------------------
 
 
@@ -2386,21 +2781,22 @@ def _bench(run: _Run, ranks: _Ranks) -> _Values:
     zero gates give zero gradients, and a GPU multiplies zeros faster."""
     preset = run.preset or ("tiny" if run.device == "cpu" else "base")
     vocabulary = {"vocab_size": 49_152 if preset == "base" else 258}
-    config = _preset_config(preset, vocabulary | run.model_flags(), run.device)
-    _check_ring(run.context_parallel, config)
-    weights = _draw_weights(config, run.seed, run.device, randomise=True)
+    config = _preset_config(preset, vocabulary | run.sizes(), run.device)
+    weights = _draw_weights(config, run.said.get("seed", 0), run.device, randomise=True)
     model = Model(config, weights, device=run.device)
-    run = _settle(dataclasses.replace(run, preset=preset), ranks, model)
-    run = dataclasses.replace(run, total_steps=1 << 31)  # the bench ends when it has its times
-    trainer = _TimedTrainer(model, run, ranks)
-    ranks.say(f"{_describe(model, ranks)}\nbatch   {run.batch_size} rows of random tokens")
+    rows = 64 * ranks.groups if preset == "base" else RUNS[preset]["batch_size"]
+    endless = {"total_steps": 2**31, "warmup_steps": 2_000}  # the bench ends when it has its times
+    settings = _run_settings(run, ranks, model, endless | {"batch_size": rows})
+    trainer = _TimedTrainer(model, settings, ranks)
+    ranks.say(f"{_describe(model, ranks)}\nbatch   {settings.batch_size} rows of random tokens")
 
     trainer.seconds_per_step(3)
     startup = time.perf_counter() - _STARTED
     trainer.seconds_per_step(run.bench_warmup)
     bands = config.diff_blocks_num
-    seconds = trainer.seconds_per_step(math.ceil(run.bench_steps / bands) * bands)  # each as often
-    tokens = run.batch_size * config.seq_len
+    steps = run.bench_steps or (21 if preset == "base" else 100)
+    seconds = trainer.seconds_per_step(math.ceil(steps / bands) * bands)  # each as often
+    tokens = settings.batch_size * config.seq_len
     result: _Values = {
         "step_ms": round(seconds * 1e3, 2),
         "tokens_per_s": round(tokens / seconds),
@@ -2410,8 +2806,9 @@ def _bench(run: _Run, ranks: _Ranks) -> _Values:
     }
     if not (config.window or config.block_size):
         result["tflops"] = round(tokens * _flops_per_token(model) / seconds / 1e12, 3)
-    if model._graphs:
-        held = model._graphs.nbytes + cp.get_default_memory_pool().total_bytes()
+    if run.device == "cuda":
+        held = cp.get_default_memory_pool().total_bytes()
+        held += trainer._graphs.nbytes if trainer._graphs else 0
         result["peak_gib"] = round(held / 2**30, 2)
     if run.profile:
         result["profile"] = trainer.profile()
@@ -2543,11 +2940,11 @@ def _milliseconds(op: Callable[[], object]) -> float:
     return cp.cuda.get_elapsed_time(events[100], events[200]) / 100
 
 
-class _TimedTrainer(_RankTrainer):
-    def __init__(self, model: Model, run: _Run, ranks: _Ranks) -> None:
-        super().__init__(model, run, ranks)
-        self._rng = np.random.default_rng([run.seed, ranks.group])
-        self._shape = run.batch_size // ranks.groups, model.config.seq_len
+class _TimedTrainer(Trainer):
+    def __init__(self, model: Model, settings: _AllSettings, ranks: _Ranks) -> None:
+        super().__init__(model, ranks=ranks, **vars(settings))
+        self._rng = np.random.default_rng([settings.seed, ranks.group])
+        self._shape = settings.batch_size // ranks.groups, model.config.seq_len
         self._watching = False
         self._marks: dict[tuple[object, ...], list[_Mark]] = {}  # for each recording,
         self._replays = Counter[tuple[object, ...]]()  # and how often it has run
@@ -2556,8 +2953,7 @@ class _TimedTrainer(_RankTrainer):
         start = time.perf_counter()
         for _ in range(count):
             self.step(self._rng.integers(self.model.config.mask_id, size=self._shape, dtype="i"))
-        last = self.metrics()
-        if not math.isfinite(last["loss"] + last["grad_norm"]):
+        if not math.isfinite(self.whole_loss() + float(self.grad_norm)):
             raise FloatingPointError("the loss is not finite: lower the rates")
         return (time.perf_counter() - start) / max(count, 1)
 
@@ -2580,17 +2976,18 @@ class _TimedTrainer(_RankTrainer):
         x, y = kernels.for_products(cp.random.default_rng(0).standard_normal((2, side, side), "f"))
         per_multiply_add = _milliseconds(lambda: kernels.matmul(x, y)) / side**3
         per_fp8_multiply_add = 0.0
-        if self._settings.fp8:
+        if self.settings.fp8:
             product = functools.partial(kernels.fp8_product, kernels.to_fp8(x), kernels.to_fp8(y))
             per_fp8_multiply_add = _milliseconds(product) / side**3
         copy = _milliseconds(lambda: x.data.copy_from_device_async(y.data, x.nbytes))
         per_byte = copy / (2 * x.nbytes)
 
-        self.model._graphs = kernels.Graphs()
+        if self._graphs:
+            self._graphs.clear()
         self._streams = None  # ops that overlap have no times of their own
         self._watching = True
         rounds = 8  # a hot chip's clock wanders, so take a mean
-        steps = 4 * len(self._bands)
+        steps = 4 * self.config.diff_blocks_num
         table: dict[str, np.ndarray] = {}
         for _ in range(rounds):
             self._replays.clear()
@@ -2609,8 +3006,7 @@ class _TimedTrainer(_RankTrainer):
 
 # ---- Signals, and ending with one line -----------------------------------------------------------
 
-# Exit statuses, beside 128 + the number of a signal that stopped the run.
-_FAILED = 1
+# Exit statuses, beside 1 for a failure and 128 + the number of a signal that stopped the run.
 _BAD_INPUT = 2
 _NOT_UPLOADED = 3
 _LOST = 4  # another rank has ended
@@ -2643,19 +3039,26 @@ def _with_flags(message: str) -> str:
 
     def spell(name: re.Match[str]) -> str:
         flag = "allow" if name[1] == "allowed" else name[1]
-        is_alias = any(f"--{flag}" in other.alias.split() for other in _flags().values())
-        return f"--{flag}" if flag in _flags() or is_alias else name[0]
+        is_flag = any(f"--{flag}" in _spellings(other) for other in _flags().values())
+        return f"--{flag}" if is_flag else name[0]
 
     return re.sub(r"`(\w+)`", spell, message)
 
 
-def _leave(status: int, message: str) -> NoReturn:
-    """Ends at once, with one line. Under `_spawn` the line goes to the parent, which picks one."""
-    line = " ".join(f"mdlm: {_with_flags(message)}".splitlines())
-    descriptor = 0 if "MDLM_JOB" in os.environ else 2
-    with contextlib.suppress(OSError):  # nobody is listening
-        os.write(descriptor, f"{_printable(line)}\n".encode(errors="backslashreplace"))
-    os._exit(status)
+@contextlib.contextmanager
+def _ending_in_one_line(ranks: Ranks, mode: str = "") -> Iterator[None]:
+    """`_one_line_if_it_fails`, with signals, with the flags' names, and for lack of memory."""
+    with _one_line_if_it_fails(ranks):
+        try:
+            _on_signals(_stop)
+            yield
+        except _Stop as stop:
+            ranks.leave(stop.status, _with_flags(str(stop)))
+        except (data.InputError, mdlm.SettingError, UnicodeError) as error:
+            ranks.leave(_BAD_INPUT, _with_flags(str(error)))
+        except MemoryError:
+            flag = "--num_samples" if mode == "sample" else "--micro_batch_size"
+            ranks.leave(_BAD_INPUT, f"out of memory: lower {flag}, or the model's size")
 
 
 class _Stderr(io.FileIO):
@@ -2690,17 +3093,23 @@ class _Parser(argparse.ArgumentParser):
         raise data.InputError(f"{message} (see --help)")
 
 
-def _help(name: str, flag: _Flag) -> str:
+def _spellings(flag: _Flag) -> list[str]:
+    return [f"--{flag.declared.name}", *flag.declared.metadata.get("alias", "").split()]
+
+
+def _help(declared: dataclasses.Field) -> str:
     """A flag's help, with its default."""
-    if "default" in flag.help:
-        return flag.help
-    default = "none" if flag.default is None else flag.default
-    even = {"bell": 1.0, "cooldown": 0.0}
-    presets = [mdlm.PRESETS[x] | _SCHEDULES[x] | even | _FOR_ONE_BAND[x] for x in _SCHEDULES]
-    presets[1]["total_steps"] = _STEPS_WITH_A_BELL
-    if name in presets[0]:
-        default = " | ".join(str(preset[name]) for preset in presets)
-    return f"{flag.help} (default: {default})"
+    about = declared.metadata["about"]
+    if "default" in about:
+        return about
+    defaults = []
+    for preset, sizes in mdlm.PRESETS.items():
+        values = sizes | recipe(mdlm.Config(vocab_size=258, **sizes), "cuda", **RUNS[preset])
+        default = values.get(declared.name, declared.default)
+        defaults.append(f"{default:.3g}" if isinstance(default, float) else str(default))
+    if declared.name == "vocab_size":
+        defaults = ["the data's"]
+    return f"{about} (default: {' | '.join(defaults) if len(set(defaults)) > 1 else defaults[0]})"
 
 
 def _parser() -> _Parser:
@@ -2712,34 +3121,31 @@ def _parser() -> _Parser:
         argument_default=argparse.SUPPRESS,  # so that we learn which flags were given
         allow_abbrev=False,
     )
-    for name, flag in _flags().items():
-        if flag.group:
-            group = parser.add_argument_group(flag.group)
-        spellings = [f"--{name}", *flag.alias.split()]
-        if flag.kind is bool:
-            group.add_argument(*spellings, action="store_true", help=flag.help)
-            if flag.opposite:
-                group.add_argument(
-                    *flag.opposite.split(),
-                    dest=name,
-                    action="store_false",
-                    help="on a resume, do without",
-                )
-        elif flag.choices:
-            group.add_argument(*spellings, choices=flag.choices, help=_help(name, flag))
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e9 for a flag
+    group_named = functools.cache(parser.add_argument_group)
+    for flag in _flags().values():
+        add = functools.partial(group_named(flag.group).add_argument, *_spellings(flag))
+        kind = str(flag.declared.type).removesuffix(" | None")
+        if kind == "bool":
+            add(action="store_true", help=flag.declared.metadata["about"])
+        elif kind == "str":
+            add(choices=flag.declared.metadata.get("choices"), help=_help(flag.declared))
         else:
-            metavar = {int: "N", float: "X"}.get(flag.kind)
-            group.add_argument(*spellings, type=flag.kind, metavar=metavar, help=_help(name, flag))
+            number, metavar = (int, "N") if kind == "int" else (float, "X")
+            add(type=number, metavar=metavar, help=_help(flag.declared))
+    group_named("Training").add_argument(
+        "--no-fp8", "--no_fp8", dest="fp8", action="store_false", help="on a resume, do without"
+    )
     return parser
 
 
 def _parse(argv: list[str]) -> _Run:
-    given = _check_values(vars(_parser().parse_args(argv)))
-    run = _Run(given, **{name: x for name, x in given.items() if name not in _MODEL_FLAGS})
-    for name in given:
-        applies = run.mode in _flags()[name].modes.split()
-        typed = _flags()[name].opposite.split()[0] if given[name] is False else f"--{name}"
-        _require(applies, f"{typed} has no effect with --mode {run.mode}: leave it out")
+    typed = _check_values(vars(_parser().parse_args(argv)))
+    run = _Run(typed, typed, **_fields_of(_Run, typed))
+    for name, value in typed.items():
+        word = f"--no-{name}" if value is False else f"--{name}"
+        applies = run.mode in _flags()[name].modes
+        _require(applies, f"{word} has no effect with --mode {run.mode}: leave it out")
     if run.mode in ("eval", "sample", "export"):
         _require(run.checkpoint, f"{run.mode} needs --checkpoint")
     if run.mode == "sample":
@@ -2749,13 +3155,13 @@ def _parse(argv: list[str]) -> _Run:
         _require(run.prompts or not run.prompt_field, "a field needs --prompts")
     if run.special_tokens and not (run.checkpoint or run.resume):
         _require(run.tokenizer not in (None, "bytes"), "--special_tokens needs a --tokenizer")
-    if given.keys() & {"top_k", "top_p"}:
-        _require(run.temperature, "--temperature 0 takes no --top_k or --top_p")
+    if typed.keys() & {"top_k", "top_p"}:
+        _require(typed.get("temperature") != 0, "--temperature 0 takes no --top_k or --top_p")
     _require(run.separator != "", "--separator is empty: give the text that ends a document")
     _require(run.checkpoint_dir or not run.resume, "--resume needs the run's --checkpoint_dir")
     _require(run.resume or not run.new_data, "--new_data needs --resume")
     _require(run.checkpoint or not run.start_step, "--start_step needs a --checkpoint")
-    return run
+    return _with_stored_flags(run) if run.resume else run
 
 
 def _take_device(run: _Run, rank: int) -> str:
@@ -2766,16 +3172,14 @@ def _take_device(run: _Run, rank: int) -> str:
         if run.device is None and _machine_has_gpu() and rank == 0:
             print(f"This machine has an NVIDIA GPU. To use it, {_GET_CUPY}.", file=sys.stderr)
         return "cpu"
-    gpus = cp.cuda.runtime.getDeviceCount()
-    from_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "MDLM_JOB" not in os.environ
-    if run.share_gpu or (from_srun and gpus == 1):  # srun can show each task its own GPU alone
-        gpu = 0
+    if run.share_gpu:
+        _take_gpu(0)
+    elif run.nproc > 1:
+        _take_gpu(rank)
+    elif "SLURM_STEP_NUM_TASKS" in os.environ and cp.cuda.runtime.getDeviceCount() == 1:
+        _take_gpu(0)  # srun can show each task its own GPU alone
     else:
-        gpu = _from_environment("LOCAL_RANK", "SLURM_LOCALID", rank)
-    _require(gpu < gpus, f"more ranks than the {gpus} GPU(s) here: lower --nproc")
-    _check_chip(gpu)
-    cp.cuda.Device(gpu).use()
-    cp.cuda.Stream(non_blocking=True).__enter__()  # CuPy forgets `use()` after some copies
+        _take_gpu(_from_environment("LOCAL_RANK", "SLURM_LOCALID", rank))
     return "cuda"
 
 
@@ -2793,15 +3197,20 @@ def _report(run: _Run, ranks: _Ranks, result: _Values) -> None:
     print(text, flush=True)
 
 
-def _run(run: _Run, rank: int, size: int) -> None:
-    run = dataclasses.replace(run, device=_take_device(run, rank))
-    for name in {"share_gpu", "profile"} & set(run.given):
+def _run(run: _Run, plain: Ranks, pulses: _Links) -> None:
+    """What every rank does."""
+    ranks = _Ranks(plain, run.context_parallel)
+    if pulses:
+        ranks.watchdog.start(pulses, run.timeout)
+    run = dataclasses.replace(run, device=_take_device(run, ranks.rank))
+    for name in {"share_gpu", "profile"} & set(run.typed):
         _require(run.device == "cuda", f"--{name} has no effect on a CPU: leave it out")
-    is_lone_cpu = run.device == "cpu" and size == 1
-    _require(is_lone_cpu or "threads" not in run.given, "--threads is for a lone CPU process")
+    is_lone_cpu = run.device == "cpu" and ranks.size == 1
+    _require(is_lone_cpu or "threads" not in run.typed, "--threads is for a lone CPU process")
     if run.device == "cpu" and run.mode in _MODELS.split():
         _keep_freed_memory()
-    ranks = _Ranks(run, rank, size)
+    if run.device == "cuda" and ranks.size > 1:
+        ranks.start_nccl(run.share_gpu)
     # The Hub's library would draw over our bar, and its log can quote a token.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="critical")
     modes = {
@@ -2817,9 +3226,9 @@ def _run(run: _Run, rank: int, size: int) -> None:
             result = modes[run.mode](run, ranks)
     except _Stop as stop:
         if stop.result:
-            ranks.close()
             with contextlib.suppress(OSError):  # the signal may have stopped our reader too
                 _report(run, ranks, stop.result)
+            ranks.close()
         raise
     ranks.close()
     _report(run, ranks, result)
@@ -2827,30 +3236,20 @@ def _run(run: _Run, rank: int, size: int) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     """The command. It owns its process: it takes the signals, and ends the process on a failure."""
-    argv = sys.argv[1:] if argv is None else argv
     _guard_streams()
-    try:
-        _on_signals(_stop)
-        run = _parse(argv)
+    with _ending_in_one_line(Ranks()):
+        run = _parse(sys.argv[1:] if argv is None else argv)
+    with _ending_in_one_line(Ranks(), run.mode):
         rank = _from_environment("RANK", "SLURM_PROCID", 0)
         size = _from_environment("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
         _require(rank < size <= 1 << 16, f"RANK {rank} needs a larger WORLD_SIZE, up to 65,536")
         _require(size == 1 or run.mode in _BATCHES, f"--mode {run.mode} takes one process")
-        if "MDLM_JOB" in os.environ:  # `_spawn` has started this process
-            threading.Thread(target=_end_with_the_parent, daemon=True).start()
-        elif run.nproc > 1:
+        if run.nproc > 1:
             _require(size == 1, "srun or torchrun starts the ranks: leave out --nproc")
-            return _spawn(run.nproc, argv)
-        _run(run, rank, size)
-    except _Stop as stop:
-        _leave(stop.status, str(stop))
-    except (data.InputError, mdlm.SettingError, OSError, UnicodeError) as error:
-        _leave(_BAD_INPUT, str(error))
-    except MemoryError:
-        flag = "--num_samples" if run.mode == "sample" else "--micro_batch_size"
-        _leave(_BAD_INPUT, f"out of memory: lower {flag}, or the model's size")
-    except FloatingPointError as error:
-        _leave(_FAILED, str(error))
+            _fork(run)
+        else:
+            links, pulses = _meet(run, rank, size) if size > 1 else ({}, {})
+            _run(run, Ranks(rank, size, links), pulses)
     return 0
 
 
