@@ -29,8 +29,6 @@ _Arrays: TypeAlias = dict[str, _Array]
 _Number: TypeAlias = float | _Array  # an array with one element, if it is on the GPU
 _Matmul: TypeAlias = Callable[[_Array, _Array], _Array]  # for stacks: on a GPU, pass a fast one
 
-_LONGEST_SUM = 1 << 30  # a BLAS counts a product's terms in 32 bits
-
 
 def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float:
     """The share of the full rate: a straight rise, then half a cosine down to a tenth.
@@ -51,16 +49,14 @@ def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float
 
 
 def clipping(
-    flat: _Array, limit: float = 1.0, squared_norm: Callable[[_Array], _Array] | None = None
+    flat: _Array,
+    limit: float = 1.0,
+    squared_norm: Callable[[_Array], _Array] = lambda x: (x @ x)[None],
 ) -> tuple[_Array, _Array]:
     """The norm of one flat array of all gradients, and the `scale` that keeps it within the limit.
     The steps below apply that as they read the gradients, which saves a pass over them.
-    `squared_norm(x)` is a faster x @ x."""
-    square = squared_norm or (lambda x: (x[None, :] @ x[:, None])[0])
-    squares = [
-        square(flat[at : at + _LONGEST_SUM]) for at in range(0, flat.size or 1, _LONGEST_SUM)
-    ]
-    norm = np.sqrt(functools.reduce(np.add, squares))
+    Another `squared_norm` may be faster."""
+    norm = np.sqrt(squared_norm(flat))
     return norm, 1 / np.maximum(norm / limit, 1)
 
 

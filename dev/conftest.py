@@ -13,6 +13,7 @@ import forked
 import numpy as np
 import pytest
 import safetensors.numpy
+from threadpoolctl import threadpool_limits
 
 ROOT = Path(__file__).parent.parent
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
@@ -20,7 +21,11 @@ MICRO = (
     "--device cpu --preset tiny --dim 16 --heads 2 --head_dim 8 --mlp_dim 24 --layers_per_block 2 "
     "--seq_len 16 --batch_size 8 --total_steps 3"
 )
-ENV = {"OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}  # no test may reach the real Hub
+ENV = {
+    "HF_HUB_OFFLINE": "1",  # no test may reach the real Hub
+    "OPENBLAS_NUM_THREADS": "1",  # the tests keep all cores busy already
+    "PYTHONDONTWRITEBYTECODE": "",  # hundreds of processes import the same modules
+}
 
 
 def words(args):
@@ -129,6 +134,13 @@ def commands_without_triton(tmp_path_factory):
         ENV["PYTHONPATH"] = os.pathsep.join(paths)
         with mock.patch.dict(os.environ, ENV):
             forked.start_server()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def products_as_in_the_commands():
+    """The number of BLAS threads changes a product's bits."""
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(autouse=True)

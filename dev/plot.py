@@ -1,12 +1,11 @@
 """Draws the pictures in docs/. Needs matplotlib.
 
-    python dev/plot.py loss runs/a runs/b --out loss.png
     python dev/plot.py speed flat-mdlm=1622000 PyTorch=1289000 --out speed.png
     python dev/plot.py sudoku result.json --out sudoku.png
     python dev/plot.py writing examples/shakespeare.safetensors --out writing.gif
 
-`loss` takes run folders, `speed` tokens a second, and `sudoku` the output of
-`examples/sudoku.py --json`. `writing` films the README's first command.
+`speed` takes tokens a second, and `sudoku` the output of `examples/sudoku.py --json`. `writing`
+films the README's first command. examples/compare.py draws the losses.
 """
 
 import argparse
@@ -21,21 +20,6 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 
 plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
-
-
-def loss(folders):
-    _, axes = plt.subplots(figsize=(7, 3.8))
-    late = []
-    for folder in map(Path, folders):
-        lines = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
-        steps, losses = ([line[key] for line in lines] for key in ("step", "loss"))
-        (curve,) = axes.plot(steps, losses, alpha=0.35, linewidth=0.8)
-        checked = np.array([(x["step"], x["val_nelbo"]) for x in lines if "val_nelbo" in x])
-        label = f"{folder.name}: {checked[-1, 1]:.3f}" if len(checked) else folder.name
-        axes.plot(*checked.reshape(-1, 2).T, "o-", color=curve.get_color(), label=label)
-        late += losses[len(losses) // 30 :]
-    axes.set(xlabel="step", ylabel="nats per token", ylim=(None, 1.05 * max(late)))
-    axes.legend(title="validation NELBO (pale: training loss)", frameon=False)
 
 
 def speed(pairs):
@@ -103,7 +87,7 @@ def sudoku(files, shown=5):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("kind", choices=["loss", "speed", "sudoku", "writing"])
+    parser.add_argument("kind", choices=["speed", "sudoku", "writing"])
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--out", required=True)
     args = parser.parse_args()

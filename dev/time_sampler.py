@@ -60,15 +60,14 @@ def in_pytorch(file, rows, length):
 def main(flags):
     run = launch._parse(["--mode", "sample", *(flag for flag in flags if flag != "--torch")])
     run = dataclasses.replace(run, device=launch._take_device(run, 0))
-    ranks = launch._Ranks(run, 0, 1)
+    ranks = launch._Ranks()
     model, _ = launch._load(run, ranks)
-    run = launch._settle(run, ranks, model)
-    how = launch._sampling_flags(model, run)
+    how = launch._sampling_flags(model, run, {})
     canvases = [[model.config.mask_id] * run.length]
     tokens = run.num_samples * run.length
 
-    report = dict(launch._write(model, run, ranks, canvases, how)[1])
-    taken = seconds(lambda: launch._write(model, run, ranks, canvases, how))
+    report = dict(launch._write(model, run, ranks, canvases, how, 64)[1])
+    taken = seconds(lambda: launch._write(model, run, ranks, canvases, how, 64))
     report |= {"seconds": round(float(taken), 4), "tokens_per_s": round(tokens / taken)}
     if not model.config.block_size:
         report["model_ms"] = round(float(model_alone(model, run.num_samples, run.length)), 3)

@@ -18,6 +18,7 @@ import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
 # transformers imports a package named `kernels`, so our files must not be on the path.
@@ -79,7 +80,8 @@ class FlatMDLM(LM):
             return ids + self.encode(context[end:])
         if self.model.chat:
             return data.chat_canvas(context, self.tokenizer, self.config.mask_id)
-        return self.encode(context)
+        mark = [self.tokenizer.end] if self.model.marks_prompts else []
+        return self.encode(context) + mark
 
     def fit(self, context: list[int], room: int) -> list[int]:
         """As much of the context's end as leaves `room` in a row."""
@@ -146,26 +148,27 @@ class FlatMDLM(LM):
         answers: dict[int, str] = {}
         for numbers in groups.values():
             contexts = [requests[number].args[0] for number in numbers]
-            options = requests[numbers[0]].args[1]
+            options = normalize_gen_kwargs(requests[numbers[0]].args[1])
             answers |= zip(numbers, self.generate(contexts, options), strict=True)
         return [answers[number] for number in range(len(requests))]
 
     def generate(self, contexts: list[str], options: dict[str, Any]) -> list[str]:
         L = self.config.seq_len
         mask = self.config.mask_id
-        length = 1 if self.model.pairs else options.get("max_gen_toks", 256)
+        length = 1 if self.model.pairs else options["max_gen_toks"]
         prompts = [self.fit(self.context_ids(x), min(length, L // 2)) for x in contexts]
         canvases = [x + [mask] * (L - len(x) if self.model.pairs else length) for x in prompts]
 
         how = {}
-        if options.get("do_sample", options.get("temperature", 0) > 0):
+        if options["do_sample"]:
             how = {"temperature": options.get("temperature", 1.0)}
             how |= {name: options[name] for name in ("top_k", "top_p") if options.get(name, 0) > 0}
-        stops = options.get("until", [])
         answers = []
         for prompt, ids in zip(prompts, self.fill(canvases, **how), strict=True):
-            text = data.to_text(ids[len(prompt) :], self.tokenizer, mask)
-            for stop in filter(None, [stops] if isinstance(stops, str) else stops):
+            # Decoded by itself, an answer might lose its first space.
+            asked = self.tokenizer.decode(prompt)
+            text = data.to_text(ids, self.tokenizer, mask, len(prompt)).removeprefix(asked)
+            for stop in filter(None, options["until"]):
                 text = text.partition(stop)[0]
             answers.append(text)
         return answers
