@@ -1,45 +1,44 @@
-"""What lives on disk or on the Hugging Face Hub: text, token shards, batches, and checkpoints.
+"""What lives on disk: text, token shards, batches, and checkpoints.
 
     import data
-    corpus = data.open_corpus(None)  # the built-in corpus; or a file, or a folder
+    corpus = data.open_plain(None)  # the built-in corpus; or a text file, or shards
     rows = data.Rows(corpus.train, length=64, vocab_size=corpus.vocab_size, seed=0)
     print(corpus.tokenizer.decode(rows.take(range(8))[0]))
 
 The order of rows is a function of the seed and a row's number alone. So there is no loader state
-to save, and any rank can read any part of any batch. Only a Hub name causes network traffic.
+to save, and any rank can read any part of any batch.
 
-The first reading is all that training rests on: text becomes tokens, and tokens become rows.
-After it come other people's tokenizers, chats, files of text and of records, shards, the corpus,
-checkpoints, and last the Hub. Much of that tells a user what is wrong with a file.
+The core, which works with all below its last line cut off:
+
+    Tokens          bytes as ids, and a `Shard`, which is a stretch of ids
+    Rows            from a row's number to its tokens
+    Files           a text file, and bare shards
+    Held-out data   what is kept from training, and `open_plain`
+    Checkpoints     one file, which appears whole or not at all
+
+Below that line, where much of the code tells a user what is wrong with a file:
+
+    Other people's tokenizers; prompts with holes; chats; records; files of records; folders;
+    from files to ids; pairs; shards with headers; the corpus; the curriculum;
+    loading checkpoints; a run's folder; the Hub's downloads and uploads
 """
 
 import contextlib
-import copy
-import csv
 import functools
-import gzip
-import hashlib
-import io
 import json
+import math
 import os
 import re
 import shutil
 import sysconfig
-import tempfile
-import threading
-import time
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import datetime
-from decimal import Decimal
-from importlib import import_module
-from importlib.util import find_spec
-from itertools import accumulate, chain, count, groupby, islice, zip_longest
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -64,72 +63,31 @@ def _require(holds: object, message: str) -> None:
 
 
 class Tokenizer:
-    """Text to ids and back. `spec` is "bytes", or the content of a tokenizer.json.
+    """Text to ids and back."""
 
-    The other arguments are for a tokenizer.json, and a first reading can pass over them. `end` is
-    by default the first of `_ENDS` that is a token. With `special_tokens`, a text that spells a
-    special token gets that token. `chat_template` is the Jinja source of a model's chat format,
-    and `token_names` has the spellings that it knows by name, such as "bos_token".
-    """
-
-    def __init__(
-        self,
-        spec: str = "bytes",
-        end: int | None = None,
-        *,
-        chat_template: str | None = None,
-        special_tokens: bool = False,
-        token_names: dict[str, str] | None = None,
-    ) -> None:
-        self.spec = spec
-        self.chat_template = chat_template
-        self.special_tokens = special_tokens
-        self._token_names = token_names or {}
-        self._subwords = None if spec == "bytes" else _Subwords(spec, end)
-        self.end: int = self._subwords.end if self._subwords else 256
-        self.vocab_size: int = self._subwords.vocab_size if self._subwords else 258
-        if special_tokens:
-            _require_special_tokens(self)
+    spec = "bytes"  # what a checkpoint calls it
+    end = 256
+    vocab_size = 258
+    special_tokens = False  # whether text can spell a token such as the end
 
     def encode(self, text: str) -> np.ndarray:
         """The ids, in a type that can hold the end and the mask too."""
-        if self._subwords:
-            return np.array(self._subwords.encode(text, self.special_tokens), np.uint32)
         return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
 
     def decode(self, ids: ArrayLike) -> str:
         """Ends of documents, and ids that the tokenizer lacks, leave no text."""
-        ids = np.asarray(ids)
-        ids = ids[(ids != self.end) & (0 <= ids) & (ids < self.vocab_size - 1)]
-        if self._subwords:
-            return self._subwords.decode(ids.tolist())
-        return ids.astype(np.uint8).tobytes().decode(errors="replace")
-
-    def count_bytes(self, ids: np.ndarray) -> int:
-        """The UTF-8 length of the text that these ids spell."""
-        if self._subwords:
-            return sum(len(text.encode()) for text in _decode_in_pieces(ids, self))
-        return int(np.count_nonzero(ids < 256))
-
-    def with_special_tokens(self) -> "Tokenizer":
-        """A copy, to which a special token's spelling is that token."""
-        _require_special_tokens(self)
-        other = copy.copy(self)
-        other.special_tokens = True
-        return other
+        return bytes(int(x) for x in np.ravel(ids) if 0 <= x < 256).decode(errors="replace")
 
     def stored(self) -> _Json:
-        """The keys of a checkpoint's `info` from which `stored_tokenizer` makes this again."""
-        options = {
-            "chat_template": self.chat_template,
-            "special_tokens": self.special_tokens,
-            "token_names": self._token_names,
-        }
-        chosen = {name: value for name, value in options.items() if value}
-        return {"tokenizer": self.spec, "end": self.end, **chosen}
+        """The keys of a checkpoint's `info` that say which tokenizer it has."""
+        return {"tokenizer": self.spec, "end": self.end}
+
+    def with_special_tokens(self) -> "Tokenizer":
+        raise InputError("`special_tokens` needs a `tokenizer` that has some: leave it out")
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True)
+class Shard:
     """A stretch of ids, start..stop, of a file or of an array. A corpus is a few lists of these."""
 
     name: str
@@ -137,13 +95,6 @@ class Shard(NamedTuple):
     start: int
     stop: int
     stamp: int  # a checksum, which changes when the content does
-    smallest: int = 0  # of the ids that were looked at on opening it
-    largest: int = 0
-    whole_size: int = 0  # the ids of the whole,
-    whole_bytes: int = 0  # and the bytes of their text, where that is known
-    fetch: Callable[[], threading.Thread] | None = None  # starts its download, if it needs one
-    longest_pair: int = 0  # in its corpus, if that is of pairs
-    is_chat: bool = False
 
     @property
     def size(self) -> int:
@@ -153,7 +104,7 @@ class Shard(NamedTuple):
         return self.read(self.start, self.stop)
 
 
-# ---- Rows of text --------------------------------------------------------------------------------
+# ---- Rows ----------------------------------------------------------------------------------------
 #
 # Documents are packed: they run on, with an end between two, and are cut into rows wherever a row
 # is full. Row n of a run is found by arithmetic on n, with no pass over the rows before it:
@@ -171,7 +122,7 @@ def _shuffled(index: int, size: int, keys: list[int]) -> int:
     bits = max(size.bit_length(), 4)
     while True:
         for key in keys:
-            index = (index * (key | 1) + (key >> 32)) % (1 << bits)
+            index = (index * (key | 1) + (key >> 32)) % 2**bits
             index ^= index >> (bits // 2)
         if index < size:
             return index
@@ -187,13 +138,11 @@ class _Epoch(NamedTuple):
 class Rows:
     """An endless shuffled sequence of rows. Each epoch, `len(self)` rows, holds every token once.
 
-    An epoch takes the shards in a random order, a window of them at a time, and shuffles the rows
-    within the window. It is 256 shards wide, or up to 4 if they have to be downloaded. A shard's
-    last row is padded with the mask, the last id. Later epochs cut the rows at other places, so
-    that a small corpus is not seen in the same pieces again and again.
+    An epoch takes the shards in a random order, a window of 256 at a time, and shuffles the rows
+    within the window. A shard's last row is padded with the mask, the last id. Later epochs cut the
+    rows at other places, so that a small corpus is not seen in the same pieces again and again.
 
-    `shards` is one of the lists of a `Corpus`. Evaluation turns `windows` off, so that any stretch
-    of its rows is a fair sample of all shards.
+    Evaluation turns `windows` off, so that any stretch of its rows is a fair sample of all shards.
     """
 
     def __init__(
@@ -203,17 +152,9 @@ class Rows:
         self._length = length
         self._vocab_size = vocab_size
         self._seed = seed
-        self._size = sum(_ceil_div(shard.size, length) for shard in shards)
-        self._streams = windows and any(shard.fetch for shard in shards)
-        if self._streams:
-            self._window = min(4, _ceil_div(len(shards), 4))
-        else:
-            self._window = 256 if windows else len(shards)
-        # A batch may straddle two epochs, or two windows.
-        self._epoch = functools.lru_cache(2)(self._plan_epoch)
-        self._enter_window = functools.lru_cache(2)(self._download_window)
-        for shard in shards:
-            _check_ids(shard, shard.smallest, shard.largest, vocab_size)
+        self._size = sum(map(self._rows_in, shards))
+        self._width = 256 if windows else len(shards)
+        self._epoch = functools.lru_cache(2)(self._plan_epoch)  # a batch may straddle two
 
     def __len__(self) -> int:
         return self._size
@@ -222,27 +163,27 @@ class Rows:
         """These rows of the sequence, as (rows, length) int32."""
         return np.array([self._row(int(number)) for number in numbers], np.int32)
 
+    def _rows_in(self, shard: Shard) -> int:
+        return math.ceil(shard.size / self._length)
+
     def _plan_epoch(self, number: int) -> _Epoch:
         rng = np.random.default_rng([self._seed, 2, number])
         keys = rng.integers(2**63, size=4).tolist()
         shift = int(rng.integers(self._length))
         others = 1 + rng.permutation(len(self._shards) - 1)
-        shards = [self._shards[index] for index in [0, *others]]  # shard 0 needs no download
-        edges = [0, *accumulate(_ceil_div(shard.size, self._length) for shard in shards)]
+        shards = [self._shards[index] for index in [0, *others]]  # a run starts on the first
+        edges = [0, *accumulate(map(self._rows_in, shards))]
         return _Epoch(shards, edges, keys, shift if number > 0 else 0)
 
     def _row(self, number: int) -> np.ndarray:
         epoch_number, place = divmod(number, self._size)
         shards, edges, keys, shift = self._epoch(epoch_number)
 
-        # The window that holds this place has the shards first..last, and the rows low..high.
-        first = (bisect_right(edges, place) - 1) // self._window * self._window
-        last = min(first + self._window, len(shards))
-        low, high = edges[first], edges[last]
-        if self._streams:
-            self._enter_window(epoch_number, first)
-
-        place = low + _shuffled(place - low, high - low, keys)
+        # The window that holds this place has the shards first..last.
+        first = (bisect_right(edges, place) - 1) // self._width * self._width
+        last = min(first + self._width, len(shards))
+        low = edges[first]
+        place = low + _shuffled(place - low, edges[last] - low, keys)
         which = bisect_right(edges, place) - 1
         return self._cut(shards[which], (place - edges[which]) * self._length, shift)
 
@@ -252,129 +193,251 @@ class Rows:
         start = shard.start + (offset + shift) % shard.size
         ids = shard.read(start, min(start + size, shard.stop))
         if len(ids) < size:  # the rest has wrapped around
-            ids = np.concatenate([ids, shard.read(shard.start, shard.start + size - len(ids))])
-        smallest = int(ids.min()) if ids.dtype.kind == "i" else 0
-        _check_ids(shard, smallest, int(ids.max()), self._vocab_size)
-        if size < self._length:
-            ids = np.append(ids, np.full(self._length - size, self._vocab_size - 1))
-        return ids
-
-    def _download_window(self, epoch_number: int, first: int) -> None:
-        """Waits for the window that begins at shard `first`, and starts on the next one."""
-        ahead = self._epoch(epoch_number).shards[first:]
-        downloads = [shard.fetch() for shard in ahead[: self._window] if shard.fetch]
-        for download in downloads:
-            download.join()
-        for shard in ahead[self._window : 2 * self._window]:
-            if shard.fetch:
-                shard.fetch()
+            ids = np.append(ids, shard.read(shard.start, shard.start + size - len(ids)))
+        strays = ids[(ids < 0) | (ids >= self._vocab_size)]
+        if len(strays):
+            raise InputError(f"{shard.name} holds the id {strays[0]}: check `vocab_size`")
+        row = np.full(self._length, self._vocab_size - 1, np.int32)
+        row[:size] = ids
+        return row
 
 
-def _ceil_div(total: int, part: int) -> int:
-    return (total + part - 1) // part
-
-
-# ---- Rows of pairs -------------------------------------------------------------------------------
+# ---- Files ---------------------------------------------------------------------------------------
 #
-# A task is taught by *pairs* of a prompt and a response, each in a row of its own. No text has the
-# mask's id, so in a shard that id can serve as the *turn*, where the prompt hands over:
+# Text is read into memory. A *bare shard*, a .bin, is nothing but ids as little-endian uint16, and
+# stays on disk: a row is read when it is needed, and no file is kept open.
+
+_BARE_VOCAB_SIZE = 49_152  # SmolLM2's, since the file does not say
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, or what stands for a byte that is not UTF-8
+
+
+def _path(name: str | Path) -> Path:
+    """~ is the home folder, also where no shell has seen it."""
+    return Path(os.path.expanduser(name))
+
+
+def _built_in_files() -> list[Path]:
+    """The built-in corpus is Python's own standard library."""
+    return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+
+def _head(file: Path) -> bytes:
+    """The file's first 64 KiB, unless they show it not to be the data itself."""
+    _require(file.is_file(), f"{file} does not exist, or is not a regular file: check its name")
+    head = np.fromfile(file, "u1", 65_536).tobytes()
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{file} is a Git LFS pointer: run git lfs pull")
+    return head
+
+
+def _read_text(files: list[Path]) -> Shard:
+    """Each file is a document. A byte-order mark and Windows line ends make no difference."""
+    documents = []
+    for file in filter(_head, files):  # those that are not empty
+        text = file.read_text("utf-8-sig", "surrogateescape")
+        _require(not _NOT_TEXT.search(text), f"{file} is not UTF-8 text: save it as UTF-8")
+        documents.append(text)
+    ids = Tokenizer().encode("\0".join(documents))
+    ids[ids == 0] = Tokenizer.end
+    return Shard(str(files[0]), lambda i, j: ids[i:j], 0, len(ids), zlib.crc32(ids.data))
+
+
+def _read_ids(file: Path, dtype: np.dtype, header: int, start: int, stop: int) -> np.ndarray:
+    """A copy. A map of the file would crash the process if that shrank."""
+    ids = np.fromfile(file, dtype, stop - start, offset=header + start * dtype.itemsize)
+    _require(len(ids) == stop - start, f"{file} has shrunk since it was opened: put it back")
+    return ids
+
+
+def _glimpse(read: Callable[[int, int], np.ndarray], size: int) -> np.ndarray:
+    """Four stretches of the first `size` ids, so that a look at a terabyte takes no longer."""
+    if size <= 16_384:
+        return read(0, size)
+    starts = np.linspace(0, size - 16_384, 4, dtype=int)
+    return np.concatenate([read(start, start + 16_384) for start in starts])
+
+
+def _open_shard(file: Path, dtype: np.dtype, header: int = 0) -> Shard:
+    """The ids begin after `header` bytes."""
+    size, spare = divmod(file.stat().st_size - header, dtype.itemsize)
+    _require(size > 0 and not spare, f"{file} is empty or cut short: replace it")
+    read = functools.partial(_read_ids, file, dtype, header)
+    return Shard(str(file), read, 0, size, zlib.crc32(_glimpse(read, size).data))
+
+
+def _looks_wider(file: Path) -> bool:
+    """Read as uint16, every other half of wider ids is tiny."""
+    halves = np.fromfile(file, "<u2", 65_536)
+    return len(halves) >= 16 and halves[1::2].max() < 4 <= halves[::2].max()
+
+
+# ---- Held-out data -------------------------------------------------------------------------------
 #
-#     in the shard    2 + 3 = turn 5 end 9 + 8 = turn 1 7 end ...
-#     as rows         2 + 3 = 5 end end end
-#                     9 + 8 = 1 7   end end
-#
-# The prompt is *given*: never masked, and never scored. The ends are scored like the response, and
-# that is how a model that fills a whole row learns how long an answer is.
+# A loss on what the model has trained on says little, so some data is *held out*: the files that
+# are named so, or else the last tenth. Test files are kept from validation too, for a final score.
+
+_VALIDATION = "val|valid|validation|dev|eval|evaluation|h[eo]ld[-_ ]?out"
+_TEST = "test|testing|testset"
+_INSTRUCTION = "(sft|smol ?talk|[a-z]*instruct)[a-z]*"  # shards that a curriculum mixes in
 
 
-def _find_pairs(ids: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The places of each pair's first token, of its turn, and of its end."""
-    turns = np.flatnonzero(ids == tokenizer.vocab_size - 1)
-    ends = np.flatnonzero(ids == tokenizer.end)
-    ends = ends[np.searchsorted(ends, turns)]  # the first after the turn: a chat's prompt has more
-    starts = np.append(0, ends + 1)[:-1]
-    return starts, turns, ends
+def _has_word(name: str | Path, words: str) -> bool:
+    """As val_3 and myVal have "val", and interval has not."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name))
+    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", spaced, re.IGNORECASE))
 
 
-class Pairs:
-    """`Rows` for pairs. An epoch has each pair that fits in `length` once, and `left_out` counts
-    the others. By default all fit, and rows are as long as the longest needs.
-
-    `prompts` and `answers` are the pairs' sizes in tokens, an answer's with one end.
-    """
-
-    def __init__(
-        self,
-        shards: list[Shard],
-        tokenizer: Tokenizer,
-        length: int = 1 << 62,
-        block_size: int = 0,
-        seed: int = 0,
-    ) -> None:
-        # An end stands between two pairs, so a shard's last pair has yet to get one.
-        closed = [np.insert(shard.tokens(), shard.size, tokenizer.end) for shard in shards]
-        self._ids = np.concatenate(closed)
-        starts, turns, ends = _find_pairs(self._ids, tokenizer)
-        sizes = ends - starts  # with the end, and without the turn
-        fits = sizes <= length
-        self._starts = starts[fits]
-        self.prompts = (turns - starts)[fits]
-        self.answers = (ends - turns)[fits]
-        self.left_out = int(np.count_nonzero(~fits))
-
-        if length == 1 << 62:
-            length = int(sizes.max(initial=1))
-            if block_size:
-                length = _ceil_div(length, block_size) * block_size
-        self._length = length
-        self._block_size = block_size or length
-        self._seed = seed
-        self._order = functools.lru_cache(2)(self._shuffle)
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self._seed, 2, epoch]).permutation(len(self))
-
-    def which(self, numbers: Iterable[int]) -> list[int]:
-        """The pairs that stand at these places of the sequence."""
-        places = (divmod(int(number), len(self)) for number in numbers)
-        return [self._order(epoch)[place] for epoch, place in places]
-
-    def take(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, and which of their tokens are given: the prompt, and blocks after the end."""
-        pairs = np.array(self.which(numbers), int)[:, None]  # (B, 1)
-        places = np.arange(self._length)  # (L,)
-        in_prompt = places < self.prompts[pairs]  # (B, L)
-        end_place = self.prompts[pairs] + self.answers[pairs] - 1  # (B, 1)
-
-        source = self._starts[pairs] + np.minimum(places, end_place)  # the end repeats
-        source = np.where(in_prompt, source, source + 1)  # step over the turn
-        in_later_block = places // self._block_size > end_place // self._block_size
-        return self._ids[source].astype(np.int32), in_prompt | in_later_block
-
-    def questions(self, numbers: Iterable[int], mask_id: int) -> np.ndarray:
-        """The rows, with all but their prompts masked."""
-        numbers = list(numbers)
-        rows, _ = self.take(numbers)
-        in_prompt = np.arange(self._length) < self.prompts[self.which(numbers)][:, None]
-        return np.where(in_prompt, rows, mask_id)
+def _split_of(name: str | Path) -> str:
+    if _has_word(name, _VALIDATION):
+        return "val"
+    return "test" if _has_word(name, _TEST) else "train"
 
 
-# ==== The first reading ends here. The rest is where the tokens come from, and checkpoints ========
+def _hold_out(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
+    """Cuts off the last tenth of the tokens, or 16 million if that is less."""
+    total = sum(shard.size for shard in shards)
+    left = total - min(total // 10, 16_000_000)  # to train on, from this shard's start
+    train = []
+    val = []
+    for shard in shards:
+        if left > 0:
+            train.append(replace(shard, stop=min(left, shard.size)))
+        if left < shard.size:
+            val.append(replace(shard, start=max(left, 0)))
+        left -= shard.size
+    return train, val
 
-_PIECE = 1 << 18  # characters of a file, or ids, that are handled at a time
+
+def _fingerprint(*parts: list[Shard]) -> int:
+    stretches = [[(x.stamp, x.start, x.stop) for x in shards] for shards in parts]
+    return zlib.crc32(repr(stretches).encode())
 
 
-def _crc(text: str) -> int:
-    return zlib.crc32(text.encode())
+@dataclass
+class PlainCorpus:
+    train: list[Shard]
+    val: list[Shard]
+    vocab_size: int
+    tokenizer: Tokenizer | None  # bare shards do not say what their ids spell
+
+    def fingerprint(self) -> int:
+        """A checksum, by which a checkpoint knows its data again."""
+        return _fingerprint(self.train, [], self.val)  # the gap is for a curriculum's shards
 
 
-def _extra(module: str, extra: str = "text") -> ModuleType:
-    """Imports a module that a base install lacks."""
-    _require(find_spec(module.split(".")[0]), f'this needs {module}: run pip install ".[{extra}]"')
+_BEYOND = "the core reads a UTF-8 file or bare uint16 shards, and the full command all else"
+_NOT_PLAIN_TEXT = r"\.(bin|npy|gz|zst|jsonl|ndjson|json|csv|tsv|parquet)$"
+# The first four bytes of shards that are not bare: NumPy's, ours, and four kinds of llm.c's.
+_MAGIC = 0x4D554E93, 0x4D4C444D, 20240520, 20240801, 20240522, 20240527
+
+
+def open_plain(path: str | None) -> PlainCorpus:
+    """A UTF-8 file, a bare shard or a folder of them, or with None the built-in corpus."""
+    root = _path(path or "")
+    if not path or not (root.is_dir() or re.search(_NOT_PLAIN_TEXT, path.lower())):
+        text = _read_text([root] if path else _built_in_files())
+        return PlainCorpus(*_hold_out([text]), Tokenizer.vocab_size, Tokenizer())
+
+    splits: dict[str, list[Shard]] = {"train": [], "val": [], "test": []}
+    for file in sorted(root.glob("[!.]*")) if root.is_dir() else [root]:
+        name = file.relative_to(root)  # a lone file has none, and so is trained on
+        if file.suffix.lower() == ".bin":
+            has_header = int.from_bytes(_head(file)[:4], "little") in _MAGIC
+            _require(not has_header, f"{file} has a header: {_BEYOND}")
+            _require(not _looks_wider(file), f"{file} looks like wider ids: {_BEYOND}")
+            _require(not _has_word(name, _INSTRUCTION), f"{file} has instructions: {_BEYOND}")
+            splits[_split_of(name)].append(_open_shard(file, np.dtype("<u2")))
+        elif file.is_dir() or file.suffix.lower() in (".npy", ".txt", ".jsonl"):
+            raise InputError(f"{file} is no bare shard: {_BEYOND}")
+    train, val, _ = splits.values()
+    _require(train, f"{path} has no bare shard to train on: {_BEYOND}")
+    if not val:
+        train, val = _hold_out(train)
+    return PlainCorpus(train, val, _BARE_VOCAB_SIZE, None)
+
+
+# ---- Checkpoints: one safetensors file, with one JSON entry of metadata --------------------------
+
+
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    """A path to write to. It becomes `file` once it is whole and on the disk, so that the old file
+    stands whenever the process or the disk gives out."""
+    work = file.with_name(f".{file.name}.new.partial")  # a folder, since safetensors adds files
+    new = work / "new"
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        yield new
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            new.chmod(work.stat().st_mode & 0o666)  # safetensors makes it private
+        with new.open("r+b") as out:
+            os.fsync(out.fileno())
+        new.replace(file)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot write {file} ({error}). Earlier files stand") from None
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    """The CRC-32 of the list of the tensors' own, which threads work out side by side."""
+    with ThreadPoolExecutor() as pool:
+        crcs = pool.map(zlib.crc32, [arrays[name] for name in sorted(arrays)])
+    return zlib.crc32(repr(list(crcs)).encode())
+
+
+def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: _Json) -> None:
+    """`info` is anything that JSON can hold. Its key "format" is set to the format's version,
+    and "tensors_crc" to a checksum, by which a reader notices a damaged file."""
+    dense = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # or it is saved wrong
+    metadata = json.dumps(info | {"format": 1, "tensors_crc": _checksum(dense)}, ensure_ascii=False)
+    with _replacing(_path(file)) as new:
+        safetensors.numpy.save_file(dense, new, {"flat-mdlm": metadata})
+
+
+# ==== The core ends here. Below are other tokenizers, records, chats, pairs, runs and the Hub =====
+
+import csv
+import gzip
+import hashlib
+import io
+import tempfile
+import threading
+import time
+from array import array
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from datetime import datetime
+from decimal import Decimal
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import chain, count, groupby, islice, zip_longest
+from types import ModuleType
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+if TYPE_CHECKING:  # it takes long to import, so that waits for a name on the Hub
+    from huggingface_hub import HfApi
+
+_PIECE = 262_144  # characters of a file, or ids, that are handled at a time
+
+
+class MissingExtra(InputError):
+    """A package that a base install lacks is needed. The input itself may be sound."""
+
+
+def _extra(module: str) -> ModuleType:
+    if not find_spec(module.split(".")[0]):
+        raise MissingExtra(f'this needs {module}: run pip install ".[text]"')
     return import_module(module)
+
+
+@contextlib.contextmanager
+def _at(where: str | Path) -> Iterator[None]:
+    """Puts the place of a fault, such as a file and a line, before its message."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{where}: {error}") from None
 
 
 def _parse(text: str, where: str | Path, decode: Callable[[str], Any] = json.loads) -> Any:
@@ -384,44 +447,45 @@ def _parse(text: str, where: str | Path, decode: Callable[[str], Any] = json.loa
         raise InputError(f"{where} is not JSON that can be read ({error}): mend it") from None
 
 
-def _read_json(file: Path) -> Any:
-    return _parse(file.read_text("utf-8-sig"), file)
+def _read_json(file: Path) -> _Json:
+    content = _parse(file.read_text("utf-8-sig", "replace"), file)
+    _require(isinstance(content, dict), f"{file} holds no settings: replace it")
+    return content
 
 
-def _refuse_stand_ins(file: Path) -> bytes:
-    """Returns the file's first kilobyte, unless that shows it not to be the data itself."""
-    regular = file.is_file() or not file.exists()
-    _require(regular, f"{file} is not a regular file: save its content in one")
-    with file.open("rb") as stream:
-        head = stream.read(1024)
-    pointer = head.startswith(b"version https://git-lfs")
-    _require(not pointer, f"{file} is a Git LFS pointer: run git lfs pull")
-    return head
-
-
-def _check_ids(shard: Shard, smallest: int, largest: int, vocab_size: int) -> None:
-    if smallest < 0:
-        found = f"{shard.name} holds the id {smallest}, outside a vocabulary of {vocab_size}"
-        raise InputError(f"{found}: check `token_dtype`")
-    if largest >= vocab_size:
-        found = f"{shard.name} holds the id {largest}, outside a vocabulary of {vocab_size}"
-        fits = 50_258 if 49_152 <= largest < 50_257 else largest + 2  # GPT-2's, and a mask
-        raise InputError(f"{found}: check `token_dtype`, or pass `vocab_size` {fits}")
+def _hash(content: bytes) -> int:
+    """48 bits, which are the same on every machine."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=6).digest())
 
 
 # ---- Other people's tokenizers -------------------------------------------------------------------
+#
+# Adds a tokenizer.json, as a subclass of `Tokenizer`. One is always made from what a checkpoint
+# stores of it, so a changed copy is `stored_tokenizer(tokenizer.stored() | changes)`.
 
-_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]", "[EOS]"
+_ENDS = "<|endoftext|> <|end_of_text|> </s> <eos> [SEP] [EOS]".split()
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "config.json", "chat_template.jinja"]
 
 
-class _Subwords:
-    """A tokenizer.json, run by the tokenizers library, in either of its two interfaces."""
+class _Subwords(Tokenizer):
+    """Run by the tokenizers library, in either of its two interfaces. The keys of `info` are:
 
-    def __init__(self, spec: str, end: int | None) -> None:
+    tokenizer       the content of a tokenizer.json
+    end             by default, the first of `_ENDS` that is a token
+    special_tokens  whether a text that spells a special token gets that token
+    chat_template   the Jinja source of the model's chat format
+    token_names     the spellings that the template knows by name, such as "bos_token"
+    """
+
+    def __init__(self, info: _Json) -> None:
+        self.spec = info["tokenizer"]
+        self.special_tokens = info.get("special_tokens", False)
+        self.chat_template: str | None = info.get("chat_template")
+        self.token_names: dict[str, str] = info.get("token_names", {})
+
         tokenizers = _extra("tokenizers")
         try:
-            settings = json.loads(spec) | {"padding": None, "truncation": None}
+            settings = json.loads(self.spec) | {"padding": None, "truncation": None}
             if "dropout" in settings["model"]:  # which would cut a text anew each time
                 settings["model"]["dropout"] = None
             library = tokenizers.Tokenizer.from_str(json.dumps(settings))
@@ -433,18 +497,17 @@ class _Subwords:
         ids: dict[str, int] = self._library.get_vocab()
         self.vocab_size = max(ids.values(), default=0) + 2
         self.joins_spaces = any(re.match(r"[Ġ▁ ][a-z]", token) for token in ids)  # to their words
-        if end is None:
-            end = next((ids[name] for name in _ENDS if name in ids), -1)
-        has_end = end in ids.values()
-        _require(has_end, f"it has no token to end a document: add one of {' '.join(_ENDS)}")
-        self.end = end
+        ends = [info.get("end"), *map(ids.get, _ENDS), -1]
+        self.end = next(end for end in ends if end is not None)
+        _require(self.end in ids.values(), f"it has no token to end a document, such as {_ENDS[0]}")
 
-        self.special = _special_ids(settings)
+        added = settings.get("added_tokens", [])
+        self.special = {token["content"]: token["id"] for token in added if token["special"]}
         longest_first = sorted(self.special, key=len, reverse=True)
         never = "(?!)"
         self.spelling = re.compile("|".join(map(re.escape, longest_first)) or never)
 
-    def _ids(self, text: str, special_tokens: bool) -> list[int]:
+    def _run(self, text: str, special_tokens: bool) -> list[int]:
         as_text = not special_tokens  # which the library calls "encoding" a special token
         if self._is_compiled:
             encoding = self._library.encode(
@@ -455,46 +518,93 @@ class _Subwords:
             encoding = self._library.encode(text, add_special_tokens=False)
         return encoding.ids
 
-    def encode(self, text: str, special_tokens: bool) -> list[int]:
+    def ids(self, text: str, special_tokens: bool = False) -> list[int]:
         text.encode()  # refuses half of a surrogate pair
-        ids = self._ids(text, special_tokens)
+        ids = self._run(text, special_tokens)
         if special_tokens or self.end not in ids:
             return ids
         # A Unigram model finds the end's spelling all the same. So spell it letter by letter.
-        letters = [self._ids(letter, False) for letter in self._library.id_to_token(self.end)]
+        letters = [self._run(letter, False) for letter in self._library.id_to_token(self.end)]
         spelt = [token for token in chain(*letters) if token != self.end]
         return list(chain.from_iterable(spelt if token == self.end else [token] for token in ids))
 
-    def decode(self, ids: list[int]) -> str:
-        return self._library.decode(ids, skip_special_tokens=False)
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self.ids(text, self.special_tokens), np.uint32)
+
+    def decode(self, ids: ArrayLike) -> str:
+        ids = np.asarray(ids)
+        ids = ids[(ids != self.end) & (0 <= ids) & (ids < self.vocab_size - 1)]
+        return self._library.decode(ids.tolist(), skip_special_tokens=False)
+
+    def stored(self) -> _Json:
+        options = "chat_template", "special_tokens", "token_names"
+        return super().stored() | {name: vars(self)[name] for name in options if vars(self)[name]}
+
+    def with_special_tokens(self) -> Tokenizer:
+        """A copy, to which a special token's spelling is that token."""
+        if not self.special:
+            return super().with_special_tokens()
+        return _Subwords(self.stored() | {"special_tokens": True})
 
 
-def _special_ids(settings: _Json) -> dict[str, int]:
-    """The special tokens of a tokenizer.json, by their spellings."""
-    added = settings.get("added_tokens", [])
-    return {token["content"]: token["id"] for token in added if token["special"]}
+def stored_tokenizer(info: _Json) -> Tokenizer | None:
+    """The tokenizer in a checkpoint's `info`, if it has one."""
+    if not info.get("tokenizer"):
+        return None
+    return Tokenizer() if info["tokenizer"] == "bytes" else _Subwords(info)
 
 
-def _require_special_tokens(tokenizer: Tokenizer) -> None:
-    has_some = tokenizer._subwords and tokenizer._subwords.special
-    _require(has_some, "`special_tokens` needs a `tokenizer` that has some: leave it out")
+def load_tokenizer(name: str, special_tokens: bool = False) -> Tokenizer:
+    """`name` is "bytes", a tokenizer.json, a folder that has one, or a repository on the Hub."""
+    tokenizer = Tokenizer()
+    if name != "bytes":
+        path = _download(name, _TOKENIZER_FILES) if _is_hub_name(name) else _path(name)
+        file = path / "tokenizer.json" if path.is_dir() else path
+        _head(file)
+        _require(file.stat().st_size <= 2**26, f"{file} is over a checkpoint's 64 MiB")
+        try:
+            tokenizer = _Subwords(_read_tokenizer(file))
+        except MissingExtra:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError) as error:  # JSON of any shape
+            raise InputError(f"cannot use {file} as a tokenizer: {error}") from None
+    return tokenizer.with_special_tokens() if special_tokens else tokenizer
 
 
-def _decode_in_pieces(ids: np.ndarray, tokenizer: Tokenizer) -> Iterator[str]:
-    start = 0
-    while start < len(ids):
-        for stop in range(start + _PIECE, start + _PIECE + 4):  # do not cut through a character
-            text = tokenizer.decode(ids[start:stop])
-            if not text.endswith("\ufffd"):
-                break
-        yield text
-        start = stop
+def _read_tokenizer(file: Path) -> _Json:
+    """With what transformers saves beside a tokenizer.json."""
+    about: _Json = {}
+    for other in map(file.with_name, _TOKENIZER_FILES[1:]):
+        if file.name == "tokenizer.json" and other.exists():
+            is_json = other.suffix == ".json"
+            about |= _read_json(other) if is_json else {other.stem: other.read_text("utf-8-sig")}
+
+    names = {}  # such as {"eos_token": "</s>"}. Older files have {"content": "</s>"} for that
+    for name, token in about.items():
+        spelling = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(spelling, str):
+            names[name] = spelling
+    template = about.get("chat_template")
+    if isinstance(template, list):  # one for each use
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+
+    # The end is the token that the tokenizer names. The model's id for it is often a default that
+    # nobody changed, so it comes second. Last comes a token that is spelt like an end.
+    spec = file.read_text("utf-8-sig")
+    added = {x["content"]: x["id"] for x in _parse(spec, "it").get("added_tokens", [])}
+    by_id = {number: spelling for spelling, number in added.items()}
+    stated = map(by_id.get, np.ravel(about.get("eos_token_id", [])))
+    likely = filter(re.compile("end|eos", re.IGNORECASE).search, added)
+    ends = (added[x] for x in [names.get("eos_token"), *stated, *_ENDS, *likely] if x in added)
+    chat = {"chat_template": template, "token_names": names} if template else {}
+    return {"tokenizer": spec, "end": next(ends, None), **chat}
 
 
-def _encode_inside(text: str, encode: Callable[[str], list[int]]) -> list[int]:
+def _encode_after(before: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
     """The ids of a text that follows other tokens. To some tokenizers a text's start is a word's,
-    and gets a space. So lead in with a token, and drop it."""
-    for lead in "qz0.\n":
+    and gets a space. So lead in with `before`, or if that merges with the text, with any token that
+    does not. Then drop the lead."""
+    for lead in before, *"qz0.\n":
         head = encode(lead)
         whole = encode(lead + text)
         if whole[: len(head)] == head:
@@ -502,93 +612,33 @@ def _encode_inside(text: str, encode: Callable[[str], list[int]]) -> list[int]:
     return encode(text)
 
 
-def stored_tokenizer(info: _Json) -> Tokenizer | None:
-    """The tokenizer in a checkpoint's `info`, if it has one."""
-    if not info.get("tokenizer"):
-        return None
-    return Tokenizer(
-        info["tokenizer"],
-        info.get("end"),
-        chat_template=info.get("chat_template"),
-        special_tokens=info.get("special_tokens", False),
-        token_names=info.get("token_names"),
-    )
-
-
-def load_tokenizer(name: str, special_tokens: bool = False) -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, a folder that has one, or a repository on the Hub."""
-    if name == "bytes":
-        return Tokenizer(special_tokens=special_tokens)
-    path = _download(name, _TOKENIZER_FILES) if _is_hub_name(name) else Path(name)
-    file = path / "tokenizer.json" if path.is_dir() else path
-    _require(file.exists(), f"there is no {file}: `tokenizer` takes a file, owner/name, or bytes")
-    _refuse_stand_ins(file)
-    _require(file.stat().st_size <= 64 << 20, f"{file} is over a checkpoint's 64 MiB: take another")
-    try:
-        spec = file.read_text("utf-8-sig")
-        about = _settings_beside(file)
-        names = _token_names(about)
-        template = _default_template(about.get("chat_template"))
-        tokenizer = Tokenizer(
-            spec,
-            _own_end(spec, about.get("eos_token_id"), names.get("eos_token")),
-            chat_template=template,
-            token_names=names if template else None,
-        )
-    except (ValueError, TypeError, LookupError, AttributeError) as error:  # JSON of another shape
-        raise InputError(f"cannot use {file} as a tokenizer: {error}") from None
-    return tokenizer.with_special_tokens() if special_tokens else tokenizer
-
-
-def _settings_beside(file: Path) -> _Json:
-    """What transformers saves beside a tokenizer.json, as one dictionary."""
-    about: _Json = {}
-    if file.name != "tokenizer.json":
-        return about
-    for other in map(file.with_name, ["tokenizer_config.json", "config.json"]):
-        if other.exists():
-            about |= _read_json(other)
-    template = file.with_name("chat_template.jinja")
-    if template.exists():
-        about["chat_template"] = template.read_text("utf-8-sig")
-    return about
-
-
-def _token_names(about: _Json) -> dict[str, str]:
-    """Such as {"eos_token": "</s>"}. Older files have {"content": "</s>"} for the spelling."""
-    names = {}
-    for name, token in about.items():
-        spelling = token.get("content") if isinstance(token, dict) else token
-        if name.endswith("_token") and isinstance(spelling, str):
-            names[name] = spelling
-    return names
-
-
-def _default_template(templates: str | list[_Json] | None) -> str | None:
-    """Some models have a list of chat templates, with one for each use."""
-    if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}.get("default")
-    return templates
-
-
-def _own_end(spec: str, eos_token_id: int | list[int] | None, eos_token: str | None) -> int | None:
-    """The end that the model's settings give, or else a special token that is spelt like one."""
-    stated = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
-    special = _special_ids(_parse(spec, "it"))
-    likely = [name for name in special if re.search("end|eos", name, re.IGNORECASE)]
-    named = [special[name] for name in [eos_token, *_ENDS, *likely] if name in special]
-    return next((end for end in stated + named if end is not None), None)
-
-
-# ---- Prompts: a canvas is a list of ids, with masks where the model is to write ------------------
+# ---- Prompts with holes --------------------------------------------------------------------------
+#
+# Adds text to a *canvas* and back, through any `Tokenizer`. A canvas is a list of ids, with masks
+# where the model is to write.
 
 _HOLES = re.compile(r"\[MASK(?: ?\* ?([-+.,\d]+))?\]")
-_MOST_HOLES = 1 << 24
+_MOST_HOLES = 2**24
+
+
+def _needed(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise InputError("the checkpoint has no tokenizer: pass `tokenizer`")
+    return tokenizer
+
+
+def _known(ids: list[int], mask_id: int) -> list[int]:
+    _require(max(ids, default=0) < mask_id, "the model lacks a token of `prompt`")
+    return ids
 
 
 def to_canvas(prompt: str, tokenizer: Tokenizer | None, mask_id: int) -> list[int]:
     """A prompt's ids, with one mask for each [MASK], and n for [MASK*n]. Where a tokenizer joins
     spaces to words, a space before a hole is left to the hole."""
+
+    def encode(text: str) -> list[int]:
+        return _needed(tokenizer).encode(text).tolist()
+
     ids: list[int] = []
     pieces = _HOLES.split(prompt)  # text, n, text, ..., n, text
     for text, number in zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
@@ -596,35 +646,23 @@ def to_canvas(prompt: str, tokenizer: Tokenizer | None, mask_id: int) -> list[in
         fits = re.fullmatch(r"\d{1,9}", number) and len(ids) + int(number) <= _MOST_HOLES
         _require(fits, f"[MASK*{number}] cannot be: a prompt has 0 to {_MOST_HOLES:,} holes")
         holes = int(number)
+        if holes and isinstance(tokenizer, _Subwords) and tokenizer.joins_spaces:
+            text = text.removesuffix(" ")
         if text:
-            given = _encode_between(text, tokenizer, is_first=not ids, before_hole=holes > 0)
-            _require(max(given, default=0) < mask_id, "the model lacks a token of `prompt`")
-            ids += given
+            ids += _known(_encode_after("q" if ids else "", text, encode), mask_id)
         ids += [mask_id] * holes
     return ids
 
 
-def _encode_between(
-    text: str, tokenizer: Tokenizer | None, is_first: bool, before_hole: bool
-) -> list[int]:
-    if tokenizer is None:
-        raise InputError("the checkpoint has no tokenizer: pass `tokenizer`")
-    if before_hole and tokenizer._subwords and tokenizer._subwords.joins_spaces:
-        text = text.removesuffix(" ")
-    if is_first:
-        return tokenizer.encode(text).tolist()
-    return _encode_inside(text, lambda text: tokenizer.encode(text).tolist())
-
-
-def to_text(ids: np.ndarray, tokenizer: Tokenizer | None, mask_id: int, given: int = 0) -> str:
+def to_text(ids: ArrayLike, tokenizer: Tokenizer | None, mask_id: int, given: int = 0) -> str:
     """A canvas as text, up to the first end of a document after its `given` first places."""
+    canvas = np.ravel(ids).tolist()
     if tokenizer is None:
-        return " ".join("░" if token == mask_id else str(token) for token in ids)
-    ends = given + np.flatnonzero(ids[given:] == tokenizer.end)
-    if len(ends) and mask_id not in ids:
-        ids = ids[: ends[0]]
+        return " ".join("░" if token == mask_id else str(token) for token in canvas)
+    if tokenizer.end in canvas[given:] and mask_id not in canvas:
+        canvas = canvas[: canvas.index(tokenizer.end, given)]
     text = ""
-    for is_hole, group in groupby(ids, lambda token: token == mask_id):
+    for is_hole, group in groupby(canvas, lambda token: token == mask_id):
         run = list(group)
         text += "░" * len(run) if is_hole else tokenizer.decode(run)
     return text
@@ -632,50 +670,68 @@ def to_text(ids: np.ndarray, tokenizer: Tokenizer | None, mask_id: int, given: i
 
 # ---- Chats ---------------------------------------------------------------------------------------
 #
-# A chat is a list of turns. A model's *chat template*, a program in the language Jinja, writes them
-# as one text with special tokens between them, and ends it where the assistant is to go on:
+# Adds a list of turns as a prompt, and as a response, through the tokenizer's *chat template*. That
+# is a program in the language Jinja, which writes the turns as one text with special tokens between
+# them. It writes a chat twice: up to where the assistant is to go on, and with the answer.
 #
-#     <|im_start|>user\n1+2=<|im_end|>\n<|im_start|>assistant\n
+#     the prompt   <|im_start|>user\n1+2=<|im_end|>\n<|im_start|>assistant\n
+#     the row      <|im_start|>user\n1+2=<|im_end|>\n<|im_start|>assistant\n3<|im_end|>
 #
-# A user who types <|im_end|> must not be able to end their turn. So such a spelling in a message
-# goes through the template behind an escape, and only the spellings without one become tokens.
+# A user who types <|im_end|> must not be able to end their turn. So such a spelling in a turn goes
+# through the template behind an escape, and only the spellings without one become tokens.
 
-_Turn: TypeAlias = dict[str, str]  # a "role" and a "content"
+_Turn: TypeAlias = dict[str, Any]  # a "role", a "content", and whatever else the template may read
 
-_ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
+_ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"}
+_TOOLS = "chat's tools"  # the key under which a chat's first turn carries those of its record
+# What a turn may have beside its content, and how a template that shows it names it.
+_BESIDE = {
+    _TOOLS: "tools",
+    "tool_calls": "tool_calls",
+    "function_call": "function_call",
+    "reasoning_content": "reasoning_content|thinking",
 }
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # NUL, or what stands for a byte that is not UTF-8
-_ESCAPE = "\ud800"  # half of a surrogate pair, which no text holds
+_ESCAPE = "\udbfe"  # half of a surrogate pair, which no text holds
 _TODAY = datetime(2024, 7, 26)  # for a template that asks. A run's tokens must not change overnight
 
 
-def _check_text(text: str, where: str) -> str:
-    bad = _NOT_TEXT.search(text)
+class _Number(str):
+    """A number in a JSON file, just as the file spells it: 1.50 is not 1.5 to a model of text."""
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{what} is not text: mend it")
+    bad = _NOT_TEXT.search(value)
     if bad:
-        what = "a NUL" if bad[0] == "\0" else "half of a surrogate pair"
-        raise InputError(f"{where} holds {ascii(bad[0])}, {what}, which is no text: remove it")
-    return text
+        name = "a NUL" if bad[0] == "\0" else "half of a surrogate pair"
+        raise InputError(f"{what} holds {bad[0]!a}, {name}, which is no text: remove it")
+    return str(value)
 
 
-def _turns(listed: object, where: str) -> list[_Turn]:
+def _turns(listed: object) -> list[_Turn]:
     """Turns that have a "role" and a "content", or a "from" and a "value", in the first form."""
     if not isinstance(listed, list | tuple) or not all(isinstance(x, dict) for x in listed):
-        raise InputError(f"{where} has no list of turns, each with a role and a content: mend it")
+        raise InputError("the chat is no list of turns, each with a role and a content: mend it")
     turns = []
-    for number, turn in enumerate(listed, 1):
-        role = turn.get("role", turn.get("from"))
-        content = turn.get("content", turn.get("value"))
-        if not isinstance(role, str) or _fold(role) not in _ROLES:
-            known = ", ".join(_ROLES)
-            raise InputError(f"{where}, turn {number} has the unknown role {role!r}: use {known}")
-        if not isinstance(content, str) or turn.get("tool_calls"):
-            raise InputError(f"{where}, turn {number} has content that is not text: make it text")
-        turns.append({"role": _ROLES[_fold(role)], "content": _check_text(content, where)})
+    for given in listed:
+        # A table's turns have null in each field that only other turns use.
+        turn = {name: x for name, x in given.items() if x is not None or name == "content"}
+        role = _fold(str(turn.pop("from", turn.get("role"))))
+        turn["role"] = _ROLES.get(role, role)
+        is_known = turn["role"] in ("system", "user", "assistant", "tool")
+        _require(is_known, f"a turn has the unknown role {role!r}: use system, user or assistant")
+
+        content = turn.pop("value", turn.get("content"))
+        if isinstance(content, list):  # of parts, such as {"type": "text", "text": "Hello"}
+            parts = (x.get("text") if isinstance(x, dict) else x for x in content)
+            content = "".join(_text(part, "a part of a turn's content") for part in parts)
+        if content is not None or not turn.get("tool_calls"):
+            turn["content"] = _text(content, "a turn's content")
+        for name in "reasoning", "thinking", "reasoning_content":  # as transformers does
+            if name in given and name in turn:
+                turn = {"thinking": given[name], **turn, "reasoning_content": given[name]}
+        turns.append(turn)
     return turns
 
 
@@ -698,232 +754,231 @@ def _compile_template(source: str) -> Callable[..., str]:
     return sandbox.from_string(source).render
 
 
-def _render(turns: list[_Turn], template: str, names: dict[str, str], where: str) -> str:
+def _for_template(value: Any, tokenizer: _Subwords) -> Any:
+    """At any depth, a number is a number again, and a special token's spelling gets an escape."""
+    if isinstance(value, list):
+        return [_for_template(x, tokenizer) for x in value]
+    if isinstance(value, dict):
+        return dict(_for_template([*item], tokenizer) for item in value.items())
+    if isinstance(value, _Number):
+        return json.loads(value)
+    if isinstance(value, str) and not tokenizer.special_tokens:
+        return tokenizer.spelling.sub(_ESCAPE + r"\g<0>", _text(value, "a turn"))
+    return value
+
+
+def _render(turns: list[_Turn], tokenizer: _Subwords, is_prompt: bool) -> str:
     try:
-        render = _compile_template(template)
-        return render(names, messages=turns, add_generation_prompt=True, tools=None, documents=None)
-    except InputError:  # jinja2 is not installed
+        turns = _for_template(turns, tokenizer)
+        text = _compile_template(tokenizer.chat_template)(
+            tokenizer.token_names,
+            messages=turns,
+            tools=turns[0].pop(_TOOLS, None) if turns else None,
+            documents=None,
+            add_generation_prompt=is_prompt,
+        )
+    except InputError:
         raise
     except Exception as error:  # someone else's code may raise anything
         why = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"{where} fails in the tokenizer's chat template ({why})") from None
+        raise InputError(f"the tokenizer's chat template fails on it ({why})") from None
+    return text.replace(r"\udbfe", _ESCAPE)  # as a template spells it that prints a whole dict
 
 
-def _encode_chat(turns: list[_Turn], tokenizer: Tokenizer, where: str) -> ArrayLike:
-    """The ids of the turns, and of the words that call on the assistant."""
-    template = tokenizer.chat_template
-    subwords = tokenizer._subwords
-    if not template:
-        lines = [f"{turn['role']}:\n{turn['content']}\n" for turn in turns]
-        return tokenizer.encode("".join(lines) + "assistant:\n")
-    if not subwords:
-        return tokenizer.encode(_render(turns, template, tokenizer._token_names, where))
-
-    if not tokenizer.special_tokens:
-        turns = [turn | {"content": _escape(turn["content"], subwords)} for turn in turns]
-    text = _render(turns, template, tokenizer._token_names, where)
-    if _ESCAPE in text:
-        return _encode_escaped(text, subwords)
-    return subwords.encode(text, special_tokens=True)
-
-
-def _escape(text: str, subwords: _Subwords) -> str:
-    """Puts an escape wherever a special token's spelling begins."""
-    if not subwords.spelling.search(text):
-        return text
-    return re.sub(f"(?={subwords.spelling.pattern})", _ESCAPE, text)
-
-
-def _encode_escaped(text: str, subwords: _Subwords) -> list[int]:
+def _encode_rendered(tokenizer: _Subwords, text: str) -> list[int]:
     """Cuts the text at the spellings that have no escape. All between those is plain text."""
-    as_text = functools.partial(subwords.encode, special_tokens=False)
-    pieces = re.split(f"(?<!{_ESCAPE})({subwords.spelling.pattern})", text)  # text, token, text...
+    if _ESCAPE not in text:
+        return tokenizer.ids(text, special_tokens=True)
+    pieces = re.split(f"(?<!{_ESCAPE})({tokenizer.spelling.pattern})", text)  # text, token, text...
     first, *others = (piece.replace(_ESCAPE, "") for piece in pieces[::2])
-    ids = as_text(first)
+    ids = tokenizer.ids(first)
     for spelling, after in zip(pieces[1::2], others, strict=True):
-        ids += [subwords.special[spelling], *_encode_inside(after, as_text)]
+        ids += [tokenizer.special[spelling], *_encode_after("q", after, tokenizer.ids)]
     return ids
+
+
+def _encode_chat(
+    turns: list[_Turn], answer: _Turn, tokenizer: Tokenizer
+) -> tuple[list[int], list[int]]:
+    """The ids of the prompt, and those of the response without its end. `answer` may be empty."""
+    template = tokenizer.stored().get("chat_template", "")
+    unshown = "take a `tokenizer` whose chat template shows that, or remove it"
+    for name, word in _BESIDE.items():
+        if any(turn.get(name) for turn in [*turns, answer]):
+            _require(_has_word(template, word), f"the model cannot see the {name}: {unshown}")
+    if not template or not isinstance(tokenizer, _Subwords):
+        text = "".join(f"{turn['role']}:\n{turn['content']}\n" for turn in turns) + "assistant:\n"
+        return tokenizer.encode(text).tolist(), tokenizer.encode(answer.get("content", "")).tolist()
+
+    prompt = _render(turns, tokenizer, is_prompt=True)
+    for role in "system", "tool":  # a template that skips these writes the same for other words
+        others = [x | {"content": f"{x['content']}?"} if x["role"] == role else x for x in turns]
+        is_shown = others == turns or _render(others, tokenizer, is_prompt=True) != prompt
+        _require(is_shown, f"the model cannot see the {role} turn: {unshown}")
+    encode = functools.partial(_encode_rendered, tokenizer)
+    if not answer:
+        return encode(prompt), []
+
+    row = _render([*turns, answer], tokenizer, is_prompt=False)
+    differs = "the chat template's prompt is not the start of its chat: take another `tokenizer`"
+    _require(row.startswith(prompt), differs)
+    response = _encode_after(prompt, row.removeprefix(prompt), encode)
+    ends = [place for place, token in enumerate(response) if token == tokenizer.end]
+    return encode(prompt), response[: max(ends, default=None)]
 
 
 def chat_canvas(
-    turns: str | Sequence[Mapping[str, str]], tokenizer: Tokenizer | None, mask_id: int
+    turns: str | Sequence[Mapping[str, Any]], tokenizer: Tokenizer | None, mask_id: int
 ) -> list[int]:
     """A prompt's ids in the chat format, up to where the assistant's answer begins. `turns` is a
     list of turns, or the text of the user's. It has no holes: [MASK] stays text."""
-    if tokenizer is None:
-        raise InputError("the checkpoint has no tokenizer: pass `tokenizer`")
     if isinstance(turns, str):
         turns = [{"role": "user", "content": turns}]
     _require(turns, "the prompt has no turns: give it one")
-    ids = np.asarray(_encode_chat(_turns(turns, "the prompt"), tokenizer, "the prompt")).tolist()
-    _require(max(ids, default=0) < mask_id, "the model lacks a token of `prompt`")
-    return ids
+    with _at("the prompt"):
+        ids, _ = _encode_chat(_turns(turns), {}, _needed(tokenizer))
+    return _known(ids, mask_id)
 
 
-# ---- Records: which fields are wanted, and what they hold ----------------------------------------
-
-_Names: TypeAlias = tuple[str, ...]
+# ---- Records -------------------------------------------------------------------------------------
+#
+# Adds what a record of named fields holds: a text, a prompt and its response, or a chat.
 
 
 class Reading(NamedTuple):
     """Which field of a record is its text, what parts one document from the next, and which fields
     make a pair instead. For those, several names may stand between commas."""
 
-    text_field: str = "text"
+    text_field: str | None = None  # by default "text", unless the record has a pair or a chat too
     separator: str | None = None
     prompt_field: str | None = None  # by default, "prompt"
     response_field: str | None = None  # by default, "response" or "completion"
-
-
-class _Form(NamedTuple):
-    """One way to read a record: for each part that it uses, the fields that hold that part."""
-
-    text: _Names = ()
-    prompt: _Names = ()
-    response: _Names = ()
-    chat: _Names = ()
-
-    @property
-    def names(self) -> _Names:
-        return self.text + self.prompt + self.response + self.chat
-
-    @property
-    def lacks_prompt(self) -> bool:
-        return bool(self.response) and not self.prompt
-
-
-_Forms: TypeAlias = tuple[_Form, ...]  # of which a record takes the first that it fits
-
-_CHAT_FORMS = _Form(chat=("messages",)), _Form(chat=("conversations",))
-
-
-def _forms(how: Reading) -> _Forms:
-    prompt = tuple((how.prompt_field or "prompt").split(","))
-    if how.response_field:
-        pair = _Form(prompt=prompt, response=tuple(how.response_field.split(",")))
-        return (pair,) if how.prompt_field else (pair, pair._replace(prompt=()))
-    pairs = tuple(_Form(prompt=prompt, response=(name,)) for name in ("response", "completion"))
-    return pairs if how.prompt_field else (_Form(text=(how.text_field,)), *pairs, *_CHAT_FORMS)
 
 
 def _fold(name: str) -> str:
     return name.strip().casefold()
 
 
-def _spellings(name: str, fields: _Names) -> list[str]:
-    """The fields of that name: exactly, or else in any letter case and with any spaces around."""
-    exact = [field for field in fields if field == name]
-    return exact or [field for field in fields if _fold(field) == _fold(name)]
+def _wanted(how: Reading) -> dict[str, list[str]]:
+    """For each part of a record, the names of the fields that may hold it."""
+    wanted = {
+        "prompt": (how.prompt_field or "prompt").split(","),
+        "response": (how.response_field or "response,completion").split(","),
+        "system": ["system"],
+        "tools": ["tools"],
+    }
+    if how.prompt_field or how.response_field:
+        return wanted
+    return {"text": [how.text_field or "text"], "chat": ["messages", "conversations"], **wanted}
 
 
 @functools.lru_cache(256)  # a file's records mostly have the same fields
-def _fit(forms: _Forms, fields: _Names) -> _Form | None:
-    """The form that these fields fit, in their own spelling. Of a list of names, one is enough.
-    If several fit, one with a prompt goes first, then one that is spelt exactly, then the first."""
-    fitting: list[tuple[bool, bool, int, _Form]] = []
-    for form in forms:
-        parts = [tuple(chain(*(_spellings(name, fields) for name in part))) for part in form]
-        if list(map(bool, parts)) == list(map(bool, form)):
-            found = _Form(*parts)
-            is_respelt = not set(found.names) <= set(form.names)
-            fitting.append((found.lacks_prompt, is_respelt, len(fitting), found))
-    return min(fitting)[-1] if fitting else None
+def _columns(fields: tuple[str, ...], how: Reading) -> list[tuple[str, str]]:
+    """The fields that are wanted, each after its part. A field is spelt as its name is, or else
+    in any letter case and with any spaces around."""
+    columns = []
+    for part, names in _wanted(how).items():
+        for name in names:
+            found = [x for x in fields if x == name] or [
+                x for x in fields if _fold(x) == _fold(name)
+            ]
+            _require(len(found) < 2, f"of the fields {found}, one is wanted: rename the others")
+            columns += [(part, field) for field in found]
+    return columns
 
 
-def _form_of(record: object, forms: _Forms) -> _Form | None:
-    """A table of several kinds of record has null in each field that a record does not use."""
+def _parts(record: object, how: Reading) -> _Json:
+    """What a record has, by the parts of `_wanted`. A field that is null counts as absent."""
     if not isinstance(record, dict):
-        return None
-    filled = tuple(name for name, value in record.items() if value is not None)
-    return _fit(forms, filled) or _fit(forms, tuple(record))
+        raise InputError("it is no record, with named fields: mend it")
+    parts: _Json = {}
+    for part, field in _columns(tuple(record), how):
+        value = record[field]
+        if value is not None and part not in parts:
+            parts[part] = value
+        elif value and getattr(how, f"{part}_field", None):  # a list of names, which are joined
+            texts = _text(parts[part], f"the {part}"), _text(value, f"the {part}")
+            parts[part] = "\n\n".join(filter(None, texts))
+    if how.response_field and not how.prompt_field:  # each response gets a row to itself
+        parts.setdefault("prompt", "")
+    return parts
 
 
-@functools.lru_cache(256)
-def _doubled(forms: _Forms, fields: _Names) -> list[str]:
-    """Fields that are wanted, and have one name between them."""
-    found = _fit(forms, fields)
-    for name in dict.fromkeys(chain(*(form.names for form in forms))):
-        spellings = _spellings(name, fields)
-        if found and len(spellings) > 1 and spellings[0] in found.names:
-            return spellings
-    return []
+def _is_whole(parts: _Json) -> bool:
+    """A program's translations are called messages too, and are no list."""
+    is_pair = "prompt" in parts and "response" in parts
+    return "text" in parts or is_pair or isinstance(parts.get("chat"), list)
 
 
-def _refuse_doubles(forms: _Forms, fields: _Names, where: str) -> None:
-    doubled = _doubled(forms, fields)
-    if doubled:
-        raise InputError(f"{where} has the fields {doubled}, and one is wanted: rename the others")
+def _is_plain_pair(parts: _Json, how: Reading) -> bool:
+    """A system text or tools make it a chat, unless the user has named the pair's fields."""
+    are_texts = isinstance(parts.get("prompt"), str) and isinstance(parts.get("response"), str)
+    has_more = "system" in parts or "tools" in parts
+    return are_texts and not (has_more and "chat" in _wanted(how))
 
 
-def _needed_form(record: object, forms: _Forms, where: str) -> _Form:
-    if not isinstance(record, dict):
-        raise InputError(f"{where} is no record, with named fields: mend it")
-    fields = tuple(record)
-    form = _form_of(record, forms)
-    if form is None:
-        begun = (x for x in forms if any(_spellings(name, fields) for name in x.names))
-        lacking = [name for name in next(begun, forms[0]).names if not _spellings(name, fields)]
-        raise InputError(f"{where} has no field {lacking[0]!r}, only {[*fields]}: name the field")
-    _refuse_doubles(forms, fields, where)
-    return form
+def _lacking(record: _Json, how: Reading) -> InputError:
+    filled = [name for name, value in record.items() if value is not None]
+    wanted = _wanted(how)
+    names = wanted["response"] if "prompt" in _parts(record, how) else next(iter(wanted.values()))
+    return InputError(f"it has no field {names[0]!r} with a value, only {filled}: name the field")
 
 
-def _text_in(record: _Json, names: _Names, is_list: bool, where: str) -> str:
-    """The text in a field, or in several with blank lines between. In a list, null is empty."""
-    texts = []
-    for name in names:
-        value = record[name]
-        if not isinstance(value, str) and not (is_list and value is None):
-            raise InputError(f"{where} has no text in its field {name!r}: mend it, or name another")
-        if value:
-            texts.append(value)
-    return _check_text("\n\n".join(texts), where)
+def _is_blank(values: Iterable[object]) -> bool:
+    return all(x is None or (isinstance(x, str) and not x.strip()) for x in values)
 
 
-def _side(record: _Json, names: _Names, asked: str | None, where: str) -> str | list[_Turn]:
-    """A prompt or a response: text, or the turns of a chat. `asked` is how the user named it."""
-    if len(names) == 1 and isinstance(record[names[0]], list):
-        return _turns(record[names[0]], where)
-    return _text_in(record, names, "," in (asked or ""), where)
+def _as_turns(side: object, role: str) -> list[_Turn]:
+    """A field that has turns, or the text of one. Only the assistant may say nothing."""
+    if isinstance(side, str):
+        side = [{"role": role, "content": side}] if side or role == "assistant" else []
+    return _turns(side)
 
 
-class _Pair(NamedTuple):
-    prompt: str | list[_Turn]
-    response: str
-    where: str
+def _opened(turns: list[_Turn], parts: _Json) -> list[_Turn]:
+    """The turns, led by their record's system text, and carrying its tools."""
+    system = _as_turns(parts.get("system", ""), "system")
+    if turns[:1] != system:
+        turns = system + turns
+    tools = parts.get("tools")
+    if tools and turns:  # a table keeps them as the text of their JSON
+        turns[0][_TOOLS] = _parse(tools, "the field 'tools'") if isinstance(tools, str) else tools
+    return turns
 
 
-def _pair_in(record: _Json, form: _Form, how: Reading, where: str) -> _Pair:
-    """In a chat, the last turn of the assistant's is the response."""
-    if form.chat:
-        prompt: str | list[_Turn] = []
-        response: str | list[_Turn] = _turns(record[form.chat[0]], where)
+def _answers(parts: _Json) -> tuple[list[_Turn], list[int]]:
+    """A record as a chat, and the places of the turns to learn."""
+    if "prompt" in parts and "response" in parts:
+        given = _as_turns(parts["prompt"], "user")
+        rest = _as_turns(parts["response"], "assistant")
     else:
-        prompt = _side(record, form.prompt, how.prompt_field, where)
-        response = _side(record, form.response, how.response_field, where)
-    if isinstance(response, str):
-        return _Pair(prompt, response, where)
+        given = []
+        rest = _turns(parts["chat"])
+    turns = _opened(given + rest, parts)
+    places = [
+        place
+        for place, turn in enumerate(rest, len(turns) - len(rest))
+        if turn["role"] == "assistant" and turn.get("weight") not in (0, "0", "0.0")
+    ]
+    _require(places, "it has no assistant turn to learn from: add one, or remove the record")
+    return turns, places
 
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}] if prompt else []
-    answers = [place for place, turn in enumerate(response) if turn["role"] == "assistant"]
-    _require(answers, f"{where} has no assistant turn to learn from: add one, or remove the record")
-    return _Pair(prompt + response[: answers[-1]], response[answers[-1]]["content"], where)
 
-
-# ---- Files: lines, tables, JSON and Parquet ------------------------------------------------------
+# ---- Files of records ----------------------------------------------------------------------------
+#
+# Adds lines, tables, JSON and Parquet, packed or not. Each is read as a stream.
 
 _SOURCE = ".py .c .h .cc .cpp .hpp .cu .cuh .rs .go .java .kt .scala .cs .js .jsx .ts .tsx".split()
-_SOURCE += ".rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css".split()
-_DOCUMENTS = [".md", ".rst", ".tex"]
+_SOURCE += ".rb .php .swift .lua .jl .r .hs .ml .sh .sql .html .css .md .rst .tex".split()
 _MAYBE_RECORDS = [".json", ".csv", ".tsv"]  # in a folder, they may as well be a program's settings
 _RECORDS = [".jsonl", ".ndjson", ".parquet", *_MAYBE_RECORDS]
-_TEXT = [".txt", *_DOCUMENTS, *_SOURCE, *_RECORDS]
 
 _Records: TypeAlias = Iterator[tuple[str, Any]]  # each record, after the words for where it stands
 
-# A number is its text, just as the file spells it. NaN is how pandas writes an empty cell.
-_RECORD_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+# NaN is how pandas writes an empty cell.
+_decode_record = json.JSONDecoder(
+    parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None
+).decode
 
 
 def _kind(file: Path) -> str:
@@ -940,7 +995,7 @@ def _unpacked(file: Path) -> Any:
 @contextlib.contextmanager
 def _reading(file: Path) -> Iterator[None]:
     """The libraries' complaints about a file become one line that names it."""
-    _refuse_stand_ins(file)
+    _head(file)
     try:
         yield
     except InputError:
@@ -966,115 +1021,88 @@ def _lines(file: Path, ahead: int = 0, most: int = -1) -> Iterator[str]:
             yield piece
 
 
-def _is_blank(values: Iterable[object]) -> bool:
-    return all(x is None or (isinstance(x, str) and not x.strip()) for x in values)
-
-
-def _table_rows(
-    file: Path, delimiter: str, strict: bool, line: int = 1
-) -> Iterator[tuple[int, list[str], str]]:
-    """From that line on, each row that has anything in it: its first line, cells and source."""
-    source: list[str] = []
-
-    def noted(line: str) -> str:
-        source.append(line)
-        return line
-
+def _table_rows(file: Path, start: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    """From the line `start` on, each row that has anything in it: its first line, and its cells."""
     csv.field_size_limit(2**31 - 1)
-    lines = islice(_lines(file), line - 1, None)
+    rows = csv.reader(islice(_lines(file), start - 1, None), **dialect)
+    line = start
     try:
-        for cells in csv.reader(map(noted, lines), delimiter=delimiter, strict=strict):
+        for cells in rows:
             if not _is_blank(cells):
-                yield line, cells, "".join(source)
-            line += len(source)
-            source.clear()
+                yield line, cells
+            line = start + rows.line_num
     except csv.Error as error:
         found = f"{file} is cut short, or line {line} has a stray quote ({error})"
         raise InputError(f"{found}: quote that field, and double the quotes inside it") from None
 
 
-def _find_header(file: Path, forms: _Forms) -> tuple[int, str]:
+def _find_header(file: Path, how: Reading) -> tuple[int, str, bool]:
     """The header is the first of the first ten rows that has the wanted fields, when it is cut at
-    commas, semicolons or tabs. Returns the number of its line, and what cuts them."""
+    commas, semicolons or tabs. Returns its line, what cuts it, and whether a space follows that."""
     delimiters = "\t,;" if _kind(file) == ".tsv" else ",;\t"
-    tables = [islice(_table_rows(file, cut, strict=False), 10) for cut in delimiters]
-    for rows in zip_longest(*tables):
-        for delimiter, row in zip(delimiters, rows, strict=True):
-            if row and _fit(forms, tuple(row[1])):
-                return row[0], delimiter
-    return 1, delimiters[0]  # and the first record is refused, with the names that it has
+    tables = [islice(_table_rows(file, 1, delimiter=x), 10) for x in delimiters]
+    for rows in zip_longest(*tables, fillvalue=(0, [])):
+        for delimiter, (line, cells) in zip(delimiters, rows, strict=True):
+            with _at(file):
+                parts = _parts({x.lstrip().strip('"'): "" for x in cells}, how)
+            if _is_whole(parts):
+                return line, delimiter, any(x.startswith(" ") for x in cells[1:])
+    return 1, delimiters[0], False  # and the first record is refused, with the names that it has
 
 
-def _swallows_rows(source: str, columns: int) -> bool:
+def _swallows_rows(cells: list[str]) -> bool:
     """Many programs write tabs and know nothing of quotes. There, a field that happens to start
     with one would run on over whole rows. A tab that starts a line is more likely an indent."""
-    first, *others = filter(None, source.split("\n"))
-    are_rows = all(line.count("\t") == columns - 1 for line in [first, *others])
-    return columns > 1 and are_rows and any(not line.startswith("\t") for line in others)
+    first, *others = filter(None, "\t".join(cells).split("\n"))
+    are_rows = all(line.count("\t") == len(cells) - 1 > 0 for line in [first, *others])
+    return are_rows and any(not line.startswith("\t") for line in others)
 
 
-def _table_records(file: Path, forms: _Forms) -> _Records:
-    first_line, delimiter = _find_header(file, forms)
-    rows = _table_rows(file, delimiter, strict=True, line=first_line)
-    _, header, _ = next(rows, (0, [], ""))
-    _refuse_doubles(forms, tuple(header), str(file))
-    for line, cells, source in rows:
+def _table_records(file: Path, how: Reading) -> _Records:
+    start, delimiter, is_spaced = _find_header(file, how)
+    rows = _table_rows(file, start, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    _, header = next(rows, (0, []))
+    with _at(file):
+        _columns(tuple(header), how)  # refuses a name that is there twice
+    for line, cells in rows:
         where = f"{file}, line {line}"
-        if len(cells) > len(header):
+        if not _is_blank(cells[len(header) :]):
             raise InputError(f"{where} has more fields than {header}: check its quotes")
-        if delimiter == "\t" and _swallows_rows(source, len(cells)):
+        if delimiter == "\t" and _swallows_rows(cells):
             found = f"{where} opens a quote that runs on over whole rows"
             raise InputError(f"{found}: double it inside quotes, or save the table as .csv")
-        yield where, dict(zip_longest(header, cells))
+        yield where, dict(zip(header, cells, strict=False))
 
 
-def _json_records(file: Path, forms: _Forms) -> _Records:
+def _json_records(file: Path, how: Reading) -> _Records:
     """A record on each line, or else one value that holds them all."""
     lines = ((n, line) for n, line in enumerate(_lines(file), 1) if not line.isspace())
     start = list(islice(lines, 2))
-    if not start:
-        return
-    if len(start) == 2 and _is_json(start[0][1]):
+    if not start or (len(start) == 2 and re.fullmatch(r"\s*{.*}\s*", start[0][1])):
         for number, line in chain(start, lines):
             where = f"{file}, line {number}"
-            yield where, _parse(line, where, _RECORD_JSON.decode)
+            yield where, _parse(line, where, _decode_record)
         return
 
-    whole = _parse("".join(_lines(file)), file, _RECORD_JSON.decode)
-    if isinstance(whole, dict) and not _form_of(whole, forms):  # such as {"data": [...]}
+    whole = _parse("".join(_lines(file)), file, _decode_record)
+    if isinstance(whole, dict) and not _is_whole(_parts(whole, how)):  # such as {"data": [...]}
         arrays = [x for x in whole.values() if isinstance(x, list) and x and type(x[0]) is dict]
         whole = arrays[0] if len(arrays) == 1 else whole
-    if not isinstance(whole, list):
-        yield f"{file}, line {start[0][0]}", whole
-        return
-    for number, record in enumerate(whole, 1):
+    for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
         yield f"{file}, record {number}", record
 
 
-def _is_json(text: str) -> bool:
-    try:
-        _RECORD_JSON.decode(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _parquet_records(file: Path, forms: _Forms) -> _Records:
-    with tempfile.TemporaryFile() as unpacked:
-        is_packed = file.suffix.lower() != ".parquet"
-        if is_packed:  # the index is at the end, so it cannot be read as a stream
-            shutil.copyfileobj(_unpacked(file), unpacked)
-        table = _extra("pyarrow.parquet").ParquetFile(
-            unpacked if is_packed else file, pre_buffer=False, buffer_size=1 << 20
-        )
-        # Other columns are never read: they may hold images.
-        fields = tuple(table.schema_arrow.names)
-        _needed_form(dict.fromkeys(fields), forms, str(file))
-        fitting = filter(None, (_fit((form,), fields) for form in forms))
-        wanted = dict.fromkeys(name for form in fitting for name in form.names)
-        batches = table.iter_batches(1024, columns=list(wanted))
-        for number, row in enumerate(chain.from_iterable(x.to_pylist() for x in batches), 1):
-            yield f"{file}, record {number}", {name: _spelt(x) for name, x in row.items()}
+def _parquet_records(file: Path, how: Reading) -> _Records:
+    is_packed = file.suffix.lower() != ".parquet"  # its index is at the end, so no stream will do
+    source = io.BytesIO(_unpacked(file).read()) if is_packed else file
+    table = _extra("pyarrow.parquet").ParquetFile(source, pre_buffer=False, buffer_size=2**20)
+    # Other columns are never read, since they may hold images. Only their names are passed on.
+    unread = dict.fromkeys(table.schema_arrow.names, False)
+    with _at(file):
+        wanted = {field for _, field in _columns(tuple(unread), how)}
+    batches = table.iter_batches(1024, columns=wanted)
+    for number, row in enumerate(chain.from_iterable(x.to_pylist() for x in batches), 1):
+        yield f"{file}, record {number}", unread | {name: _spelt(x) for name, x in row.items()}
 
 
 def _spelt(value: object) -> object:
@@ -1084,22 +1112,23 @@ def _spelt(value: object) -> object:
     return None if str(value).lower() == "nan" else str(value)
 
 
-def _records(file: Path, forms: _Forms) -> _Records:
-    """Of a file in any format, without those that have nothing in them."""
+def _records(file: Path, how: Reading) -> _Records:
     readers = {".parquet": _parquet_records, ".csv": _table_records, ".tsv": _table_records}
-    for where, record in readers.get(_kind(file), _json_records)(file, forms):
-        if not (isinstance(record, dict) and _is_blank(record.values())):
-            yield where, record
+    return readers.get(_kind(file), _json_records)(file, how)
 
 
 def read_prompts(name: str, field: str | None = None) -> list[str | list[_Turn]]:
     """One for each record of a file, or else for each line that is not blank. Of a chat, the
     prompt is the list of its turns, without a last one of the assistant's."""
-    file = Path(name)
+    file = _path(name)
     prompts: list[str | list[_Turn]] = []
     with _reading(file):
         if _kind(file) in _RECORDS:
-            prompts += _prompts_of_records(file, field)
+            # A response, or a text, needs no other field beside it. So a prompt is read as one.
+            how = Reading(response_field=field) if field else Reading(text_field="prompt")
+            for where, record in _records(file, how):
+                with _at(where):
+                    prompts.append(_prompt_in(record, how))
         else:
             _require(not field, f"{name} has lines, and no fields: leave out `prompt_field`")
             prompts += (line.removesuffix("\n") for line in _lines(file) if not line.isspace())
@@ -1107,155 +1136,120 @@ def read_prompts(name: str, field: str | None = None) -> list[str | list[_Turn]]
     return prompts
 
 
-def _prompts_of_records(file: Path, field: str | None) -> Iterator[str | list[_Turn]]:
-    plain = _Form(prompt=tuple((field or "prompt").split(",")))
-    forms = (plain,) if field else (plain, *_CHAT_FORMS)
-    for where, record in _records(file, forms):
-        form = _needed_form(record, forms, where)
-        if form.chat:
-            prompt: str | list[_Turn] = _turns(record[form.chat[0]], where)
-        else:
-            prompt = _side(record, form.prompt, field, where)
-        is_answered = isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant"
-        if not _is_blank([prompt]):
-            yield prompt[:-1] if is_answered else prompt
+def _prompt_in(record: _Json, how: Reading) -> str | list[_Turn]:
+    parts = _parts(record, how)
+    if not _is_whole(parts):
+        raise _lacking(record, how)
+    prompt = parts["response"] if how.response_field else parts.get("text") or parts.get("chat")
+    _require(not _is_blank([prompt]), "its prompt is empty: fill it in, or remove the record")
+    if _is_plain_pair(parts | {"response": prompt}, how):
+        return _text(prompt, "the prompt")
+    turns = _opened(_as_turns(prompt, "user"), parts)
+    return turns[:-1] if turns and turns[-1]["role"] == "assistant" else turns
 
 
-# ---- Folders: which files are data, and of which split -------------------------------------------
+# ---- Folders -------------------------------------------------------------------------------------
+#
+# Adds a search for the data among other files, at any depth. `_split_of` sorts what it finds.
 
-_VALIDATION = "val|valid|validation"
-_INSTRUCTION = "(sft|instruct|smoltalk)[a-z]*"
+_SHARDS = ".bin", ".npy"
 
 
 class _Found(NamedTuple):
-    """The data's files by split, which is "train", "val" or "test", and what to tell a user."""
-
-    splits: dict[str, list[Path]]
-    source: str
-    notes: set[str]
-
-
-def _walk(path: str | None) -> list[Path]:
-    """The files below a folder that are not hidden. A file stands for itself, and None for
-    Python's own standard library."""
-    if path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    _require(Path(path).exists(), f"{path} does not exist: check `data`")
-    if not Path(path).is_dir():
-        return [Path(path)]
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot read a folder ({error}): allow it, or move it")
-
-    found = set()
-    entered = set()
-    for folder, folders, names in os.walk(path, onerror=refuse, followlinks=True):
-        if os.path.realpath(folder) in entered:  # a link has led back
-            folders.clear()
-            continue
-        entered.add(os.path.realpath(folder))
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found |= {Path(folder, name) for name in names if not name.startswith(".")}
-    return sorted(found - {Path(path, "tokenizer.json"), Path(path, "tokenizer_config.json")})
+    root: Path
+    splits: dict[str, list[Path]]  # the files for "train", "val" and "test", where there are any
+    notes: list[str]  # what to tell a user: first, where the data is from
+    remote: dict[Path, Shard] = {}  # for each file, if they are the Hub's
 
 
-def _is_data(file: Path, forms: _Forms) -> bool:
+def _walk(here: Path, entered: set[Path]) -> Iterator[Path]:
+    """The files that are not hidden, nor a tokenizer's."""
+    if not here.is_dir():
+        yield here
+    elif here.resolve() not in entered:  # or a link has led back
+        entered.add(here.resolve())
+        try:
+            names = sorted(os.listdir(here))
+        except OSError as error:
+            raise InputError(f"cannot read a folder ({error}): allow it, or move it") from None
+        for name in names:
+            if not re.fullmatch(r"\..*|tokenizer(_config)?\.json", name):
+                yield from _walk(here / name, entered)
+
+
+def _is_data(file: Path, how: Reading) -> bool:
     if _kind(file) not in _MAYBE_RECORDS:
-        return _kind(file) in _TEXT
+        return _kind(file) in [".txt", *_SOURCE, *_RECORDS]
     try:
         with _reading(file):
-            _, first = next(_records(file, forms), ("", _Json()))
-    except InputError:  # if it is data, the fault is reported when it is read
-        return file.is_file() and _start_names_a_field(file, forms)
-    form = _form_of(first, forms)
-    if form and form.chat:  # a program's translations are called messages too
-        turns = first[form.chat[0]]
-        return isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
-    return form is not None
+            return any(_is_whole(_parts(x, how)) for _, x in islice(_records(file, how), 10))
+    except InputError:  # if its start names a field it is data, and reading it reports the fault
+        start = _head(file)
+        with contextlib.suppress(OSError, EOFError, zlib.error), _unpacked(file) as stream:
+            start = stream.read(1024)
+        letters = start.decode("utf-8-sig", "ignore").replace("\0", "")  # ASCII survives UTF-16
+        cells = re.split(r'[,;"\t\r\n]', letters)
+        return bool(_columns(tuple(set(map(_fold, cells))), how))
 
 
-def _start_names_a_field(file: Path, forms: _Forms) -> bool:
-    start = _refuse_stand_ins(file)
-    with contextlib.suppress(OSError, EOFError, zlib.error), _unpacked(file) as stream:
-        start = stream.read(1024)
-    letters = start.decode("utf-8-sig", "ignore").replace("\0", "")  # ASCII survives, even UTF-16's
-    cells = tuple(re.split(r'[,;"\t\r\n]', letters))
-    return any(_spellings(name, cells) for form in forms for name in form.names)
+def _find(path: str | None, how: Reading, shards_too: bool = True) -> _Found:
+    """The shards at a path or, if there are none, its text."""
+    if not path:
+        return _Found(Path(), {"train": _built_in_files()}, ["the built-in corpus"])
+    root = _path(path)
+    _require(root.exists(), f"{path} does not exist: check `data`")
+    if not root.is_dir():
+        return _Found(root, {"train": [root]}, [path])
+
+    files = list(_walk(root, set()))
+    texts = [file for file in files if _is_data(file, how)]
+    # A README or a LICENSE is about records or shards, and no part of them.
+    main = [x for x in texts if _kind(x) in _RECORDS or not _has_word(x.stem, "read ?me|licen.e")]
+    shards = [file for file in files if shards_too and file.suffix.lower() in _SHARDS]
+    if shards:
+        _refuse_strays(shards, main)
+        taken = shards
+    elif not main:  # there may be records that lack the fields, which reading them will say
+        taken = [file for file in files if _kind(file) in _MAYBE_RECORDS] or texts
+    else:
+        taken = main if all(_kind(file) in _RECORDS for file in main) else texts
+    _require(taken, f"{path} is empty of text, and of records with the wanted fields")
+    return _by_split(root, files, taken, path)
 
 
-def _data_among(files: list[Path], forms: _Forms) -> list[Path]:
-    """A README or a LICENSE beside records is about the data, and no part of it."""
-    taken = [file for file in files if _is_data(file, forms)]
-    others = [
-        x for x in taken if _kind(x) in _RECORDS or not _has_word(x.stem, "readme|licen[sc]e")
-    ]
-    if not others:  # it may be about records that lack the fields, which reading them will say
-        return [file for file in files if _kind(file) in _MAYBE_RECORDS] or taken
-    are_records = all(_kind(file) in _RECORDS for file in others)
-    return others if are_records else taken
+def _refuse_strays(shards: list[Path], texts: list[Path]) -> None:
+    """An array beside text may be anything. Shards that have a header, or nanoGPT's name, are known
+    for what they are. And many shards may have a few scripts or manuals beside them."""
+    rivals = [file for file in texts if _kind(file) not in _SOURCE or len(texts) >= len(shards)]
+    if rivals and not any(x.name == "train.bin" or _read_header(x).is_known for x in shards):
+        raise InputError(f"either {shards[0]} or {rivals[0]} may be the data: move one kind away")
 
 
-def _has_word(name: str | Path, words: str) -> bool:
-    return bool(re.search(f"(?<![a-z])({words})(?![a-z])", str(name), re.IGNORECASE))
-
-
-def _names_split(name: Path, split: str) -> bool:
-    """Whether a path below the data's folder names this split. The second word of each is common
-    in a program's folders and manuals, so it counts only in the own name of a file of data."""
-    words, common_word = {
-        "train": ("train", "training"),
-        "val": (_VALIDATION, "dev"),
-        "test": ("test", "testing"),
-    }[split]
-    if _kind(name) in _SOURCE:  # such as test_x.py
-        return False
-    in_own_name = _kind(name) not in _DOCUMENTS and _has_word(name.name, common_word)
-    return in_own_name or _has_word(name, words)
-
-
-def _by_split(files: list[Path], root: Path, source: str, scoring: bool = False) -> _Found:
-    """Names count only beside one that says `train`. But shards for validation always count, and
-    so does a lone file that is to be scored."""
-    names = {file: file.relative_to(root) for file in files}
-    names_count = any(_names_split(name, "train") for name in names.values())
-    is_lone = scoring and len(files) == 1
+def _by_split(root: Path, files: list[Path], taken: list[Path], source: str) -> _Found:
+    """Of the `files` below a folder, those that are `taken` are its data."""
     splits: dict[str, list[Path]] = {}
-    for file, name in names.items():
-        split = "train"
-        if names_count or is_lone:
-            split = next((x for x in ("val", "test") if _names_split(name, x)), "train")
-        elif _kind(file) in _SHARDS and _has_word(name, _VALIDATION):
-            split = "val"
-        splits.setdefault(split, []).append(file)
-    if is_lone and "train" not in splits:
-        return _Found({"val": files, "test": files}, source, {"held out whole, by its name"})
-
-    notes = set()
-    for split, fate in ("val", "held out"), ("test", "kept for `split` test"):
-        if split in splits:
-            notes.add(f"{len(splits[split])} such as {names[splits[split][0]]} {fate}")
-    return _Found(splits, source, notes)
-
-
-def _found(path: str | None, files: list[Path], taken: list[Path], scoring: bool) -> _Found:
-    """Of the `files` at a path, those that are `taken` are its data."""
-    if path is None or not Path(path).is_dir():
-        return _by_split(taken, taken[0].parent, path or "the built-in corpus", scoring)
+    for file in taken:
+        splits.setdefault(_named_split(file.relative_to(root)), []).append(file)
     left = sorted(set(files) - set(taken))
     skipped = f", skipping {len(left):,} such as {left[0].name}" if left else ""
-    return _by_split(taken, Path(path), f"{path} ({len(taken):,} files{skipped})")
+    notes = [f"{source} ({len(taken):,} files{skipped})"]
+    for split, fate in ("val", "held out"), ("test", "kept for `split` test"):
+        if split in splits:
+            notes.append(
+                f"{len(splits[split])} such as {splits[split][0].relative_to(root)} {fate}"
+            )
+    return _Found(root, splits, notes)
 
 
-def _find_text(path: str | None, how: Reading, scoring: bool = False) -> _Found:
-    files = _walk(path)
-    forms = _forms(how)
-    taken = _data_among(files, forms) if path and Path(path).is_dir() else files
-    wanted = forms[0].names[0]
-    _require(taken, f"{path} is empty of text, and of records with the field {wanted!r}")
-    return _found(path, files, taken, scoring)
+def _named_split(name: Path) -> str:
+    """The names of source files and manuals, such as test_x.py, say nothing of splits."""
+    return "train" if _kind(name) in _SOURCE else _split_of(name)
 
 
 # ---- From files to ids ---------------------------------------------------------------------------
+#
+# Adds a reader for any tokenizer and any of those files, which holds only a piece at a time. What
+# it has read becomes a subclass of `Shard`, with facts about the text or the pairs.
 
 
 class _Piece(NamedTuple):
@@ -1263,8 +1257,23 @@ class _Piece(NamedTuple):
     text_bytes: int
 
 
+# What is noted of each pair: the sizes of its sides in tokens, the answer's with its end; 1 for a
+# record's first pair; and hashes of its prompt, of its response, and of all its ids.
+_PAIR = np.dtype([(x, np.int64) for x in "prompt answer first by_prompt by_response whole".split()])
+_NO_PAIRS = np.empty(0, _PAIR)
+
+
+@dataclass(frozen=True)
+class _Encoded(Shard):
+    """A shard that was made from text here, or by `prepare`."""
+
+    whole_size: int  # the ids of the whole,
+    text_bytes: int  # and the bytes of their text, or zero if that is not known
+    pairs: np.ndarray  # of `_PAIR`. Text has none
+
+
 def _id_type(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+    return np.dtype("<u2" if vocab_size <= 65_536 else "<u4")
 
 
 def _separated(pieces: Iterable[str], separator: str) -> Iterator[str | None]:
@@ -1291,132 +1300,291 @@ class _Reader:
 
     def __init__(self, tokenizer: Tokenizer, how: Reading) -> None:
         self.tokenizer = tokenizer
-        self.dtype = _id_type(tokenizer.vocab_size)
-        self.kind = ""  # "text", "pairs", "chats" or "lone responses", once that is known
+        self.kind = ""  # "text", "pairs", "lone responses" or "chats", once that is known
+        self.last_tokens: set[int] = set()  # of the plain prompts
+        self._dtype = _id_type(tokenizer.vocab_size)
         self._how = how
-        self._forms = _forms(how)
-        self._forms_met: set[_Form] = set()
-        self._separator_met = False
+        self._pairs = array("q")
         self._characters_checked = 0
-        self._notes: dict[str, str] = {}  # by subject, so that each is said once
+        # By subject, so that each is said once. An argument that does nothing is likely mistyped,
+        # so each has a note until it is met.
+        names = f"{how.prompt_field or ''},{how.response_field or ''}".split(",")
+        self.notes = {
+            _fold(name): f"the field {name!r} is never read"
+            for name in [how.text_field, *names]
+            if name and name != "text"
+        }
+        if how.separator:
+            self.notes["a separator"] = f"`separator` {how.separator!r} never occurs"
+
+    def shard(self, files: list[Path]) -> _Encoded:
+        content = bytearray()
+        text_bytes = 0
+        self._pairs = array("q")
+        try:
+            for piece in self.pieces(files):
+                content += piece.ids.data
+                text_bytes += piece.text_bytes
+        except MemoryError:
+            raise InputError(f"{files[0]} fills the memory: run `mode` prepare") from None
+        _require(content, f"the tokenizer leaves nothing of {files[0]}: take another")
+        ids = np.frombuffer(content, self._dtype)
+        return _in_memory(str(files[0]), ids, text_bytes, np.frombuffer(self._pairs, _PAIR))
 
     def pieces(self, files: list[Path]) -> Iterator[_Piece]:
         """The ids of all documents or pairs, with an end between each two."""
-        end = _Piece(np.array([self.tokenizer.end], self.dtype), 0)
-        has_begun = False
-        owes_end = False
-        for content in chain.from_iterable(map(self._contents, files)):
-            if content is None:
-                owes_end = has_begun
-            elif content:
-                if owes_end:
-                    yield end
-                yield self._encode(content) if isinstance(content, str) else self._join(content)
-                has_begun = True
-                owes_end = False
-        takes = "`data` takes text, records, or .bin and .npy shards"
-        _require(has_begun, f"{files[0]} is empty: {takes}")
+        end = _Piece(np.array([self.tokenizer.end], self._dtype), 0)
+        runs = groupby(chain.from_iterable(map(self._pieces_of, files)), bool)
+        documents = (pieces for is_document, pieces in runs if is_document)
+        number = 0
+        for number, pieces in enumerate(documents, 1):
+            if number > 1:
+                yield end
+            yield from filter(None, pieces)
+        _require(number, f"{files[0]} is empty: `data` takes text, records, or shards")
 
-    def _contents(self, file: Path) -> Iterator[str | _Pair | None]:
+    def _pieces_of(self, file: Path) -> Iterator[_Piece | None]:
         """Pairs, or text a piece at a time. None follows each pair or document."""
         with _reading(file):
-            if _kind(file) not in _RECORDS:
-                self._is_of_kind("text", file)
-                most = -1 if self.tokenizer.special_tokens else _PIECE  # cut through no spelling
-                yield from self._documents(_lines(file, _PIECE, most))
+            if _kind(file) in _RECORDS:
+                for where, record in _records(file, self._how):
+                    with _at(where):
+                        yield from self._record(record)
                 return
-            for where, record in _records(file, self._forms):
-                form = _needed_form(record, self._forms, where)
-                self._forms_met.add(form)
-                if _is_blank(record[name] for name in form.names) and not form.text:
-                    continue  # a sheet's row that has only its number
-                if form.text:
-                    self._is_of_kind("text", where)
-                    yield from self._documents([_text_in(record, form.text, False, where)])
-                    continue
-                _require(
-                    not self._how.separator, "`separator` has no effect on pairs: leave it out"
-                )
-                pair = _pair_in(record, form, self._how, where)
-                plain = "lone responses" if form.lacks_prompt else "pairs"
-                self._is_of_kind(plain if isinstance(pair.prompt, str) else "chats", where)
-                yield pair
-                yield None
+            with _at(file):
+                self._is_of_kind("text")
+            most = -1 if self.tokenizer.special_tokens else _PIECE  # cut through no spelling
+            yield from self._documents(_lines(file, _PIECE, most))
 
-    def _is_of_kind(self, kind: str, where: str | Path) -> None:
+    def _record(self, record: _Json) -> Iterator[_Piece | None]:
+        how = self._how
+        parts = _parts(record, how)
+        columns = _columns(tuple(record), how)
+        for _, field in columns if self.notes else []:
+            self.notes.pop(_fold(field), None)
+        is_unused = columns and "text" not in parts and _is_blank(parts.values())
+        if is_unused or _is_blank(record.values()):
+            return  # such as a sheet's row that has only its number
+
+        if "text" in parts:
+            choose = "pass `text_field` text, or `prompt_field` and `response_field`"
+            is_clear = how.text_field or not any(map(parts.get, ["prompt", "response", "chat"]))
+            _require(is_clear, f"it has a text, and a pair or a chat too: {choose}")
+            self._is_of_kind("text")
+            yield from self._documents([_text(parts["text"], "the text")])
+        elif not _is_whole(parts) and "chat" not in parts:
+            raise _lacking(record, how)
+        elif _is_plain_pair(parts, how):
+            self._is_of_kind("pairs" if "prompt" in dict(columns) else "lone responses")
+            sides = _text(parts["prompt"], "the prompt"), _text(parts["response"], "the response")
+            prompt, response = map(self._encode, sides)
+            self.last_tokens.update(prompt[-1:])
+            yield from self._pair(prompt, self._before_end(response), sides, is_first=True)
+        else:
+            self._is_of_kind("chats")
+            turns, places = _answers(parts)
+            # A chat is held out whole, so all its pairs go by its first question and first answer.
+            question = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
+            sides = question, str(turns[places[0]].get("content"))
+            self._look_for_spellings(str(turns))
+            for place in places:
+                ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
+                yield from self._pair(*ids, sides, is_first=place == places[0])
+
+    def _is_of_kind(self, kind: str) -> None:
         if self.kind and kind != self.kind:
-            raise InputError(f"{where} mixes {' with '.join(sorted([kind, self.kind]))}: give one")
+            raise InputError(f"the data mixes {self.kind} with {kind}: give one")
+        if kind != "text" and self._how.separator:
+            raise InputError("`separator` has no effect on pairs: leave it out")
         self.kind = kind
 
-    def _documents(self, pieces: Iterable[str]) -> Iterator[str | None]:
-        for piece in _separated(pieces, self._how.separator) if self._how.separator else pieces:
-            self._separator_met |= piece is None
-            yield piece
+    def _documents(self, pieces: Iterable[str]) -> Iterator[_Piece | None]:
+        for text in _separated(pieces, self._how.separator) if self._how.separator else pieces:
+            if text is None:
+                self.notes.pop("a separator", None)
+                yield None
+            elif text:
+                yield _Piece(self._encode(text).astype(self._dtype, copy=False), len(text.encode()))
         yield None
 
-    def _encode(self, text: str) -> _Piece:
-        ids = self.tokenizer.encode(text).astype(self.dtype, copy=False)
-        if self._characters_checked < _PIECE and self.tokenizer.decode(ids) != self._decoded(text):
-            self._notes["loss"] = "the text does not survive this tokenizer unchanged"
+    def _encode(self, text: str) -> np.ndarray:
+        tokenizer = self.tokenizer
+        ids = tokenizer.encode(text)
+        if self._characters_checked < _PIECE and tokenizer.end not in ids:  # an end has no text
+            if tokenizer.decode(ids) != text:
+                self.notes["a loss"] = "the text does not survive this tokenizer unchanged"
         self._characters_checked += len(text)
         self._look_for_spellings(text)
-        return _Piece(ids, len(text.encode()))
-
-    def _decoded(self, text: str) -> str:
-        """What `decode` should give back, which has no text for an end."""
-        subwords = self.tokenizer._subwords
-        if subwords and self.tokenizer.special_tokens:
-            return text.replace(subwords.decode([self.tokenizer.end]), "")
-        return text
+        return ids
 
     def _look_for_spellings(self, text: str) -> None:
-        subwords = self.tokenizer._subwords
-        if self.tokenizer.special_tokens:
+        tokenizer = self.tokenizer
+        if tokenizer.special_tokens:
             return
         if _ENDS[0] in text and _ENDS[0] in text.split("\n"):
-            self._notes["end"] = f"{_ENDS[0]} stays text, unless you pass it as `separator`"
-        spelling = subwords.spelling.search(text) if subwords else None
-        if spelling and "special" not in self._notes:
-            self._notes["special"] = f"{spelling[0]} is a token only with `special_tokens`"
+            self.notes["an end"] = f"{_ENDS[0]} stays text, unless you pass it as `separator`"
+        spelling = isinstance(tokenizer, _Subwords) and tokenizer.spelling.search(text)
+        if spelling:
+            self.notes["a spelling"] = f"{spelling[0]} is a token only with `special_tokens`"
 
-    def _join(self, pair: _Pair) -> _Piece:
-        """The prompt, the turn and the response."""
-        if isinstance(pair.prompt, str):
-            prompt = self._encode(pair.prompt)
-        else:
-            contents = "".join(turn["content"] for turn in pair.prompt)
-            self._look_for_spellings(contents)
-            ids = np.asarray(_encode_chat(pair.prompt, self.tokenizer, pair.where), self.dtype)
-            prompt = _Piece(ids, len(contents.encode()))
-        response = self._encode(pair.response)
-        answer = response.ids
-        if self.tokenizer.special_tokens and self.tokenizer.end in answer:  # rows add their own
-            place = answer.tolist().index(self.tokenizer.end)
-            goes_on = self.tokenizer.decode(answer[place:]).strip()
-            _require(not goes_on, f"{pair.where} has a response that goes on after its end token")
-            answer = answer[:place]
-        turn = np.array([self.tokenizer.vocab_size - 1], self.dtype)
-        ids = np.concatenate([prompt.ids, turn, answer])
-        return _Piece(ids, prompt.text_bytes + response.text_bytes)
+    def _before_end(self, response: np.ndarray) -> np.ndarray:
+        """A response may spell its end token, and rows add their own."""
+        if not self.tokenizer.special_tokens or self.tokenizer.end not in response:
+            return response
+        place = response.tolist().index(self.tokenizer.end)
+        goes_on = self.tokenizer.decode(response[place:]).strip()
+        _require(not goes_on, "its response goes on after its end token: mend it")
+        return response[:place]
 
-    def notes(self) -> set[str]:
-        """Once all is read. An argument that did nothing was probably mistyped."""
-        how = self._how
-        notes = set(self._notes.values())
-        if how.separator and not self._separator_met:
-            notes.add(f"`separator` {how.separator!r} never occurs")
-        if how.text_field != "text" and not any(form.text for form in self._forms_met):
-            notes.add("`text_field` has no effect on this data")
-        fields = tuple(chain(*(form.names for form in self._forms_met)))
-        for name in filter(None, f"{how.prompt_field or ''},{how.response_field or ''}".split(",")):
-            if not _spellings(name, fields):
-                notes.add(f"no record has the field {name!r}")
-        return notes
+    def _pair(
+        self, prompt: Any, response: Any, sides: tuple[str, str], is_first: bool
+    ) -> tuple[_Piece, None]:
+        """The prompt, the separator and the response. The texts in `sides` decide its split."""
+        separator = [self.tokenizer.vocab_size - 1]
+        ids = np.concatenate([prompt, separator, response]).astype(self._dtype)
+        question, answer = map(str.encode, sides)
+        hashes = map(_hash, [question or answer, answer, ids.tobytes()])
+        self._pairs.extend([len(prompt), len(response) + 1, is_first, *hashes])
+        return _Piece(ids, 0), None
 
 
-# ---- Shards: files of token ids ------------------------------------------------------------------
+def _in_memory(name: str, ids: np.ndarray, text_bytes: int, pairs: np.ndarray) -> _Encoded:
+    size = len(ids)
+    return _Encoded(
+        name, lambda i, j: ids[i:j], 0, size, zlib.crc32(ids.data), size, text_bytes, pairs
+    )
 
-_SHARDS = ".bin", ".npy"
+
+# ---- Pairs ---------------------------------------------------------------------------------------
+#
+# Adds `Pairs`, to be used in the place of `Rows`. A task is taught by *pairs* of a prompt and a
+# response, each in a row of its own. In a shard the mask's id, which no text has, separates them:
+#
+#     in the shard    2 + 3 = | 5 end 9 + 8 = | 1 7 end ...
+#     as rows         2 + 3 = 5 end end end
+#                     9 + 8 = 1 7   end end
+#
+# The prompt is *given*: never masked, and never scored. The ends are scored like the response, and
+# that is how a model that fills a whole row learns how long an answer is. To find where the answer
+# begins, it needs a *mark* such as = above. Prompts that have none get an end token for one.
+
+
+def _spans(pairs: np.ndarray) -> np.ndarray:
+    """How many ids each pair takes in its shard, with its separator and its end."""
+    return pairs["prompt"] + 1 + pairs["answer"]
+
+
+def _noted(shards: Iterable[Shard]) -> np.ndarray:
+    """What is noted of the shards' pairs."""
+    return np.concatenate([_NO_PAIRS, *(x.pairs for x in shards if isinstance(x, _Encoded))])
+
+
+def _joined(shards: list[Shard], end: int) -> np.ndarray:
+    """The shards' ids, in which each last pair has its end too."""
+    return np.concatenate([np.insert(shard.tokens(), shard.size, end) for shard in shards])
+
+
+class Pairs:
+    """An epoch has each pair that fits in `length` once, and `left_out` counts the others. By
+    default all fit, and rows are as long as the longest needs. With `marked`, each prompt ends in
+    the end token.
+
+    `prompts` and `answers` are the pairs' sizes in tokens, an answer's with one end.
+    """
+
+    def __init__(
+        self,
+        shards: list[Shard],
+        tokenizer: Tokenizer,
+        length: int = 2**62,
+        block_size: int = 0,
+        seed: int = 0,
+        marked: bool = False,
+    ) -> None:
+        pairs = _noted(shards)
+        _require(len(pairs), "`shards` must be those of a corpus of pairs")
+        ids = _joined(shards, tokenizer.end)
+        is_separator = ids == tokenizer.vocab_size - 1
+        self._ids = np.where(is_separator, tokenizer.end, ids) if marked else ids[~is_separator]
+        prompts = pairs["prompt"] + 1 if marked else pairs["prompt"]
+        sizes = prompts + pairs["answer"]
+        fits = sizes <= length
+        self._starts = (sizes.cumsum() - sizes)[fits]
+        self.prompts = prompts[fits]
+        self.answers = pairs["answer"][fits]
+        self.left_out = len(pairs) - len(self)
+
+        if length == 2**62:
+            length = int(sizes.max())
+            if block_size:
+                length = math.ceil(length / block_size) * block_size
+        self._length = length
+        self._block_size = block_size or length
+        self._seed = seed
+        self._order = functools.lru_cache(2)(self._shuffle)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self._seed, 2, epoch]).permutation(len(self))
+
+    def which(self, numbers: Iterable[int]) -> list[int]:
+        """The pairs that stand at these places of the sequence."""
+        places = (divmod(int(number), len(self)) for number in numbers)
+        return [self._order(epoch)[place] for epoch, place in places]
+
+    def take(self, numbers: Iterable[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and which of their tokens are given: the prompt, and blocks after the end."""
+        pairs = np.array(self.which(numbers), int)[:, None]  # (B, 1)
+        places = np.arange(self._length)  # (L,)
+        in_prompt = places < self.prompts[pairs]  # (B, L)
+        end_place = self.prompts[pairs] + self.answers[pairs] - 1  # (B, 1)
+        rows = self._ids[self._starts[pairs] + np.minimum(places, end_place)]  # the end repeats
+        in_later_block = places // self._block_size > end_place // self._block_size
+        return rows.astype(np.int32), in_prompt | in_later_block
+
+    def questions(self, numbers: Iterable[int], mask_id: int) -> np.ndarray:
+        """The rows, with all but their prompts masked."""
+        numbers = list(numbers)
+        rows, _ = self.take(numbers)
+        in_prompt = np.arange(self._length) < self.prompts[self.which(numbers)][:, None]
+        return np.where(in_prompt, rows, mask_id)
+
+
+def _some(shards: list[Shard], chosen: np.ndarray, end: int) -> list[Shard]:
+    """The chosen ones of the shards' pairs."""
+    if not chosen.any():
+        return []
+    pairs = _noted(shards)
+    ids = _joined(shards, end)[np.repeat(chosen, _spans(pairs))]
+    return [_in_memory(shards[0].name, ids[:-1], 0, pairs[chosen])]
+
+
+def _hashed_tenth(pairs: np.ndarray) -> np.ndarray:
+    """Which pairs to hold out: those of the tenth of the prompts with the lowest hashes. So no
+    prompt is on both sides, and the order of the file makes no difference. A few prompts with many
+    responses are each a task, none of which may go unlearnt: there the responses decide."""
+    prompts, responses = (len(np.unique(pairs[x])) for x in ("by_prompt", "by_response"))
+    hashes = pairs["by_response" if prompts < min(10, responses) else "by_prompt"]
+    distinct, ranks = np.unique(hashes, return_inverse=True)
+    tokens = np.bincount(ranks, _spans(pairs)).cumsum()  # up to each rank
+    tenth = min(len(distinct) // 10, bisect_right(tokens, 16_000_000))
+    at_least = min(1, len(distinct) - 1)
+    return ranks < max(tenth, at_least)
+
+
+def _last_tenth(pairs: np.ndarray) -> np.ndarray:
+    """Which pairs are of the last tenth of the records."""
+    records = pairs["first"].cumsum()
+    return records > records[-1] - records[-1] // 10
+
+
+# ---- Shards with headers -------------------------------------------------------------------------
+#
+# Adds NumPy's and llm.c's shards, wider ids, and `prepare`, which writes ours. `_open_shard` reads
+# them all, once it is told their type and the header's size.
+
 _HEADER_BYTES = 1024
 _PREPARED = 0x4D4C444D, 1  # "MDLM", and the format's version
 _LLM_C = {(20240520, 1): 50_258, (20240801, 7): 128_257}  # GPT-2's and Llama 3's ids, and a mask
@@ -1435,118 +1603,85 @@ class _Header(NamedTuple):
     text_bytes: int  # or zero, if they are too many
     special_tokens: int  # 1, if a special token's spelling became that token
 
+    @property
+    def is_known(self) -> bool:
+        return self[:2] in [_PREPARED, *_LLM_C]
+
 
 def _read_header(file: Path) -> _Header:
-    size = 4 * len(_Header._fields)
-    return _Header(*np.frombuffer(_refuse_stand_ins(file).ljust(size)[:size], "<u4").tolist())
+    return _Header(*np.frombuffer(_head(file).ljust(32), "<u4", 8).tolist())
 
 
-class _Layout(NamedTuple):
-    """What a shard shares with the others of its corpus."""
-
-    dtype: np.dtype
-    offset: int = 0  # of the first id, in bytes
-    vocab_size: int | None = None
-    tokenizer_crc: int | None = None
-    end: int | None = None
-    special_tokens: bool = False
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
-def _read_layout(file: Path, token_dtype: str | None) -> _Layout:
-    layout, stated_size = _stated_layout(file)
-    if layout is None:
-        layout = _Layout(np.dtype(token_dtype or "uint16").newbyteorder("<"))
-        if not token_dtype:
-            _refuse_wider_ids(file)
-    size = file.stat().st_size
-    found, spare = divmod(size - layout.offset, layout.dtype.itemsize)
-    if found <= 0 or spare or stated_size not in (None, found):
-        raise InputError(f"{file} is empty or cut short, at {size:,} bytes: replace it")
-    if token_dtype and np.dtype(token_dtype).itemsize != layout.dtype.itemsize:
-        raise InputError(f"the header of {file} says {layout.dtype}: leave out `token_dtype`")
-    return layout
-
-
-def _stated_layout(file: Path) -> tuple[_Layout | None, int | None]:
-    """What a file's header says, if it has one: the layout, and the number of ids."""
-    if _refuse_stand_ins(file).startswith(b"\x93NUMPY"):
-        with _reading(file):
-            array = np.load(file, mmap_mode="r", allow_pickle=False)
-        if array.ndim != 1 or array.dtype.kind not in "iu":
-            raise InputError(f"{file} holds {array.dtype} {array.shape}: save one row of integers")
-        return _Layout(array.dtype, array.offset), len(array)
-
+def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
+    """The type of a shard's ids, and the bytes before the first."""
     header = _read_header(file)
-    signature = header.magic, header.version
-    if signature == _PREPARED:
-        layout = _Layout(
-            _id_type(header.vocab_size),
-            _HEADER_BYTES,
-            header.vocab_size,
-            header.tokenizer_crc,
-            end=header.end_plus_one - 1 if header.end_plus_one else None,
-            special_tokens=header.special_tokens == 1,
-        )
-        return layout, header.size
-    if signature in _LLM_C:
-        return _Layout(_id_type(_LLM_C[signature]), _HEADER_BYTES, _LLM_C[signature]), header.size
-    if header.magic in (20240522, 20240527):
-        raise InputError(f"{file} is llm.c's evaluation data or optimizer state: move it away")
-    if header.magic in [magic for magic, _ in (_PREPARED, *_LLM_C)]:
-        found = f"{file} has the unknown format version {header.version}"
-        raise InputError(f"{found}: update flat-mdlm")
-    return None, None
+    if header.magic not in _MAGIC:
+        if not token_dtype and _looks_wider(file):
+            guess = "uint32" if np.fromfile(file, "<u4", 32_768)[1::2].any() else "int64"
+            raise InputError(f"{file} looks like wider ids: if so, pass `token_dtype` {guess}")
+        return np.dtype(token_dtype or "uint16").newbyteorder("<"), 0
+
+    if header.magic == _MAGIC[0]:
+        with _reading(file):
+            ids = np.load(file, mmap_mode="r", allow_pickle=False)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu":
+            raise InputError(f"{file} holds {ids.dtype} {ids.shape}: save one row of integers")
+        dtype, offset, size = ids.dtype, ids.offset, len(ids)
+    else:
+        is_shard = header.magic not in _MAGIC[-2:]
+        _require(is_shard, f"{file} is llm.c's evaluation data or optimizer state: move it away")
+        later = f"{file} has the unknown format version {header.version}: update flat-mdlm"
+        _require(header.is_known, later)
+        dtype, offset, size = _id_type(_vocab_size(header)), _HEADER_BYTES, header.size
+    is_whole = file.stat().st_size == offset + size * dtype.itemsize
+    _require(is_whole, f"{file} is cut short, or longer than its header says: replace it")
+    if token_dtype and np.dtype(token_dtype).itemsize != dtype.itemsize:
+        raise InputError(f"the header of {file} says {dtype}: leave out `token_dtype`")
+    return dtype, offset
 
 
-def _refuse_wider_ids(file: Path) -> None:
-    """Read as uint16, every other half of a real uint32 id is tiny."""
-    halves = np.fromfile(file, "<u2", 1 << 16)
-    if len(halves) >= 16 and halves[1::2].max() < 4 <= halves[::2].max():
-        guess = "uint32" if halves[2::4].any() else "int64"
-        raise InputError(f"{file} looks like wider ids: if so, pass `token_dtype` {guess}")
+def _vocab_size(header: _Header) -> int:
+    return _LLM_C.get(header[:2], header.vocab_size)
 
 
-def _read_ids(file: Path, layout: _Layout, start: int, stop: int) -> np.ndarray:
-    offset = layout.offset + start * layout.dtype.itemsize
-    size = (stop - start) * layout.dtype.itemsize
-    raw: bytes | np.ndarray
-    with io.FileIO(file) as stream:
-        if size <= 1 << 24:  # any row. A map would crash the process if its file shrank
-            stream.seek(offset)
-            raw = stream.read(size)
-        else:
-            raw = np.memmap(stream, mode="r")[offset : offset + size]
-    if len(raw) < size:
-        raise InputError(f"{file} has shrunk since it was opened: put it back as it was")
-    return np.frombuffer(raw, layout.dtype)
+def _open_any_shard(file: Path, token_dtype: str | None) -> Shard:
+    shard = _open_shard(file, *_read_layout(file, token_dtype))
+    header = _read_header(file)
+    text_bytes = header.text_bytes if header[:2] == _PREPARED else 0
+    return _Encoded(**vars(shard), whole_size=shard.size, text_bytes=text_bytes, pairs=_NO_PAIRS)
 
 
-def _whole_shard(
-    file: Path, read: Callable[[int, int], np.ndarray], size: int, seen: np.ndarray, text_bytes: int
-) -> Shard:
-    """`seen` are those of its ids that have been looked at."""
-    return Shard(
-        str(file),
-        read,
-        start=0,
-        stop=size,
-        stamp=zlib.crc32(seen.data),
-        smallest=int(seen.min()),
-        largest=int(seen.max()),
-        whole_size=size,
-        whole_bytes=text_bytes,
-    )
-
-
-def _open_shard(file: Path, layout: _Layout) -> Shard:
-    """Looks at four stretches of it, so that opening a terabyte takes no longer."""
-    read = functools.partial(_read_ids, file, layout)
-    size = (file.stat().st_size - layout.offset) // layout.dtype.itemsize
-    stretch = min(size, 1 << 14)
-    starts = np.linspace(0, size - stretch, 4 if stretch < size else 1).astype(int).tolist()
-    seen = np.concatenate([read(start, start + stretch) for start in starts])
-    text_bytes = 0 if layout.end is None else _read_header(file).text_bytes
-    return _whole_shard(file, read, size, seen, text_bytes)
+def _tokenizer_of(
+    files: Iterable[Path], tokenizer: Tokenizer | None
+) -> tuple[Tokenizer | None, int]:
+    """The tokenizer and the vocabulary that the shards' headers say, if they agree."""
+    headers = {_read_header(file)._replace(size=0, text_bytes=0): file for file in files}
+    size = None
+    for header, file in headers.items():
+        if not header.is_known:
+            continue
+        size = size or _vocab_size(header)
+        _require(size == _vocab_size(header), f"{file} has another vocabulary than the rest")
+        if header[:2] == _PREPARED:  # the tokenizer that is named, or else the one beside the shard
+            is_bytes = header.tokenizer_crc == _crc("bytes")
+            tokenizer = tokenizer or load_tokenizer("bytes" if is_bytes else f"{file.parent}/")
+            is_same = header.tokenizer_crc == _crc(tokenizer.spec)
+            _require(is_same, f"{file} is from another tokenizer: prepare it again")
+            end = header.end_plus_one - 1 if header.end_plus_one else None
+            special = tokenizer.special_tokens or header.special_tokens == 1
+            changes = {"end": end, "special_tokens": special}
+            tokenizer = stored_tokenizer(tokenizer.stored() | changes)
+        if tokenizer and size != tokenizer.vocab_size:
+            whose = {50_258: "GPT-2's", 128_257: "Llama 3's"}.get(size, "a")
+            found = f"the header of {file} says {whose} vocabulary of {size:,} ids"
+            raise InputError(
+                f"{found}, and `tokenizer` has {tokenizer.vocab_size:,}: pass that one"
+            )
+    return tokenizer, size or (tokenizer.vocab_size if tokenizer else _BARE_VOCAB_SIZE)
 
 
 def _write_shard(file: Path, pieces: Iterator[_Piece], enough: int, tokenizer: Tokenizer) -> int:
@@ -1568,36 +1703,11 @@ def _write_shard(file: Path, pieces: Iterator[_Piece], enough: int, tokenizer: T
             tokenizer_crc=_crc(tokenizer.spec),
             end_plus_one=tokenizer.end + 1,
             text_bytes=text_bytes if text_bytes < 2**32 else 0,
-            special_tokens=1 if tokenizer.special_tokens else 0,
+            special_tokens=int(tokenizer.special_tokens),
         )
         shard.seek(0)
         np.array(header, "<u4").tofile(shard)
     return size
-
-
-@contextlib.contextmanager
-def _filling(out: str) -> Iterator[Path]:
-    """A hidden folder, whose files move into the empty folder `out` if all goes well. That one is
-    never replaced, since a shell may stand in it."""
-    folder = Path(out).resolve()
-    is_empty = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
-    _require(is_empty, f"{out} is not an empty folder: choose another `out`")
-    home = folder if folder.exists() else folder.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=home) as work:
-        yield Path(work)
-        folder.mkdir(exist_ok=True)
-        for file in Path(work).iterdir():
-            file.rename(folder / file.name)
-
-
-def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """So that `load_tokenizer` finds it there, with its chat format."""
-    if tokenizer.spec != "bytes":
-        (folder / "tokenizer.json").write_text(tokenizer.spec, "utf-8")
-    if tokenizer.chat_template:
-        settings = {"chat_template": tokenizer.chat_template, **tokenizer._token_names}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def prepare(
@@ -1611,7 +1721,7 @@ def prepare(
     """Streams text into an empty folder of shards, named by split. They appear when all are whole.
     Returns the token count, and what was read."""
     how = how or Reading()
-    found = _find_text(path, how)
+    found = _find(path, how, shards_too=False)
     reader = _Reader(tokenizer, how)
 
     def watched(piece: _Piece) -> _Piece:
@@ -1619,62 +1729,92 @@ def prepare(
         progress(len(piece.ids))
         return piece
 
+    # The files move in from a hidden folder. `out` is never replaced: a shell may stand in it.
+    folder = _path(out).resolve()
+    is_empty = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+    _require(is_empty, f"{out} is not an empty folder: choose another `out`")
+    home = folder if folder.exists() else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
     total = 0
-    with _filling(out) as folder:
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=home) as work:
         for split, files in found.splits.items():
-            name = split if len(found.splits) > 1 else "tokens"
+            name = "tokens" if [*found.splits] == ["train"] else split
             pieces = map(watched, reader.pieces(files))
             for number, first in enumerate(pieces):  # a shard takes its other pieces itself
-                file = folder / f"{name}_{number:06}.bin"
+                file = Path(work, f"{name}_{number:06}.bin")
                 total += _write_shard(file, chain([first], pieces), shard_size, tokenizer)
-        _save_tokenizer(tokenizer, folder)
-    return total, "; ".join([found.source, *sorted(found.notes | reader.notes())])
+        if isinstance(tokenizer, _Subwords):  # for `load_tokenizer` to find
+            Path(work, "tokenizer.json").write_text(tokenizer.spec, "utf-8")
+            settings = {"chat_template": tokenizer.chat_template, **tokenizer.token_names}
+            Path(work, "tokenizer_config.json").write_text(json.dumps(settings))
+        folder.mkdir(exist_ok=True)
+        for file in Path(work).iterdir():
+            file.rename(folder / file.name)
+    return total, "; ".join([*found.notes, *reader.notes.values()])
 
 
 # ---- The corpus ----------------------------------------------------------------------------------
+#
+# Adds `open_corpus`, which is `open_plain` for all of the above, and a subclass of `PlainCorpus`.
+# What is named as held out is never trained on, and what was trained on is never scored as held
+# out. For the second, a checkpoint keeps these keys:
+#
+#     data        the corpus's fingerprint. With the same again, the same part is held out
+#     trained_on  hashes of the files' first 64 KiB, and of the pairs that a held-out file repeats
+#     hashed      true for pairs that were split by their hashes. Without it, a run on pairs held
+#                 out the last tenth of its records
+
+CORPUS_KEYS = "data", "trained_on", "hashed"
 
 
-class Corpus(NamedTuple):
-    """A shard has a `size` and `tokens()`. Text, too, is held as shards, of one array."""
+@dataclass
+class Corpus(PlainCorpus):
+    """A shard has a `size` and `tokens()`. Text and pairs, too, are held as shards."""
 
-    train: list[Shard]
     instruct: list[Shard]  # shards that the curriculum mixes in
-    val: list[Shard]
-    vocab_size: int
-    tokenizer: Tokenizer | None
     is_text: bool
-    source: str  # where it comes from, in words
-
-    @property
-    def longest_pair(self) -> int:
-        """In tokens, with its end. For text it is 0."""
-        return max((shard.longest_pair for shard in self.train + self.val), default=0)
-
-    @property
-    def is_chat(self) -> bool:
-        """Whether its pairs came from chats."""
-        return any(shard.is_chat for shard in self.train + self.val)
+    source: str  # where it comes from, in words, and what a user should know of it
+    longest_pair: int  # in tokens, with its end and without a mark. For text it is 0
+    is_chat: bool  # whether its pairs came from chats
+    needs_mark: bool  # whether it has plain prompts, which do not all end in one token
+    _stored: _Json
 
     def fingerprint(self) -> int:
-        """A checksum, by which a resumed run notices other data."""
-        parts = self.train, self.instruct, self.val
-        return _crc(repr([[(x.stamp, x.start, x.stop) for x in shards] for shards in parts]))
+        return self._stored["data"]
+
+    def stored(self) -> _Json:
+        """The keys of a checkpoint's `info` that say what it learnt."""
+        return dict(self._stored)
 
     def count_bytes(self, shards: list[Shard]) -> float:
         """The size of these shards' text. What a tokenizer loses is spread evenly over a shard."""
-        tokenizer = self.tokenizer
-        if tokenizer is None:
+        if self.tokenizer is None:
             return 0
-
-        @functools.cache
-        def spelt(read: Callable[[int, int], np.ndarray], start: int, stop: int) -> int:
-            return tokenizer.count_bytes(read(start, stop))
-
+        spelt = functools.cache(functools.partial(_count_bytes, self.tokenizer))
         total = 0.0
         for x in shards:
-            scale = x.whole_bytes / spelt(x.read, 0, x.whole_size) if x.whole_bytes else 1
-            total += scale * spelt(x.read, x.start, x.stop)
+            size: float = spelt(x.read, x.start, x.stop)
+            if isinstance(x, _Encoded) and x.text_bytes:
+                size *= x.text_bytes / spelt(x.read, 0, x.whole_size)
+            total += size
         return total
+
+
+def _count_bytes(
+    tokenizer: Tokenizer, read: Callable[[int, int], np.ndarray], start: int, stop: int
+) -> int:
+    """The UTF-8 length of the text that these ids spell."""
+    if tokenizer.spec == "bytes":
+        return int(np.count_nonzero(read(start, stop) < 256))
+    total = 0
+    while start < stop:
+        for cut in range(start + _PIECE, start + _PIECE + 4):  # do not cut through a character
+            text = tokenizer.decode(read(start, min(cut, stop)))
+            if not text.endswith("\ufffd"):
+                break
+        total += len(text.encode())
+        start = cut
+    return total
 
 
 def open_corpus(
@@ -1686,171 +1826,139 @@ def open_corpus(
     held_out: str = "val",
     *,
     scoring: bool = False,
+    learnt: _Json | None = None,
 ) -> Corpus:
     """The shards at `path` or, if there are none, its text. A dataset downloads to `path`.
 
-    With `held_out` "test", the corpus has the test files as its `val`. With `scoring`, so it has a
-    lone file whose name is a held-out split's."""
+    With `held_out` "test", the corpus has the test files as its `val`. `learnt` is the `info` of a
+    checkpoint that is resumed or, with `scoring`, scored. Then a lone file whose name is a held-out
+    split's is all `val`, unless the checkpoint trained on it. And `val` is empty if it would come
+    from a file that the checkpoint trained on among others."""
     how = how or Reading()
-    if hf_dataset:
-        path = path or f"shards/{hf_dataset}"
-    stored = _find_shards(path or None, token_dtype, hf_dataset, scoring)
-    if stored:
-        _require(how == Reading(), "shards have no fields and no separator: leave those flags out")
-        return _corpus_of_shards(stored, tokenizer, held_out)
-    _require(not token_dtype, "`token_dtype` has no effect on text: leave it out")
-    found = _find_text(path or None, how, scoring)
-    return _corpus_of_text(found, _Reader(tokenizer or Tokenizer(), how), held_out)
+    learnt = learnt or {}
+    found = _find_on_hub(hf_dataset, path, token_dtype) if hf_dataset else _find(path, how)
+    is_named = scoring and found.root.is_file() and _named_split(Path(found.root.name)) != "train"
+    if is_named:
+        held_out = "val"
+    has_split = held_out == "val" or held_out in found.splits
+    _require(has_split, f"{found.notes[0]} has no files named {held_out}")
+
+    # The shards of each split.
+    files = list(chain(*found.splits.values()))
+    reader = _Reader(tokenizer or Tokenizer(), how)
+    splits: dict[str, list[Shard]] = {"train": []}
+    instruct: list[Shard] = []
+    if files[0].suffix.lower() in _SHARDS:
+        _require(not reader.notes, "shards have no fields and no separator: leave those flags out")
+        for split, named in found.splits.items():
+            splits[split] = [found.remote.get(x) or _open_any_shard(x, token_dtype) for x in named]
+        splits["train"], instruct = _without_instructions(splits["train"], found.root)
+        tokenizer, vocab_size = _tokenizer_of(filter(Path.exists, files), tokenizer)
+    else:
+        _require(not token_dtype, "`token_dtype` has no effect on text: leave it out")
+        for split, named in found.splits.items():
+            splits[split] = [reader.shard(named)]
+        tokenizer = reader.tokenizer
+        vocab_size = tokenizer.vocab_size
+    pairs = _noted(chain(*splits.values()))
+
+    # What is held out. The fingerprint is of the last tenth even for pairs, which are split anew.
+    train = splits["train"]
+    if held_out in splits or not train:
+        val = splits.get(held_out, [])
+    else:
+        train, val = _cut_at_record(train) if len(pairs) else _hold_out(train)
+    signs = {} if found.remote else {x: _hash(_head(x)) for x in files if x.stat().st_size}
+    trained_on = list(filter(None, map(signs.get, found.splits.get("train", []))))
+    stored: _Json = {"data": _fingerprint(train, instruct, val), "trained_on": trained_on}
+
+    is_other_data = scoring and stored["data"] != learnt.get("data")
+    known = set(learnt.get("trained_on", []) if is_other_data else [])
+    if is_other_data and is_named:
+        found.notes.append("held out whole, by its name")
+        train, val = [], splits["train"]
+        splits = {"train": train, "val": val}
+    empty = np.count_nonzero(pairs["answer"] == 1)
+    if empty:
+        found.notes.append(f"{empty:,} of the answers are empty")
+    if len(pairs):
+        if learnt.get("hashed") or not (learnt.get("pairs") and "data" in learnt):
+            stored["hashed"] = True
+        is_resumed = bool(learnt) and not scoring
+        train, val = _split_pairs(splits, held_out, reader, stored, known, is_resumed)
+    scored = found.splits.get(held_out) or found.splits.get("train", [])
+    seen = [file for file in scored if signs.get(file) in known]
+    if seen:
+        found.notes.append(f"but the checkpoint trained on {seen[0]}, so nothing is held out")
+        train, val = train + val, []
+
+    return Corpus(
+        train,
+        val,
+        vocab_size,
+        tokenizer,
+        instruct,
+        is_text=bool(reader.kind),
+        source="; ".join([*found.notes, *reader.notes.values()]),
+        longest_pair=int(_spans(pairs).max(initial=1)) - 1,
+        is_chat=reader.kind == "chats",
+        needs_mark=len(reader.last_tokens) > 1,
+        _stored=stored,
+    )
 
 
-def _train_and_val(
-    splits: dict[str, list[Shard]], held_out: str, source: str
-) -> tuple[list[Shard], list[Shard]]:
-    if held_out in splits:
-        return splits.get("train", []), splits[held_out]
-    _require(held_out == "val", f"{source} has no files named test, beside any named train")
-    return _hold_out(splits.get("train", []))
-
-
-def _hold_out(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
-    """Cuts off the last tenth of the tokens, or 16 million if that is less."""
-    total = sum(shard.size for shard in shards)
-    left = total - min(total // 10, 16_000_000)  # to train on, from this shard's start
-    train = []
-    val = []
+def _without_instructions(shards: list[Shard], root: Path) -> tuple[list[Shard], list[Shard]]:
+    """The plain shards, and the instruction shards. Those alone are the data itself."""
+    plain: list[Shard] = []
+    instruct: list[Shard] = []
     for shard in shards:
-        if left > 0:
-            train.append(shard._replace(stop=min(left, shard.size)))
-        if left < shard.size:
-            val.append(shard._replace(start=max(left, 0)))
-        left -= shard.size
+        is_instruction = _has_word(Path(shard.name).relative_to(root), _INSTRUCTION)
+        (instruct if is_instruction else plain).append(shard)
+    return (plain, instruct) if plain else (instruct, [])
+
+
+def _cut_at_record(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
+    """`_hold_out` for pairs. The end at the cut goes to neither side."""
+    (shard,) = shards
+    pairs = _noted(shards)
+    cut = int(_spans(pairs[~_last_tenth(pairs)]).sum())
+    return [replace(shard, stop=cut - 1)], [replace(shard, start=cut)] if cut < shard.stop else []
+
+
+def _split_pairs(
+    splits: dict[str, list[Shard]],
+    held_out: str,
+    reader: _Reader,
+    stored: _Json,
+    known: set[int],
+    is_resumed: bool,
+) -> tuple[list[Shard], list[Shard]]:
+    """The pairs to train on, and those to score, which are not among them nor `known` by hash."""
+    end = reader.tokenizer.end
+    train = splits["train"]
+    val = splits.get(held_out, [])
+    pairs = _noted(train)
+    in_named = _noted(splits.get("val", []) + splits.get("test", []))["whole"]
+    stored["trained_on"] += np.intersect1d(pairs["whole"], in_named).tolist()
+    if train and not val:
+        is_held = _hashed_tenth(pairs) if "hashed" in stored else _last_tenth(pairs)
+        val = _some(train, is_held, end)
+        train = _some(train, ~is_held, end)
+
+    is_repeat = np.isin(_noted(val)["whole"], np.append(_noted(train)["whole"], [*known]))
+    # Repeats stay only in a run that has begun with them, and has nothing else to validate on.
+    if is_repeat.any() and not (is_resumed and is_repeat.all()):
+        reader.notes["a repeat"] = (
+            f"{is_repeat.sum():,} pairs are trained on, so no longer held out"
+        )
+        train = train or _some(val, is_repeat, end)
+        val = _some(val, ~is_repeat, end)
     return train, val
 
 
-def _corpus_of_text(found: _Found, reader: _Reader, held_out: str) -> Corpus:
-    read = functools.cache(lambda *files: _text_shard(list(files), reader))
-    splits = {x: [read(*found.splits[x])] for x in ("train", held_out) if x in found.splits}
-    if reader.kind not in ("text", ""):  # a row must hold the longest pair of any split
-        splits = _pair_splits({x: read(*files) for x, files in found.splits.items()}, reader)
-    train, val = _train_and_val(splits, held_out, found.source)
-    source = "; ".join([found.source, *sorted(found.notes | reader.notes())])
-    return Corpus(train, [], val, reader.tokenizer.vocab_size, reader.tokenizer, True, source)
-
-
-def _text_shard(files: list[Path], reader: _Reader) -> Shard:
-    content = bytearray()
-    text_bytes = 0
-    try:
-        for piece in reader.pieces(files):
-            content += piece.ids.data
-            text_bytes += piece.text_bytes
-    except MemoryError:
-        raise InputError(f"the text fills the memory at {files[0]}: run `mode` prepare") from None
-    ids = np.frombuffer(content, reader.dtype)
-    _require(len(ids), f"the tokenizer leaves nothing of {files[0]}: take another")
-    return _whole_shard(files[0], lambda start, stop: ids[start:stop], len(ids), ids, text_bytes)
-
-
-def _pair_splits(shards: dict[str, Shard], reader: _Reader) -> dict[str, list[Shard]]:
-    """Notes the longest pair, and cuts between two pairs if a tenth must be held out."""
-    sizes = {}
-    for split, shard in shards.items():
-        pairs = Pairs([shard], reader.tokenizer)
-        sizes[split] = pairs.prompts + pairs.answers
-    longest = max(int(x.max()) for x in sizes.values())
-    splits = {
-        split: [shard._replace(longest_pair=longest, is_chat=reader.kind == "chats")]
-        for split, shard in shards.items()
-    }
-    if "train" in splits and "val" not in splits:
-        (shard,) = splits["train"]
-        kept = len(sizes["train"]) - len(sizes["train"]) // 10
-        cut = int(sizes["train"][:kept].sum()) + kept  # each has a turn too
-        splits["train"] = [shard._replace(stop=cut - 1)]  # the end between them goes to neither
-        splits["val"] = [shard._replace(start=cut)] if cut < shard.stop else []
-    return splits
-
-
-class _Stored(NamedTuple):
-    """A corpus of shards, on disk or on the Hub."""
-
-    found: _Found
-    root: Path
-    shards: dict[Path, Shard]
-    layouts: dict[Path, _Layout]  # of those that are on disk
-
-
-def _find_shards(
-    path: str | None, token_dtype: str | None, hf_dataset: str | None, scoring: bool
-) -> _Stored | None:
-    if path is None:
-        return None
-    root = Path(path).parent if Path(path).is_file() else Path(path)
-    dataset = _hub_dataset(hf_dataset, root, token_dtype) if hf_dataset else None
-    if dataset:
-        shards, layouts = dataset.shards()
-        return _Stored(_by_split(list(shards), root, str(hf_dataset)), root, shards, layouts)
-
-    files = _walk(path)
-    layouts = {x: _read_layout(x, token_dtype) for x in files if x.suffix.lower() in _SHARDS}
-    if not layouts:
-        return None
-    found = _found(path, files, list(layouts), scoring)
-    if hf_dataset:
-        found.notes.add(f"{hf_dataset} is out of reach")
-    shards = {file: _open_shard(file, layout) for file, layout in layouts.items()}
-    return _Stored(found, root, shards, layouts)
-
-
-def _corpus_of_shards(stored: _Stored, tokenizer: Tokenizer | None, held_out: str) -> Corpus:
-    found = stored.found
-    tokenizer, vocab_size = _tokenizer_of(stored.layouts, tokenizer)
-    splits = {split: [stored.shards[x] for x in files] for split, files in found.splits.items()}
-    plain: list[Shard] = []
-    instruct: list[Shard] = []
-    for file in found.splits.get("train", []):
-        is_instruction = _has_word(file.relative_to(stored.root), _INSTRUCTION)
-        (instruct if is_instruction else plain).append(stored.shards[file])
-    if plain:
-        splits["train"] = plain
-    else:  # instruction shards alone are the data
-        instruct = []
-    train, val = _train_and_val(splits, held_out, found.source)
-    source = "; ".join([found.source, *sorted(found.notes)])
-    return Corpus(train, instruct, val, vocab_size, tokenizer, False, source)
-
-
-def _tokenizer_of(
-    layouts: dict[Path, _Layout], tokenizer: Tokenizer | None
-) -> tuple[Tokenizer | None, int]:
-    """The tokenizer and the vocabulary that the shards' headers say, if they agree."""
-    size = next((layout.vocab_size for layout in layouts.values() if layout.vocab_size), None)
-    one_of_each = {layout: file for file, layout in layouts.items()}
-    for layout, file in one_of_each.items():
-        agrees = layout.vocab_size in (None, size)
-        _require(agrees, f"{file} has another vocabulary than the rest: move it")
-        if layout.tokenizer_crc is not None:
-            tokenizer = _prepared_with(file, layout, tokenizer)
-    if size and tokenizer and size != tokenizer.vocab_size:
-        whose = {50_258: "GPT-2's", 128_257: "Llama 3's"}.get(size, "a")
-        found = f"the header of {file} says {whose} vocabulary of {size:,} ids"
-        raise InputError(f"{found}, and `tokenizer` has {tokenizer.vocab_size:,}: pass that one")
-    return tokenizer, size or (tokenizer.vocab_size if tokenizer else 49_152)
-
-
-def _prepared_with(file: Path, layout: _Layout, named: Tokenizer | None) -> Tokenizer:
-    """The tokenizer that is named, or else the one beside the shard, as `prepare` had it."""
-    beside = "bytes" if layout.tokenizer_crc == _crc("bytes") else str(file.absolute().parent)
-    tokenizer = named or load_tokenizer(beside)
-    is_same = layout.tokenizer_crc == _crc(tokenizer.spec)
-    _require(is_same, f"{file} is from another tokenizer: prepare it again")
-    return Tokenizer(
-        tokenizer.spec,
-        layout.end,
-        chat_template=tokenizer.chat_template,
-        special_tokens=tokenizer.special_tokens or layout.special_tokens,
-        token_names=tokenizer._token_names,
-    )
+# ---- The curriculum ------------------------------------------------------------------------------
+#
+# Adds instruction shards and a stage of longer rows, by drawing on several `Rows`.
 
 
 class Curriculum:
@@ -1876,9 +1984,15 @@ class Curriculum:
         self._total_steps = total_steps
         self._long_from = long_from_step
         self._share = sft_share if corpus.instruct else 0.0
+        kind: Callable[..., Rows] = Rows
+        for shard in corpus.train + corpus.instruct + corpus.val:
+            if isinstance(shard, _HubShard):
+                kind = _FetchedRows
+            else:
+                _check_ids(shard, vocab_size)
         # By stretch: the usual length, or twice that.
-        self._plain = {n: Rows(corpus.train, n * length, vocab_size, seed) for n in (1, 2)}
-        self._instruct = {n: Rows(corpus.instruct, n * length, vocab_size, seed) for n in (1, 2)}
+        self._plain = {n: kind(corpus.train, n * length, vocab_size, seed) for n in (1, 2)}
+        self._instruct = {n: kind(corpus.instruct, n * length, vocab_size, seed) for n in (1, 2)}
 
     def _instruction_rows(self, step: int) -> float:
         """How many came before this step, at the usual length: the area under the ramp."""
@@ -1898,40 +2012,29 @@ class Curriculum:
         rows = [(self._plain[stretch], number) for number in plain]
         rows += [(self._instruct[stretch], number) for number in range(before, after)]
         if after > before:  # a row's place in the batch goes with its noise, so theirs must vary
-            turn = np.random.default_rng([self._seed, 6, step]).integers(size)
-            rows = rows[turn:] + rows[:turn]
+            shift = np.random.default_rng([self._seed, 6, step]).integers(size)
+            rows = rows[shift:] + rows[:shift]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
         return np.array([source._row(number) for source, number in mine], np.int32)
 
 
-# ---- Checkpoints: one safetensors file, with one JSON entry of metadata --------------------------
+def _check_ids(shard: Shard, vocab_size: int) -> None:
+    """`Rows` checks each row. This look finds most such faults before a run has begun."""
+    ids = _glimpse(shard.read, shard.stop)
+    _require(ids.min() >= 0, f"{shard.name} holds the id {ids.min()}: check `token_dtype`")
+    largest = int(ids.max())
+    fits = 50_258 if _BARE_VOCAB_SIZE <= largest < 50_257 else largest + 2  # GPT-2's, and a mask
+    found = f"{shard.name} holds the id {largest}, outside a vocabulary of {vocab_size}"
+    _require(largest < vocab_size, f"{found}: check `token_dtype`, or pass `vocab_size` {fits}")
+
+
+# ---- Loading checkpoints -------------------------------------------------------------------------
+#
+# Adds the way back from `save_checkpoint`, and from a model that transformers saved.
 
 _Arrays: TypeAlias = dict[str, np.ndarray]
-_Check: TypeAlias = Callable[[_Json], object]
 
-_FORMAT = 1
 _INDEX = "model.safetensors.index.json"  # in which transformers lists the files of a large model
-
-
-def save_checkpoint(file: str | Path, arrays: _Arrays, info: _Json) -> None:
-    """`info` is anything that JSON can hold. Its key "format" is set to the format's version. The
-    file appears whole or not at all, whenever the process or the disk gives out."""
-    dense = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # or it is saved wrong
-    metadata = json.dumps(info | {"format": _FORMAT}, ensure_ascii=False)
-    work = Path(file).with_name(f".{Path(file).name}.new.partial")  # the library adds files too
-    new = work / "new"
-    try:
-        work.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(dense, new, {"flat-mdlm": metadata})
-        with contextlib.suppress(OSError):  # some file systems have no modes
-            new.chmod(work.stat().st_mode & 0o666)  # it would be private
-        with new.open("r+b") as out:
-            os.fsync(out.fileno())
-        new.replace(file)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot write {file} ({error}). Earlier files stand") from None
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
 
 
 def _newest_first(names: Iterable[str]) -> list[str]:
@@ -1941,137 +2044,145 @@ def _newest_first(names: Iterable[str]) -> list[str]:
     return [name for _, name in reversed(by_step)]
 
 
+def _names_in(folder: Path) -> list[str]:
+    files = [*folder.glob("*"), *folder.glob("checkpoints/*")]
+    return [file.relative_to(folder).as_posix() for file in files]
+
+
 def checkpoints(folder: str | Path) -> list[Path]:
     """Those in a run's folder, or in a copy of its repository, with the newest first."""
-    files = [*Path(folder).glob("*"), *Path(folder).glob("checkpoints/*")]
-    return [Path(name) for name in _newest_first(map(str, files))]
+    return [_path(folder) / name for name in _newest_first(_names_in(_path(folder)))]
 
 
 def newest_checkpoint(folder: str | Path) -> Path | None:
     return next(iter(checkpoints(folder)), None)
 
 
-def load_checkpoint(name: str | Path, check: _Check | None = None) -> tuple[_Arrays, _Json]:
-    """From a file, a folder or a Hub repository. Another program's file has an empty `info`.
-
-    For a model that transformers saved, `info` has the tokenizer, and config.json as "settings".
-    `check(settings)` may refuse such a model, by raising, before any weight is fetched or read.
-    """
-    path = _download_model(str(name), check) if _is_hub_name(str(name)) else Path(name)
-    file = _single_file(path, name) if path.is_dir() else path
-    if file is None and (path / "config.json").exists():
-        return _load_transformers(path, name, check)
-    if file is None or not file.exists():
-        raise InputError(f"there is no checkpoint at {name}: check `checkpoint`")
-    return _read_arrays(file), _read_info(file)
-
-
 @contextlib.contextmanager
-def _open_safetensors(file: Path) -> Iterator[Any]:
-    _refuse_stand_ins(file)
+def _open_safetensors(file: Path) -> Iterator[tuple[Any, _Json]]:
+    """The open file, and its metadata."""
+    _head(file)
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            yield stored
+            info = _parse((stored.metadata() or {}).get("flat-mdlm", "{}"), f"{file}'s metadata")
+            later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
+            _require(not info or info.get("format") == 1, later)
+            yield stored, info
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or of odd types
         raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
 
 
-def _read_info(file: Path) -> _Json:
-    with _open_safetensors(file) as stored:
-        metadata = stored.metadata() or {}
-    info = _parse(metadata.get("flat-mdlm", "{}"), f"{file}'s metadata")
-    _require(isinstance(info, dict), f"{file} has metadata that is not ours: take another")
-    later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
-    _require(not info or info.get("format") == _FORMAT, later)
-    return info
+def read_info(file: str | Path) -> _Json:
+    """A file's `info`, without reading its tensors. Another program's file has an empty one."""
+    with _open_safetensors(_path(file)) as (_, info):
+        info.pop("tensors_crc", None)
+        return info
 
 
-def _read_arrays(file: Path) -> _Arrays:
-    with _open_safetensors(file) as stored:
+def _read_checkpoint(file: Path) -> tuple[_Arrays, _Json]:
+    with _open_safetensors(file) as (stored, info):
         if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
             import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
-        return {key: stored.get_tensor(key) for key in stored.keys()}
-
-
-def _export_among(names: Iterable[str], source: str | Path) -> str | None:
-    """Of the files in a folder or a repository: model.safetensors, or the only one of its kind."""
-    files = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
-    if "model.safetensors" in files:
-        return "model.safetensors"
-    _require(len(files) < 2, f"{source} has several models ({', '.join(files)}): give one file")
-    return files[0] if files else None
-
-
-def _single_file(folder: Path, source: str | Path) -> Path | None:
-    """The file that a folder stands for: a run's newest checkpoint, or else an exported model."""
-    newest = newest_checkpoint(folder)
-    if newest:
-        return newest
-    if (folder / "config.json").exists():  # transformers' folder, unless the weights are ours
-        file = folder / "model.safetensors"
-        with contextlib.suppress(InputError, OSError):  # reported after the settings are checked
-            if _read_info(file):
-                return file
-        return None
-    export = _export_among(os.listdir(folder), source)
-    return folder / export if export else None
-
-
-def _weight_files(folder: Path, names: Iterable[str], source: str | Path) -> list[str]:
-    """Which of the `names` hold a transformers model. Others may be left from an earlier one."""
-    names = set(names)
-    if _INDEX in names:
-        index = _read_json(folder / _INDEX)
-        file_of = index.get("weight_map") if isinstance(index, dict) else None
-        if not isinstance(file_of, dict):
-            raise InputError(f"{source} has no weight_map in its {_INDEX}: replace it")
-        files = sorted(set(map(str, file_of.values())))
-        for file in files:
-            _require(file in names, f"{source} lacks {file}, which its index lists: fetch it")
-    elif "model.safetensors" in names:
-        files = ["model.safetensors"]
-    else:
-        files = sorted(name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name))
-    _require(files, f"{source} has no model.safetensors, and pickles are never read: convert it")
-    return files
-
-
-def _checked_settings(folder: Path, check: _Check | None) -> _Json:
-    file = folder / "config.json"
-    settings = _read_json(file)
-    _require(isinstance(settings, dict), f"{file} holds no model's settings: replace it")
-    if check:
-        check(settings)
-    return settings
-
-
-def _load_transformers(
-    folder: Path, source: str | Path, check: _Check | None
-) -> tuple[_Arrays, _Json]:
-    info = {"settings": _checked_settings(folder, check)}
-    files = _weight_files(folder, os.listdir(folder), source)
-    if (folder / "tokenizer.json").exists():
-        info |= load_tokenizer(str(folder.absolute())).stored()
-    arrays: _Arrays = {}
-    for file in files:
-        arrays |= _read_arrays(folder / file)
+        arrays = {key: stored.get_tensor(key) for key in stored.keys()}
+    if "tensors_crc" in info:
+        is_sound = info.pop("tensors_crc") == _checksum(arrays)
+        _require(is_sound, f"{file} is damaged, for its tensors fail their checksum: take another")
     return arrays, info
 
 
+def load_checkpoint(
+    name: str | Path, check: Callable[[_Json], object] | None = None
+) -> tuple[_Arrays, _Json]:
+    """From a file, a folder or a Hub repository: a run's newest checkpoint, or else a model.
+
+    For a model that transformers saved, `info` has the tokenizer, and config.json as "settings".
+    `check(settings)` may refuse such a model, by raising, before any weight is fetched or read.
+    """
+    source = str(name)
+    path = _path(name)
+    if path.is_file():
+        return _read_checkpoint(path)
+    names, fetch = _hub_model(source) if _is_hub_name(source) else (_names_in(path), lambda _: path)
+
+    saved = _newest_first(names)
+    models = sorted(x for x in names if re.fullmatch(r"[^./][^/]*\.safetensors", x))
+    if "model.safetensors" in models:
+        models = ["model.safetensors"]
+    if not saved and "config.json" in names and not _is_ours(path / "model.safetensors"):
+        return _load_transformers(source, names, fetch, check)
+    _require(saved or models, f"there is no checkpoint at {name}: check `checkpoint`")
+    _require(saved or len(models) == 1, f"{name} has several models, {models}: give one file")
+    file = (saved or models)[0]
+    return _read_checkpoint(fetch([file]) / file)
+
+
+def _is_ours(file: Path) -> bool:
+    try:
+        return bool(read_info(file))
+    except InputError:  # which is reported after the settings are checked
+        return False
+
+
+def _load_transformers(
+    source: str,
+    names: list[str],
+    fetch: Callable[[list[str]], Path],
+    check: Callable[[_Json], object] | None,
+) -> tuple[_Arrays, _Json]:
+    folder = fetch([*_TOKENIZER_FILES, _INDEX])
+    info = {"settings": _read_json(folder / "config.json")}
+    if check:
+        check(info["settings"])
+
+    # Other files of weights may be left from an earlier model.
+    files = [x for x in names if re.fullmatch(r"model[^/]*\.safetensors", x)]
+    if _INDEX in names:
+        file_of = _read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(file_of, dict):
+            raise InputError(f"{source} has no weight_map in its {_INDEX}: replace it")
+        files = list(map(str, file_of.values()))
+    elif "model.safetensors" in names:
+        files = ["model.safetensors"]
+    _require(files, f"{source} has no model.safetensors, and pickles are never read: convert it")
+
+    if "tokenizer.json" in names:
+        info |= load_tokenizer(f"{folder.absolute()}").stored()
+    arrays: _Arrays = {}
+    for file in sorted(set(files)):
+        _require(file in names, f"{source} lacks {file}, which its index lists: fetch it")
+        some, own_info = _read_checkpoint(fetch([file]) / file)
+        arrays |= some
+    return arrays, own_info or info
+
+
 # ---- A run's folder ------------------------------------------------------------------------------
+#
+# Adds what stands beside a run's checkpoints: metrics.jsonl, run.json, and a lock.
 
 
 def open_run(
     name: str | None, resume_at: int | None = None, lock: contextlib.ExitStack | None = None
 ) -> Path:
-    """A run's folder, by default a new one in runs/. Only a resume may enter one that holds a run,
-    and it forgets the metrics of the steps that it will take again.
+    """A run's folder, by default a new one in runs/. Only a resume may enter one that has metrics
+    or a checkpoint, and it forgets the metrics of the steps that it will take again.
 
     Until `lock` closes, or the process dies, other runs are kept out."""
-    folder = Path(name) if name else _new_run_folder()
+    minute = time.strftime("%Y-%m-%d_%H%M")
+    unnamed = (Path("runs", f"{minute}_{number}") for number in count(1))
+    folder = _path(name) if name else next(x for x in unnamed if not x.exists())
+    read_run(folder)  # refuses another program's run.json, which ours would replace
     folder.mkdir(parents=True, exist_ok=True)
-    if lock and os.name == "posix":
-        _lock_folder(folder, lock)
+    if lock:
+        import filelock
+
+        try:  # a file of its own, since on an SMB share a lock would block our own writes
+            lock.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise InputError(
+                f"{folder} is in use by a run: take another `checkpoint_dir`"
+            ) from None
+        except (OSError, NotImplementedError):  # this file system has no locks
+            pass
 
     file = folder / "metrics.jsonl"
     file.open("a").close()
@@ -2079,9 +2190,7 @@ def open_run(
     saved = newest_checkpoint(folder)
     if resume_at is None and (lines or saved):
         raise InputError(f"{folder} holds a run: pass `resume`, or another `checkpoint_dir`")
-    # Only the command line locks, and the second key of its lines is known.
-    start = rb'{"step": \d+, "seq_len"' if lock else rb'{"step": \d+'
-    ours = saved or all(re.match(start, line) for line in lines)
+    ours = saved or all(re.match(rb'{"step": \d+, "seq_len"', line) for line in lines)
     _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
 
     steps = (re.match(rb'{"step": (\d+).*\n', line) for line in lines)
@@ -2092,41 +2201,52 @@ def open_run(
     return folder
 
 
-def _new_run_folder() -> Path:
-    minute = time.strftime("%Y-%m-%d_%H%M")
-    folders = (Path("runs", f"{minute}_{number}") for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
-
-
-def _lock_folder(folder: Path, held: contextlib.ExitStack) -> None:
-    """The lock has a file of its own, since on an SMB share it would block our own writes."""
-    import fcntl
-
-    file = held.enter_context((folder / ".lock").open("a"))
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"{folder} is in use by a run: take another `checkpoint_dir`") from None
-    except OSError:  # this file system has no locks
-        pass
-
-
 def log_metrics(folder: str | Path, metrics: _Json) -> None:
     """Appends a line to the run's metrics.jsonl. It needs a "step", which goes first."""
     others = {name: value for name, value in metrics.items() if name != "step"}
     line = json.dumps({"step": int(metrics["step"]), **others}, default=float)
     try:
-        with Path(folder, "metrics.jsonl").open("a") as log:
+        with (_path(folder) / "metrics.jsonl").open("a") as log:
             print(line, file=log)
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Checkpoints stand") from None
 
 
+def write_run(folder: str | Path, record: _Json) -> None:
+    """Writes run.json, whole or not at all. The record has a dictionary under "flags"."""
+    with _replacing(_path(folder) / "run.json") as new:
+        new.write_text(json.dumps(record, indent=1) + "\n")
+
+
+def read_run(folder: str | Path) -> _Json:
+    """What `write_run` wrote there. With no such file it is empty."""
+    file = _path(folder) / "run.json"
+    if not file.exists():
+        return {}
+    record = _read_json(file)
+    ours = isinstance(record.get("flags"), dict)
+    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
+    return record
+
+
+def check_room(folder: str | Path, size: int) -> None:
+    """Refuses a folder, which need not exist yet, whose disk cannot hold `size` more bytes."""
+    path = _path(folder).resolve()
+    disk = shutil.disk_usage(next(x for x in [path, *path.parents] if x.exists()))
+    if disk.total and disk.free < size:  # a mounted bucket may give no figures
+        found = f"{folder} has {disk.free / 1e6:,.1f} MB free, and needs {size / 1e6:,.1f}"
+        raise InputError(f"{found}: make room, or take another `checkpoint_dir`")
+
+
 # ---- The Hub: calls, and downloads ---------------------------------------------------------------
+#
+# Adds the Hugging Face Hub as a source of files, with subclasses of `Shard` and `Rows` for shards.
+# Only a name on the Hub causes network traffic.
 
 _Result = TypeVar("_Result")
 
 _PAUSES = 1, 2, 4, 8  # seconds between the tries of one call
+_PATIENCE = 60  # seconds in which no byte moves, after which a request has stalled
 
 
 class _OutOfReach(InputError):
@@ -2139,11 +2259,29 @@ def _is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_file
 
 
-def _hub(repo: str, call: Callable[[Any], _Result]) -> _Result:
-    """call(api), tried again after a passing failure. The library's own messages can quote the
-    request's headers, and so the token: they are never passed on."""
+def _limit_waits() -> None:
+    """The library's own client waits for ever, and some calls ask for that by themselves. A client
+    of the user's, with a limit, is kept."""
+    from huggingface_hub import utils
+
+    def limit(request: Any) -> None:
+        if request.extensions["timeout"]["read"] is None:
+            request.extensions["timeout"] = utils.httpx.Timeout(_PATIENCE).as_dict()
+
+    client = utils.get_session()
+    if client.timeout.read is None:
+        hooks = {"request": [*client.event_hooks["request"], limit]}
+        utils.set_client_factory(
+            lambda: utils.httpx.Client(event_hooks=hooks, follow_redirects=True, timeout=_PATIENCE)
+        )
+
+
+def _hub(repo: str, call: Callable[["HfApi"], _Result]) -> _Result:
+    """call(api), tried again after a passing failure, which the library does only for some calls.
+    Its messages can quote the request's headers, and so the token: they are never passed on."""
     from huggingface_hub import HfApi, constants, errors, utils
 
+    _limit_waits()
     pauses = [] if constants.HF_HUB_OFFLINE else list(_PAUSES)
     while True:
         try:
@@ -2154,21 +2292,29 @@ def _hub(repo: str, call: Callable[[Any], _Result]) -> _Result:
             response = getattr(error, "response", getattr(error.__cause__, "response", None))
             status = response.status_code if response else 0
             if 400 <= status < 500 and status not in (408, 429):  # a time-out, a rate limit
-                remedy = "check the name, and that HF_TOKEN or `hf auth login` gives access"
-                raise InputError(f"{repo} gets {status} from the Hub: {remedy}") from None
+                raise InputError(
+                    f"{repo} gets {status} from the Hub: {_cause(error, status)}"
+                ) from None
             if not pauses:
                 why = status or getattr(error, "strerror", None) or type(error).__name__
                 raise _OutOfReach(f"{repo} is out of reach on the Hub ({why}): try later") from None
-            asked = _seconds_asked(status, response.headers) if response else 0
-            time.sleep(max(pauses.pop(0), asked))
+            if isinstance(error, utils.httpx.TimeoutException):  # that was long: one more try
+                del pauses[1:]
+            pause = pauses.pop(0)
+            if response and status == 429:  # one of two headers says how long to wait
+                said = response.headers.get("Retry-After") or response.headers.get("RateLimit", "")
+                pause = max([pause, *map(int, re.findall(r"(?:^|\bt=)(\d{1,5})\b", said))])
+            time.sleep(pause)
 
 
-def _seconds_asked(status: int, headers: Mapping[str, str]) -> int:
-    """How long the server wants us to wait. It has two headers to say so."""
-    asked = re.findall(r"^\d{1,5}\b", headers.get("Retry-After", ""))
-    if status == 429:
-        asked += re.findall(r"\bt=(\d{1,5})\b", headers.get("RateLimit", ""))
-    return max(map(int, asked), default=0)
+def _cause(error: Exception, status: int) -> str:
+    if re.search("storage|quota", getattr(error, "server_message", None) or "", re.IGNORECASE):
+        return "the account's storage is full: free some, or buy more"
+    if status == 402:
+        return "the account's allowance is spent: see its billing page"
+    if status == 403:
+        return "the token lacks the right: give HF_TOKEN one that may write, or that has access"
+    return "check the name, and that HF_TOKEN or `hf auth login` gives access"
 
 
 class _HubFile(NamedTuple):
@@ -2183,11 +2329,11 @@ class _HubFile(NamedTuple):
         return found == (self.lfs_hash or self.git_hash)
 
 
-def _listing(repo: str, **where: str) -> dict[str, _HubFile]:
+def _listing(api: "HfApi", repo: str, **where: Any) -> dict[str, _HubFile]:
     """A repository's files, by their paths."""
-    tree = _hub(repo, lambda api: list(api.list_repo_tree(repo, recursive=True, **where)))
+    tree: Iterable[Any] = api.list_repo_tree(repo, recursive=True, **where)
     files = (entry for entry in tree if hasattr(entry, "size"))  # the others are folders
-    return {x.path: _HubFile(x.size, x.blob_id, x.lfs.sha256 if x.lfs else None) for x in files}
+    return {x.path: _HubFile(x.size, x.blob_id, x.lfs and x.lfs.sha256) for x in files}
 
 
 def _download(repo: str, names: list[str]) -> Path:
@@ -2195,135 +2341,134 @@ def _download(repo: str, names: list[str]) -> Path:
     return Path(_hub(repo, lambda api: api.snapshot_download(repo, allow_patterns=names)))
 
 
-def _download_model(repo: str, check: _Check | None) -> Path:
-    """The file or the folder that holds a repository's model. Offline, the cache serves."""
+def _hub_model(repo: str) -> tuple[list[str], Callable[[list[str]], Path]]:
+    """The names of a repository's files, and a function that fetches some and returns their folder.
+    Offline, the library's cache is used."""
+    from huggingface_hub import snapshot_download
+
     try:
         names = _hub(f"{repo}, which is no folder here,", lambda api: api.list_repo_files(repo))
     except _OutOfReach:
-        folder = _cached_folder(repo)
-        if folder and any(folder.rglob("*.safetensors")):
-            return folder
+        with contextlib.suppress(FileNotFoundError):
+            folder = Path(snapshot_download(repo, allow_patterns=[], local_files_only=True))
+            if any(folder.rglob("*.safetensors")):
+                return _names_in(folder), lambda _: folder
         raise
-    saved = _newest_first(names)
-    if "config.json" in names and not saved:
-        folder = _download(repo, [*_TOKENIZER_FILES, _INDEX])
-        _checked_settings(folder, check)
-        return _download(repo, [*_TOKENIZER_FILES, _INDEX, *_weight_files(folder, names, repo)])
-    file = saved[0] if saved else _export_among(names, repo)
-    _require(file, f"there is no checkpoint at {repo}: check `checkpoint`")
-    return Path(_hub(repo, lambda api: api.hf_hub_download(repo, file)))
+    return names, functools.partial(_download, repo)
 
 
-def _cached_folder(repo: str) -> Path | None:
-    """What earlier downloads have left of the repository's last known state."""
-    from huggingface_hub import constants
+class _HubShard(Shard):
+    """Its first read waits for its download."""
 
-    cache = Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
-    commit = cache / "refs" / "main"
-    return cache / "snapshots" / commit.read_text() if commit.exists() else None
+    def fetch(self) -> threading.Thread:
+        """Starts that in the background."""
 
-
-class _HubDataset:
-    """A dataset's files as of one commit, so that the data cannot move in mid-run. Each is
-    downloaded into `root` when it is first needed."""
-
-    def __init__(
-        self,
-        repo: str,
-        commit: str,
-        files: dict[str, _HubFile],
-        root: Path,
-        token_dtype: str | None,
-    ) -> None:
-        self._repo = repo
-        self._commit = commit
-        self._files = files
-        self._root = root
-        self._token_dtype = token_dtype
-        self._layout_of = functools.cache(self._download_shard)
-        self._fetch = functools.cache(self._start_download)
-
-        self._names = sorted(name for name in files if name.endswith(_SHARDS))
-        table = next((name for name in files if name.endswith((".parquet", ".jsonl"))), "its text")
-        _require(self._names, f"{repo} has no .bin or .npy shards: run prepare on {table}")
-
-    def shards(self) -> tuple[dict[Path, Shard], dict[Path, _Layout]]:
-        """The shards by file, and the layout of the first. Only that one is downloaded here, and
-        its layout gives the others' sizes."""
-        later = f"{_VALIDATION}|{_INSTRUCTION}"  # a run does not start on these
-        first = next((name for name in self._names if not _has_word(name, later)), self._names[0])
-        layout = self._layout_of(first)
-        for name in "tokenizer.json", "tokenizer_config.json":
-            beside = Path(first).with_name(name).as_posix()
-            if beside in self._files:
-                self._download(beside)
-        shards = {self._root / name: self._shard(name, first) for name in self._names}
-        return shards, {self._root / first: layout}
-
-    def _shard(self, name: str, first: str) -> Shard:
-        file = self._root / name
-        layout = self._layout_of(first)
-        size = (self._files[name].size - layout.offset) // layout.dtype.itemsize
-        _require(size > 0, f"{name} in {self._repo} is empty: remove it")
-
-        def read(start: int, stop: int) -> np.ndarray:
-            unlike = f"{name} is laid out unlike {first}: download the dataset, and open the copy"
-            _require(self._layout_of(name) == layout, unlike)
-            return _read_ids(file, layout, start, stop)
-
-        stamp = _crc(self._files[name].git_hash)
-        return Shard(str(file), read, 0, size, stamp, fetch=lambda: self._fetch(name))
-
-    def _download(self, name: str) -> Path:
-        from huggingface_hub.utils import WeakFileLock
-
-        repo = self._repo
-        file = self._root / name
-        where = {"repo_type": "dataset", "revision": self._commit, "local_dir": self._root}
-        with WeakFileLock(self._root / ".cache" / f"{_crc(name)}.lock"):  # one rank does it for all
-            if not file.exists():
-                _hub(repo, lambda api: api.hf_hub_download(repo, name, **where))
-        is_same = self._files[name].is_same_as(file)
-        _require(is_same, f"{file} is not {repo}'s: move it, or take another `data_dir`")
-        return file
-
-    def _download_shard(self, name: str) -> _Layout:
-        return _read_layout(self._download(name), self._token_dtype)
-
-    def _start_download(self, name: str) -> threading.Thread:
         def try_now() -> None:
             with contextlib.suppress(InputError, OSError):  # reading tries again, and reports
-                self._layout_of(name)
+                self.read(0, 0)
 
         thread = threading.Thread(target=try_now, daemon=True)
         thread.start()
         return thread
 
 
-def _hub_dataset(repo: str, root: Path, token_dtype: str | None) -> _HubDataset | None:
-    """Offline, the listing that an earlier run noted serves. If there are shards on disk but no
-    such note, the result is None."""
+class _FetchedRows(Rows):
+    """Windows of up to four shards. A row waits for its own, while the next downloads."""
+
+    def __init__(self, shards: list[Shard], length: int, vocab_size: int, seed: int) -> None:
+        super().__init__(shards, length, vocab_size, seed)
+        self._width = min(4, math.ceil(len(shards) / 4))
+        self._fetch = functools.cache(_HubShard.fetch)
+
+    def _row(self, number: int) -> np.ndarray:
+        epoch_number, place = divmod(number, len(self))
+        shards, edges, _, _ = self._epoch(epoch_number)
+        window = (bisect_right(edges, place) - 1) // self._width
+        ahead = shards[window * self._width : (window + 2) * self._width]
+        for download in list(map(self._fetch, ahead[: self._width])):
+            download.join()
+        for shard in ahead:
+            self._fetch(shard)
+        return super()._row(number)
+
+
+def _dataset_listing(repo: str, root: Path) -> tuple[str, dict[str, _HubFile]]:
+    """The dataset's newest commit, and its files. Offline, those that an earlier run noted."""
     note = root / ".cache" / f"{_crc(repo)}.json"
     try:
-        commit = _hub(repo, lambda api: api.dataset_info(repo).sha)
-        files = _listing(repo, repo_type="dataset", revision=commit)
+        commit = _hub(repo, lambda api: str(api.dataset_info(repo).sha))
+        files = _hub(repo, lambda api: _listing(api, repo, repo_type="dataset", revision=commit))
     except _OutOfReach:
-        if not any(file.suffix in _SHARDS for file in root.rglob("*")):
-            raise
         if not note.exists():
-            return None
-        commit, noted = _read_json(note)
-        files = {name: _HubFile(*entry) for name, entry in noted.items()}
-    dataset = _HubDataset(repo, commit, files, root, token_dtype)
-
+            raise
+        commit, noted = _parse(note.read_text(), note)
+        return commit, {name: _HubFile(*entry) for name, entry in noted.items()}
     note.parent.mkdir(parents=True, exist_ok=True)
     draft = note.with_name(os.urandom(8).hex())  # so that it is whole, though all ranks write it
     draft.write_text(json.dumps([commit, files]))
     draft.replace(note)
-    return dataset
+    return commit, files
+
+
+def _find_on_hub(repo: str, path: str | None, token_dtype: str | None) -> _Found:
+    """A dataset's shards as of one commit, so that the data cannot move in mid-run. Each is
+    downloaded to `path` when it is first needed. Only one is needed at once, and its layout gives
+    the others' sizes."""
+    from huggingface_hub.utils import WeakFileLock
+
+    root = _path(path or f"shards/{repo}")
+    try:
+        commit, listing = _dataset_listing(repo, root)
+    except _OutOfReach:
+        if not any(file.suffix in _SHARDS for file in root.rglob("*")):
+            raise
+        found = _find(str(root), Reading())
+        found.notes.append(f"{repo} is out of reach")
+        return found
+    files = {root / name: listing[name] for name in sorted(listing)}
+
+    def download(file: Path) -> Path:
+        name = file.relative_to(root).as_posix()
+        where: _Json = {"repo_type": "dataset", "revision": commit, "local_dir": root}
+        # One rank does it for all. Version 1 of the library would delete the file for a second.
+        with WeakFileLock(root / ".cache" / f"{_crc(name)}.lock"):
+            if not file.exists():
+                _hub(repo, lambda api: api.hf_hub_download(repo, name, **where))
+        is_same = files[file].is_same_as(file)
+        _require(is_same, f"{file} is not {repo}'s: move it, or take another `data_dir`")
+        return file
+
+    @functools.cache
+    def layout_of(file: Path) -> tuple[np.dtype, int]:
+        return _read_layout(download(file), token_dtype)
+
+    def read(file: Path, start: int, stop: int) -> np.ndarray:
+        if layout_of(file) != (dtype, header):
+            raise InputError(f"{file} is laid out unlike {first}: open a copy with `data`")
+        return _read_ids(file, dtype, header, start, stop)
+
+    # Like cupydiff, skip an empty file, an odd last byte, and a .npy beside .bin files: an index.
+    filled = [file for file in files if files[file].size > 1]
+    taken = [x for x in filled if x.suffix == ".bin"] or [x for x in filled if x.suffix == ".npy"]
+    table = next((name for name in listing if name.endswith((".parquet", ".jsonl"))), "its text")
+    _require(taken, f"{repo} has no .bin or .npy shards: run prepare on {table}")
+
+    later = f"{_VALIDATION}|{_TEST}|{_INSTRUCTION}"  # a run does not start on these
+    first = min(taken, key=lambda file: _has_word(file.relative_to(root), later))
+    dtype, header = layout_of(first)
+    for beside in files.keys() & map(first.with_name, _TOKENIZER_FILES[:2]):
+        download(beside)
+    remote: dict[Path, Shard] = {}
+    for file in taken:
+        size = (files[file].size - header) // dtype.itemsize
+        stamp = _crc(files[file].git_hash)
+        remote[file] = _HubShard(str(file), functools.partial(read, file), 0, size, stamp)
+    return _by_split(root, list(files), taken, repo)._replace(remote=remote)
 
 
 # ---- The Hub: uploads ----------------------------------------------------------------------------
+#
+# Adds sending the files that `save_checkpoint` wrote.
 
 _CARD = """---
 tags: [masked-diffusion, flat-mdlm]
@@ -2336,72 +2481,70 @@ To sample from it:
 """
 
 
-def _open_repo(name: str) -> tuple[str, dict[str, _HubFile]]:
+def _open_repo(api: "HfApi", name: str) -> tuple[str, dict[str, _HubFile]]:
     """A model repository's full name, and its files. A new one is made private."""
-    repo = _hub(name, lambda api: api.create_repo(name, private=True, exist_ok=True)).repo_id
-    return repo, _listing(repo)
+    repo = api.create_repo(name, private=True, exist_ok=True).repo_id
+    api.auth_check(repo, write=True)  # a token that only reads gets this far
+    return repo, _listing(api, repo)
 
 
 def _send(name: str, file: Path, target: str) -> None:
-    """Adds the file, and a model card if there is none. Nothing is overwritten."""
+    """Adds the file, and a model card if there is none. Nothing is overwritten. Each try looks at
+    the repository anew, since a commit that seemed to stall may have arrived."""
     from huggingface_hub import CommitOperationAdd
 
-    repo, present = _open_repo(name)
-    if target in present:
-        is_same = present[target].is_same_as(file)
-        _require(is_same, f"{repo} has another run's {target}: choose another `repo_id`")
-        return
-    contents: dict[str, Path | bytes] = {target: file}
-    if "README.md" not in present:
-        contents["README.md"] = _CARD.format(repo=repo).encode()
-
-    def commit(api: Any) -> None:
-        additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
+    def commit(api: "HfApi") -> None:
+        repo, present = _open_repo(api, name)
+        if target in present:
+            is_same = present[target].is_same_as(file)
+            _require(is_same, f"{repo} has another run's {target}: choose another `repo_id`")
+            return
+        additions = [CommitOperationAdd(target, file)]
+        if "README.md" not in present:
+            additions.append(CommitOperationAdd("README.md", _CARD.format(repo=repo).encode()))
         api.create_commit(repo, additions, commit_message=f"Add {file.name}")
 
-    _hub(repo, commit)
+    _hub(name, commit)
 
 
 def upload(repo: str, file: str | Path) -> None:
     """Sends an exported model to a repository, under the file's own name, and waits for it."""
-    file = Path(file)
+    file = _path(file)
     _require(file.is_file(), f"there is no file {file} to upload: export it first")
     _require(file.suffix == ".safetensors", f"{file} must end in .safetensors: rename it")
     _send(repo, file, file.name)
 
 
 class Uploader:
-    """Sends a run's checkpoints to a model repository, in the background."""
+    """Sends a run's checkpoints to a model repository, in the background. A token that cannot write
+    there is refused at once. A Hub that is out of reach may come back, and gets a warning."""
 
     def __init__(self, repo: str, folder: Path, warn: Callable[[str], object]) -> None:
         self._repo = repo
         self._warn = warn
         self._failed: list[Path] = []
         self._worker = ThreadPoolExecutor(1)
-        own = {file.name for file in folder.rglob("*.safetensors")}
-        self._worker.submit(self._look_ahead, own).add_done_callback(self._report)
-
-    def _look_ahead(self, own: set[str]) -> None:
-        """Shows a bad token early, and a repository whose newest checkpoint is another run's."""
-        repo, present = _open_repo(self._repo)
+        try:
+            _, present = _hub(repo, lambda api: _open_repo(api, repo))
+        except _OutOfReach as error:
+            warn(f"warning: training goes on, though {error}")
+            return
         saved = _newest_first(present)
-        if saved and Path(saved[0]).name not in own:
-            self._warn(f"warning: {repo} has {saved[0]}, which is not of this run")
-
-    def _upload(self, file: Path) -> None:
-        self._failed.append(file)  # until it has arrived
-        _send(self._repo, file, f"checkpoints/{file.name}")
-        self._failed.remove(file)
-
-    def _report(self, task: Future[None]) -> None:
-        error = task.exception()
-        if error:
-            why = error if isinstance(error, InputError) else type(error).__name__
-            self._warn(f"warning: cannot upload, and training goes on: {why}")
+        if saved and Path(saved[0]).name not in [file.name for file in checkpoints(folder)]:
+            warn(f"warning: {repo} has {saved[0]}, which is not of this run")
 
     def send(self, file: Path) -> None:
         """Returns at once. A failure goes to `warn`."""
-        self._worker.submit(self._upload, file).add_done_callback(self._report)
+
+        def report(task: Future[None]) -> None:
+            error = task.exception()
+            if error:
+                self._failed.append(file)
+                why = error if isinstance(error, InputError) else type(error).__name__
+                self._warn(f"warning: cannot upload {file.name}, and training goes on: {why}")
+
+        task = self._worker.submit(_send, self._repo, file, f"checkpoints/{file.name}")
+        task.add_done_callback(report)
 
     def finish(self) -> list[Path]:
         """Waits for the uploads, and returns the files that did not arrive."""
