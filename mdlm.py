@@ -1100,10 +1100,10 @@ def adamw_factors(config: Config) -> dict[str, float]:
 #     The full sampler                           calls `forward`
 #     Importers                                  make weights from other programs'
 
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 _Table: TypeAlias = dict[str, _Weight]
 
@@ -1722,16 +1722,20 @@ _ANY_MLP = Part(_any_mlp, _any_mlp_backward)
 
 # ==== The sampler with all its options ============================================================
 #
-# Guess at the holes, score the guesses, keep the best, and look again. It has three parts:
+# Guess at the holes, score the guesses, keep the best, and look again. This adds `complete` and
+# `generate`, which meet the core at `forward`, and hand it a `Mix`. From the bottom up:
 #
-#     Sampler   sorts canvases into batches, and picks among candidates         on the host
-#     _Passes   decides which rows take the next pass, on which places          on the host
-#     _Board    holds a batch, and makes one pass over it                       on the device
+#     _State     holds a batch, and makes one pass over it                      on the device
+#     _passes    decides which rows take the next pass, on which places         on the host
+#     Sampler    sorts canvases into batches, and keeps what the next call can use
+#     _best_of   has the sampler write several candidates, and picks one
 #
 # All that a pass needs lives on the device, so a GPU replays it as one CUDA graph. The noise
 # depends on the seed, the sample's number and the position alone, so no row affects another.
 
 # ---- What can be asked for -----------------------------------------------------------------------
+#
+# This adds `Sampling`, whose fields are the command's flags. Its seam is `ORDERS`: add a row there.
 
 
 def _margin(logits: Array, tokens: Array) -> Array:
@@ -1794,18 +1798,15 @@ class Sampling(Checked):
         _require(is_random or self.best_of == 1, all_alike)
 
 
-def _logit_bias(config: Config, how: Sampling) -> np.ndarray | None:
+def _logit_bias(config: Config, how: Sampling) -> np.ndarray:
     """`allowed` and `end_bias` are one vector that is added to the logits."""
-    if how.allowed is None and not how.end_bias:
-        return None
     bias = np.zeros(config.mask_id, np.float32)
-    if how.allowed is not None:
-        allowed = list(how.allowed)
-        _require(max(allowed) < config.mask_id, f"`allowed` must hold ids below {config.mask_id}")
+    if how.allowed:
+        _require(max(how.allowed) < len(bias), f"`allowed` must hold ids below {len(bias)}")
         bias[:] = -np.inf
-        bias[allowed] = 0
+        bias[list(how.allowed)] = 0
     if how.end is not None and how.end_bias:
-        _require(how.end < config.mask_id, f"`end` must be an id below {config.mask_id}")
+        _require(how.end < len(bias), f"`end` must be an id below {len(bias)}")
         bias[how.end] += how.end_bias
     bias = bias[: how.candidates]
     _require(np.isfinite(bias).any(), "`allowed` allows nothing that can be drawn")
@@ -1813,38 +1814,33 @@ def _logit_bias(config: Config, how: Sampling) -> np.ndarray | None:
 
 
 # ---- On the device: one pass ---------------------------------------------------------------------
+#
+# This adds the step of `sample` for many rows and holes at once, with guidance and speculation. It
+# calls `forward`, and asks through `Wanted` for only the holes that it may fill. A graph records
+# all of `step`, so nothing in it may sort, or bring a number to the host.
 
 
 class _Canvases(NamedTuple):
-    """A batch on the host. Rows of different lengths are padded on the right, with id 0."""
+    """A batch on the host. A block model's rows are made whole blocks, with more holes. Then rows
+    of different lengths are padded on the right, with id 0."""
 
     ids: np.ndarray  # (B, W)
-    lengths: np.ndarray  # (B,)
+    lengths: np.ndarray  # (B,) of the canvases as they were given
+    real: np.ndarray  # (B, W) False for the padding, which the model does not see
     keys: np.ndarray  # (B, W) the noise of each place
-    forced: np.ndarray | None = None  # (B, W) tokens to take in the place of draws
-
-    @property
-    def real(self) -> np.ndarray:
-        return np.arange(self.ids.shape[1]) < self.lengths[:, None]
+    traced: np.ndarray  # (B,) True for the row that a trace shows, if it is among these
 
 
 class _View(NamedTuple):
-    """What a board knows about some of its places: (rows, width) each, in int32."""
+    """What the state knows about some of its places: (rows, width) each, in int32."""
 
     canvas: Array
-    clock: Array  # for a hole that is to be filled now, the steps that are left. Else 0
-    turn: Array  # the place's rank in the random order: the highest goes first
+    steps_left: Array  # for a hole that *waits* to be filled now, the steps that are left. Else 0
+    rank: Array  # in the random order: the highest goes first
     stop: Array  # the end token where that would end the text, and else no token
     given: Array  # 1 for the prompt's tokens
     real: Array  # 0 for padding
-    at: Array  # where the place is on the board
-
-
-class _Guesses(NamedTuple):
-    """Laid out like a view."""
-
-    tokens: Array
-    scores: Array  # by which the order ranks them
+    at: Array  # the place's offset in the state: row * W + position
 
 
 class _Plan(NamedTuple):
@@ -1858,36 +1854,35 @@ class _Plan(NamedTuple):
     padded: bool = False  # whether a row may end before `width`
 
 
-class _Board:
+class _State:
     """A batch of canvases on the device, and one spare row, whose copies pad a pass to a number of
-    rows that recurs. Its arrays stay where they are, so its graphs serve batch after batch."""
+    rows that recurs. Its arrays stay where they are, so its graphs work for batch after batch."""
 
     def __init__(
-        self,
-        bands: list[Weights],
-        config: Config,
-        how: Sampling,
-        shape: tuple[int, ...],
-        pages: int,
+        self, weights: Weights, config: Config, how: Sampling, B: int, W: int, pages: int
     ) -> None:
-        self.bands = bands
+        self.bands = [select_band(weights, band) for band in range(config.diff_blocks_num)]
         self.config = config
         self.how = how
-        self.xp = xp = kernels.array_module(bands[0]["embedding"])
+        self.xp = xp = kernels.array_module(weights["embedding"])
         bias = _logit_bias(config, how)
-        self.bias = None if bias is None else xp.asarray(bias)
+        self.bias = xp.asarray(bias) if bias.any() else None
         self.positions: dict[int, _Positions] = {}  # by a pass's width
-        self.pages = _empty_pages(config, bands[0], pages) if pages else None
+        page = config.block_size, 2 * config.kv_heads, config.head_dim  # the keys, then the values
+        like = self.bands[0]["qkv"]
+        self.pages = np.zeros_like(like, shape=(config.layers_per_block, pages, *page))
 
-        shape = shape[0] + 1, shape[1]
-        self._planes = xp.zeros((len(_View._fields), *shape), np.int32)  # one gather makes a view
-        self.whole = _View(*self._planes)
+        shape = B + 1, W
+        self.planes = xp.zeros((len(_View._fields), *shape), np.int32)  # one gather makes a view
+        self.whole = _View(*self.planes)
         self.keys = xp.zeros(shape, np.uint64)
-        self.forced: Array | None = None
-        self.last = _Guesses(xp.zeros(shape, np.int32), xp.zeros(shape, np.float32))
+        self.tokens = xp.zeros(shape, np.int32)  # the last guesses, where a later step needs them,
+        self.scores = xp.zeros(shape, np.float32)  # and how the order scored them
         self.draft_counts = xp.zeros(2, int)  # how many were made, and how many accepted
+        self.is_forced = False
 
-    def load(self, batch: _Canvases) -> None:
+    def load(self, batch: _Canvases, forced: np.ndarray | None) -> None:
+        """`forced` tokens (B, W) are taken in the place of draws, and their scores are kept."""
         spare_row = (0, 1), (0, 0)
         canvas = np.pad(batch.ids, spare_row)
         keys = np.pad(batch.keys, spare_row)
@@ -1899,54 +1894,61 @@ class _Board:
             stop[after_the_prompt & real] = self.how.end
         whole = _View(
             canvas=canvas,
-            clock=np.zeros_like(canvas),
-            turn=canvas.shape[1] - keys.argsort(1).argsort(1),
+            steps_left=np.zeros_like(canvas),
+            rank=canvas.shape[1] - keys.argsort(1).argsort(1),
             stop=stop,
             given=given,
             real=real,
             at=np.arange(canvas.size).reshape(canvas.shape),
         )
-        self._planes[...] = self.xp.asarray(np.array(whole, np.int32))
+        self.planes[...] = self.xp.asarray(np.array(whole, np.int32))
         self.keys[...] = self.xp.asarray(keys)
-        if batch.forced is not None:
-            if self.forced is None:
-                self.forced = np.zeros_like(self.whole.canvas)
-            self.forced[:-1] = self.xp.asarray(batch.forced)
-        for array in *self.last, self.draft_counts, self.pages:
-            if array is not None:
-                array.fill(0)
+        for array in self.tokens, self.scores, self.draft_counts, self.pages:
+            array.fill(0)
+        self.is_forced = forced is not None
+        if self.is_forced:
+            self.tokens[:-1] = self.xp.asarray(forced)
 
-    def step(self, plan: _Plan, corners: Array, *paging: Array) -> None:
-        """One pass, on `plan.width` places from each of the `corners` (rows, 1)."""
-        places = corners + self.xp.arange(plan.width)
-        view = _View(*self._planes.reshape(len(self._planes), -1).take(places, axis=1))
+    def step(self, plan: _Plan, offsets: Array, *paging: Array) -> None:
+        """One pass, on `plan.width` places from each of the `offsets` (rows, 1)."""
+        places = offsets + self.xp.arange(plan.width)
+        view = _View(*self.planes.reshape(len(self.planes), -1).take(places, axis=1))
         if self.how.speculate:
             view = self._speculate(view, plan, paging)
         else:
-            guesses = self._guess(view, plan, paging)
-            if self.forced is not None:  # then the scores are what the caller is after
-                earlier = self.last.scores.take(view.at)
-                self.last.scores.ravel()[view.at] = np.where(view.clock, guesses.scores, earlier)
-            view = self._keep(view, guesses, plan.most)
+            tokens, scores = self._guess(view, plan, paging)
+            if self.is_forced:
+                earlier = self.scores.take(view.at)
+                self.scores.ravel()[view.at] = np.where(view.steps_left, scores, earlier)
+            view = self._keep(view, tokens, scores, plan.most)
         self.whole.canvas.ravel()[view.at] = view.canvas
-        self.whole.clock.ravel()[view.at] = view.clock
+        self.whole.steps_left.ravel()[view.at] = view.steps_left
 
-    def _guess(self, view: _View, plan: _Plan, paging: Sequence[Array]) -> _Guesses:
-        """A token and a score for each row's next holes."""
-        how = self.how
-        guesses = _Guesses(np.zeros_like(view.canvas), view.turn.astype(np.float32))
+    def _guess(self, view: _View, plan: _Plan, paging: Sequence[Array]) -> tuple[Array, Array]:
+        """A token and a score for each row's next holes, laid out like the view."""
+        config, how, canvas = self.config, self.how, view.canvas
+        tokens = np.zeros_like(canvas)
+        scores = view.rank.astype(np.float32)
         if plan.asked == plan.width:
-            places = self.xp.arange(view.canvas.size, dtype=np.int32).reshape(view.canvas.shape)
+            places = self.xp.arange(canvas.size, dtype=np.int32).reshape(canvas.shape)
         else:
-            places = kernels.radix_select(guesses.scores * (view.clock > 0), plan.asked)
-            places += self.xp.arange(0, view.canvas.size, plan.width, np.int32)[:, None]
-
+            places = kernels.radix_select(scores * (view.steps_left > 0), plan.asked)
+            places += self.xp.arange(0, canvas.size, plan.width, np.int32)[:, None]
         lengths = view.real.sum(1, dtype=np.int32) if plan.padded else None
-        x = self._states(plan.bands[0], view.canvas, places, *paging, lengths=lengths)
-        if how.guidance:  # logits are linear in the states, so these can be pushed instead
-            no_prompt = np.where(view.given > 0, self.config.mask_id, view.canvas)
-            blind = self._states(plan.bands[1], no_prompt, places, lengths=lengths)
-            away = x.astype(np.float32) - blind.astype(np.float32)
+        if paging:
+            mix = _cached_mix(config, self.pages, *paging)
+        else:
+            mix = _mix(config, self.positions[plan.width], lengths)
+
+        def model(ids: Array, band: int) -> Array:
+            w = self.bands[band]
+            t = _noise_levels(config, w, ids, lengths)
+            return _by_token(forward(w, config, ids, t, mix, Wanted(places)))
+
+        x = model(canvas, plan.bands[0])
+        if how.guidance:  # logits are linear in x, so x can be pushed instead
+            no_prompt = np.where(view.given > 0, config.mask_id, canvas)
+            away = x.astype(np.float32) - model(no_prompt, plan.bands[1]).astype(np.float32)
             x = (x + how.guidance * away).astype(x.dtype)
 
         table = self.bands[0]["embedding"][:-1][: how.candidates]
@@ -1957,40 +1959,25 @@ class _Board:
             logits = kernels.matmul(x[start : start + chunk], table.T, wide=True)
             if self.bias is not None:
                 logits += self.bias
-            tokens = self._draw(logits, view.at.take(part))
-            guesses.tokens.ravel()[part] = tokens
+            if self.is_forced:
+                new = self.tokens.take(view.at.take(part))
+            else:
+                keys = self.keys.take(view.at.take(part))
+                new = kernels.draw(logits, keys, how.temperature, how.top_k, how.top_p)
+            tokens.ravel()[part] = new
             if order:  # minus infinity is kept for places that do not wait
-                guesses.scores.ravel()[part] = np.maximum(order(logits, tokens), -1e38)
-        return guesses
+                scores.ravel()[part] = np.maximum(order(logits, new), -1e38)
+        return tokens, scores
 
-    def _draw(self, logits: Array, at: Array) -> Array:
-        if self.forced is not None:
-            return self.forced.take(at)
-        how = self.how
-        return kernels.draw(logits, self.keys.take(at), how.temperature, how.top_k, how.top_p)
-
-    def _states(
-        self, band: int, tokens: Array, places: Array, *paging: Array, lengths: Array = None
-    ) -> Array:
-        """The model's final states at these places."""
-        w = self.bands[band]
-        if paging:
-            mix = _cached_mix(self.config, self.pages, _Paging(*paging))
-        else:
-            mix = _mix(self.config, self.positions[tokens.shape[1]], lengths)
-        t = _noise_levels(self.config, w, tokens, lengths)
-        return _by_token(forward(w, self.config, tokens, t, mix, Wanted(places)))
-
-    def _keep(self, view: _View, guesses: _Guesses, most: int) -> _View:
+    def _keep(self, view: _View, tokens: Array, scores: Array, most: int) -> _View:
         """Fills each row's best holes: as many as spread those that wait over the steps left."""
-        rows, width = view.canvas.shape
-        waiting = view.clock > 0
+        rows, width = tokens.shape
+        waiting = view.steps_left > 0
         if most == 1:  # the usual case, in fewer ops
             due = waiting.any(1)
         else:
-            steps_left = np.maximum(view.clock.max(1), 1)
-            due = (waiting.sum(1) - 1) // steps_left + 1  # rounded up
-        scores = np.where(waiting, guesses.scores, np.float32(-np.inf))
+            due = (waiting.sum(1) - 1) // np.maximum(view.steps_left.max(1), 1) + 1  # rounded up
+        scores = np.where(waiting, scores, np.float32(-np.inf))
         picks = kernels.radix_select(scores, due, most=most)
 
         chosen = self.xp.zeros((rows, 1 + width), bool)  # a spare first column takes the -1s
@@ -2000,9 +1987,9 @@ class _Board:
         if self.how.threshold:
             chosen |= scores >= math.log(self.how.threshold)
 
-        view = view._replace(canvas=np.where(chosen, guesses.tokens, view.canvas))
+        view = view._replace(canvas=np.where(chosen, tokens, view.canvas))
         done = chosen if self.how.end is None else chosen | self._ended(view)
-        return view._replace(clock=np.where(done, 0, view.clock - waiting))
+        return view._replace(steps_left=np.where(done, 0, view.steps_left - waiting))
 
     def _ended(self, view: _View) -> Array:
         """Whether each row has an end token before its first hole: (rows, 1)."""
@@ -2019,51 +2006,54 @@ class _Board:
             true steps                  now  ->  A  ->  C          two steps for that pass
         """
         rows = len(view.at)
-        last = _Guesses(self.last.tokens.take(view.at), self.last.scores.take(view.at))
+        tokens = self.tokens.take(view.at)
+        scores = self.scores.take(view.at)
         chain = [view]
         for _ in range(plan.drafts):
-            chain.append(self._keep(chain[-1], last, plan.most))
-        stacked = _View(*(np.concatenate(arrays) for arrays in zip(*chain, strict=True)))
-        fresh = self._guess(stacked, plan, paging)
+            chain.append(self._keep(chain[-1], tokens, scores, plan.most))
+        stacked = _View(*map(np.concatenate, zip(*chain, strict=True)))
+        new_tokens, new_scores = self._guess(stacked, plan, paging)
         holes = (stacked.canvas == self.config.mask_id).sum(1)
-        bands = _band_of(self.config, holes, stacked.real.sum(1)).reshape(-1, rows)
+        bands = _band_of(self.config, holes, stacked.real.sum(1))
 
         on_track = True
         for n, draft in enumerate(chain):
-            unfinished = draft.clock.any(1)
-            on_track &= unfinished & (draft.canvas == view.canvas).all(1) & (bands[n] == bands[0])
+            own = slice(n * rows, (n + 1) * rows)
+            unfinished = draft.steps_left.any(1)
+            arrived = (draft.canvas == view.canvas).all(1) & (bands[own] == bands[:rows])
+            on_track &= unfinished & arrived
             if n > 0:
                 self.draft_counts += np.stack([unfinished, on_track]).sum(1)
-            guesses = _Guesses(*(x[n * rows : (n + 1) * rows] for x in fresh))
-            after = self._keep(draft, guesses, plan.most)
             accept = functools.partial(np.where, on_track[:, None])  # the first, or else the second
+            tokens = accept(new_tokens[own], tokens)
+            scores = accept(new_scores[own], scores)
+            after = self._keep(draft, tokens, scores, plan.most)
             view = view._replace(
-                canvas=accept(after.canvas, view.canvas), clock=accept(after.clock, view.clock)
+                canvas=accept(after.canvas, view.canvas),
+                steps_left=accept(after.steps_left, view.steps_left),
             )
-            last = _Guesses(
-                accept(guesses.tokens, last.tokens), accept(guesses.scores, last.scores)
-            )
-        self.last.tokens.ravel()[view.at] = last.tokens
-        self.last.scores.ravel()[view.at] = last.scores
+        self.tokens.ravel()[view.at] = tokens
+        self.scores.ravel()[view.at] = scores
         return view
 
     def look(self) -> tuple[np.ndarray, np.ndarray]:
         """All that the host learns of each row: how many holes wait, and whether it has ended."""
-        view = _View(*self._planes[:, :-1])
-        report = [(view.clock > 0).sum(1), self._ended(view)[:, 0], view.canvas.min(1)]
-        waiting, ended, least_id = kernels.to_host(np.stack([x.astype(int) for x in report]))
+        view = self.whole
+        report = [(view.steps_left > 0).sum(1), self._ended(view)[:, 0], view.canvas.min(1)]
+        stacked = np.stack([x.astype(int) for x in report])
+        waiting, ended, least_id = kernels.to_host(stacked)[:, :-1]
         if least_id.min() < 0:  # which is how `kernels.draw` reports a NaN
             raise FloatingPointError("the model's logits are not finite")
         return waiting, ended > 0
 
     def fetch(self) -> np.ndarray:
         """The canvases, with an end in each hole of a row that has ended."""
-        view = _View(*self._planes[:, :-1])
+        view = self.whole
         after_the_end = self._ended(view) & (view.canvas == self.config.mask_id)
-        return kernels.to_host(np.where(after_the_end, view.stop, view.canvas))
+        return kernels.to_host(np.where(after_the_end, view.stop, view.canvas))[:-1]
 
 
-# ---- A block model's KV cache --------------------------------------------------------------------
+# ---- A block model's KV cache, as another `Mix.attention` ----------------------------------------
 #
 # The keys and values of finished blocks never change, so they are kept: a *page* for each block, as
 # in paged attention. Every pass over a block writes its page, so one more pass when the block is
@@ -2071,67 +2061,55 @@ class _Board:
 # sight gives its page to a new one. The rows' common beginning is stored once.
 
 
-def _empty_pages(config: Config, w: Weights, count: int) -> Array:
-    page = config.block_size, 2 * config.kv_heads, config.head_dim  # the keys, then the values
-    return np.zeros_like(w["qkv"], shape=(config.layers_per_block, count, *page))
+def _page_table(config: Config, ids: np.ndarray) -> np.ndarray:
+    """The page of each block, (B + 1, blocks). The last page is the spare row's."""
+    size = config.block_size
+    B, W = ids.shape
+    is_common = (ids == ids[0]).all(0) & (ids[0] != config.mask_id)
+    in_sight = min(config.window or config.seq_len, config.seq_len - size)  # earlier tokens
+    per_row = math.ceil(in_sight / size) + 1
+    blocks = np.arange(W // size)
+    owners = np.where(blocks < is_common.argmin() // size, 0, np.arange(B + 1)[:, None])
+    slots = owners * per_row + blocks % per_row
+    slots[B] = B * per_row
+    _, table = np.unique(slots, return_inverse=True)  # numbers them with no gaps
+    return table.reshape(slots.shape).astype(np.int32)
 
 
-class _Paging(NamedTuple):
-    """What a pass over one block must know."""
-
-    rope: Array  # (block_size, E)
-    table: Array  # (rows, blocks) the page of each block
-    fresh: Array  # (rows,) the page that this pass writes
-    spans: Array  # (block_size, 2) the keys that each place sees
-
-
-class _PageTable:
-    """On the host. After the rows' pages comes one for the spare row, and one for each draft."""
-
-    def __init__(self, config: Config, canvas: np.ndarray, drafts: int) -> None:
-        self.config = config
-        size = config.block_size
-        B, W = canvas.shape
-        is_common = (canvas == canvas[0]).all(0) & (canvas[0] != config.mask_id)
-        self.common_blocks = is_common.argmin() // size
-
-        in_sight = min(config.window or config.seq_len, config.seq_len - size)  # earlier tokens
-        per_row = math.ceil(in_sight / size) + 1
-        blocks = np.arange(W // size)
-        owners = np.where(blocks < self.common_blocks, 0, np.arange(B)[:, None])
-        slots = owners * per_row + blocks % per_row
-        used, table = np.unique(slots, return_inverse=True)  # numbers them with no gaps
-        self.used = len(used)
-        self.count = self.used + 1 + B * drafts
-        self._table = np.pad(table.reshape(B, -1), ((0, 1), (0, 0)), constant_values=self.used)
-
-    def paging(self, rows: np.ndarray, block: int, drafts: int, dtype: DTypeLike) -> _Paging:
-        """For a pass over this block of these rows, followed by their drafts."""
-        config = self.config
-        table = np.tile(self._table[rows], (1 + drafts, 1)).astype(np.int32)
-        table[len(rows) :, block] = self.used + 1 + np.arange(len(rows) * drafts)
-        positions = block * config.block_size + np.arange(config.block_size)
-        rope = kernels.rope_table(positions, config.head_dim, config.rope_theta)
-        spans = _spans(config, positions, 0).astype(np.int32)
-        return _Paging(rope.astype(dtype), table, table[:, block].copy(), spans)
+def _paging(
+    config: Config, table: np.ndarray, rows: np.ndarray, block: int, drafts: int, dtype: DTypeLike
+) -> list[np.ndarray]:
+    """What `_cached_mix` must know for a pass over this block of these rows, followed by their
+    drafts. Each draft writes a page of its own, after those of the table."""
+    seen = np.tile(table[rows], (1 + drafts, 1))
+    seen[len(rows) :, block] = table[-1, 0] + 1 + np.arange(len(rows) * drafts)
+    positions = block * config.block_size + np.arange(config.block_size)
+    rope = kernels.rope_table(positions, config.head_dim, config.rope_theta)
+    spans = _spans(config, positions, 0)
+    return [rope.astype(dtype), seen, seen[:, block], spans.astype(np.int32)]
 
 
-def _cached_mix(config: Config, all_pages: Array, paging: _Paging) -> Mix:
-    """For one pass: the layers call it in turn, and each takes the next set of pages."""
+def _cached_mix(
+    config: Config,
+    all_pages: Array,
+    rope: Array,  # (block_size, E)
+    table: Array,  # (rows, blocks) the page of each block
+    fresh: Array,  # (rows,) the page that this pass writes
+    spans: Array,  # (block_size, 2) the keys that each place sees
+) -> Mix:
+    """For one pass: the layers call it in order, and each takes the next set of pages."""
     layers = iter(all_pages)
 
     def forward(w: Weights, h: Array, wanted: Wanted) -> tuple[Array, None]:
-        qkv = kernels.matmul(h, w["qkv"]).reshape(*h.shape[:2], -1, config.head_dim)
-        gains = w.get("qk_gain")
-        _, k, v = kernels.qk_norm_rope(qkv, gains, paging.rope, config.heads, config.norm_eps)
+        B, L, _ = h.shape
+        qkv = kernels.matmul(h, w["qkv"]).reshape(B, L, -1, config.head_dim)
+        _, k, v = kernels.qk_norm_rope(qkv, w.get("qk_gain"), rope, config.heads, config.norm_eps)
         pages = next(layers)
-        pages[paging.fresh] = np.concatenate([k, v], axis=2)
+        pages[fresh] = np.concatenate([k, v], axis=2)
         raw_q = qkv[:, :, : config.heads]  # the op norms and rotates the queries itself
         gain = w["qk_gain"][0] if config.qk_norm else None
-        out = kernels.decode_attention(
-            raw_q, gain, paging.rope, pages, paging.table, paging.spans, config.norm_eps
-        )
-        out = _pick(out.reshape(*h.shape[:2], -1), wanted.places)
+        out = kernels.decode_attention(raw_q, gain, rope, pages, table, spans, config.norm_eps)
+        out = _pick(out.reshape(B, L, -1), wanted.places)
         return kernels.matmul(out, w["out"]), None
 
     def refuse(*_: object) -> None:
@@ -2141,20 +2119,15 @@ def _cached_mix(config: Config, all_pages: Array, paging: _Paging) -> Mix:
 
 
 # ---- On the host: which pass comes next ----------------------------------------------------------
-
-
-class _Stage(NamedTuple):
-    """Holes that are filled before any later ones: those of one window, block or span."""
-
-    starts: np.ndarray  # (B,) where the model's view of each row begins
-    width: int
-    clock: np.ndarray  # (B, W) at each of those holes, the stage's share of the row's steps
-    later: np.ndarray  # (B, W) the holes that are left for later stages
+#
+# This adds long canvases, blocks, spans and bands, which `step` knows only by its plan and offsets.
+# Holes are filled in *stages*, each before any later one: those of one window, block or span.
 
 
 def _next_stage(
-    config: Config, how: Sampling, batch: _Canvases, todo: np.ndarray, steps_left: np.ndarray
-) -> _Stage:
+    config: Config, how: Sampling, batch: _Canvases, todo: np.ndarray
+) -> tuple[np.ndarray, int, np.ndarray]:
+    """Where the model's view of each row starts, how wide it is, and the stage's holes (B, W)."""
     B, W = todo.shape
     first_hole = np.where(todo.any(1), todo.argmax(1), W - 1)
     if config.block_size:  # all rows go block by block together
@@ -2168,9 +2141,7 @@ def _next_stage(
     if how.span:
         spans = ((batch.ids == config.mask_id).cumsum(1) - 1) // how.span
         now &= spans == np.take_along_axis(spans, first_hole[:, None], 1)
-    holes = now.sum(1)
-    steps = (steps_left * holes // todo.sum(1).clip(1)).clip(1, holes)
-    return _Stage(starts, width, now * steps[:, None], later=todo & ~now)
+    return starts, width, now
 
 
 def _round_up(count: int) -> int:
@@ -2178,108 +2149,93 @@ def _round_up(count: int) -> int:
     return 1 << int(count - 1).bit_length()
 
 
-@dataclass
-class _Passes:
-    """Iterating over this fills a board, a pass at a time."""
+def _passes(
+    state: _State,
+    batch: _Canvases,
+    table: np.ndarray | None,
+    graphs: kernels.Graphs | None,
+    tally: Counter[str],
+) -> Iterator[_State]:
+    """Fills the state's holes, and yields it after each pass. `table` is the cache's, if any."""
+    config, how, w = state.config, state.how, state.bands[0]
+    B, W = batch.ids.shape
 
-    board: _Board
-    batch: _Canvases
-    table: _PageTable | None
-    graphs: kernels.Graphs | None
-    tally: Counter[str]
+    def run(plan: _Plan, rows: np.ndarray, starts: np.ndarray) -> None:
+        tally["forward_passes"] += len(plan.bands)
+        tally["forward_tokens"] += len(plan.bands) * len(rows) * (1 + plan.drafts) * plan.width
+        if graphs:  # add copies of the spare row
+            rows = np.append(rows, np.full(min(B, _round_up(len(rows))) - len(rows), B))
+        offsets = rows * W + np.append(starts, 0)[rows]
+        arrays = [offsets[:, None]]
+        if table is not None:
+            block = starts[0] // plan.width
+            arrays += _paging(config, table, rows, block, plan.drafts, w["final_gain"].dtype)
+        elif plan.width not in state.positions:
+            state.positions[plan.width] = _positions(config, w, plan.width)
+        if graphs:
+            graphs.replay(state.step, plan, *arrays)
+        else:
+            state.step(plan, *arrays)
 
-    def __iter__(self) -> Iterator[None]:
-        config, how = self.board.config, self.board.how
-        B, W = self.batch.ids.shape
-        todo = self.batch.ids == config.mask_id
-        steps_left = np.full(B, min(how.steps or W, W * W))
-        cached = 0  # blocks
-        while todo.any():
-            stage = _next_stage(config, how, self.batch, todo, steps_left)
-            steps_left -= stage.clock.max(1)
-            while self.table and cached * config.block_size < stage.starts[0]:
-                self._cache_block(cached, np.flatnonzero(todo.any(1)), self.table)
-                cached += 1
-            yield from self._fill(stage)
-            todo = stage.later
-        if how.speculate:
-            made, accepted = self.board.draft_counts.tolist()
-            self.tally.update(drafts=made, accepted=accepted)
-        if self.table:
-            self.tally["cache_pages"] = max(self.tally["cache_pages"], self.table.count - 1)
+    # Looking at a GPU's state waits for it. So where the host knows the next passes, it sends off
+    # several.
+    sends_ahead = graphs and config.diff_blocks_num == 1 and not (how.threshold or how.speculate)
+    todo = batch.ids == config.mask_id
+    given = batch.real & ~todo
+    steps_left = np.full(B, how.steps or W)
+    cached = 0  # blocks
+    while todo.any():
+        starts, width, now = _next_stage(config, how, batch, todo)
 
-    def _cache_block(self, block: int, rows: np.ndarray, table: _PageTable) -> None:
-        """A pass with no hole to fill, which leaves a finished block's keys and values."""
-        size = self.board.config.block_size
-        if block < table.common_blocks:
-            rows = rows[:1]
-        self._run(_Plan(width=size), rows, np.full(len(self.batch.ids), block * size))
+        # A pass with no hole to fill leaves a finished block's keys and values: one row a page.
+        while table is not None and cached * width < starts[0]:
+            rows = np.flatnonzero(todo.any(1))
+            _, firsts = np.unique(table[rows, cached], return_index=True)
+            run(_Plan(width), rows[firsts], np.full(B, cached * width))
+            cached += 1
 
-    def _fill(self, stage: _Stage) -> Iterator[None]:
-        """Rows that have ended lose their holes in `stage.later`."""
-        board = self.board
-        config, how = board.config, board.how
-        board.whole.clock[:-1] = board.xp.asarray(stage.clock)
-        waiting = (stage.clock > 0).sum(1)
-        most = math.ceil((waiting / stage.clock.max(1).clip(1)).max())
+        # The stage has a share of each row's steps, as it has of the holes.
+        waiting = now.sum(1)
+        steps = (steps_left * waiting // todo.sum(1).clip(1)).clip(1, waiting)
+        steps_left -= steps
+        todo &= ~now
+        state.whole.steps_left[:-1] = state.xp.asarray(now * steps[:, None])
+        most = math.ceil((waiting / steps.clip(1)).max())
 
         # A row's band follows from the masks in its view: those that wait, and those that stay.
-        in_view = stage.starts[:, None] + np.arange(stage.width)
-        staying = [stage.later]
-        if how.guidance:
-            staying.append(stage.later | self.batch.real & (self.batch.ids != config.mask_id))
+        in_view = starts[:, None] + np.arange(width)
+        staying = [todo, todo | given] if how.guidance else [todo]
         stay = np.stack([np.take_along_axis(x, in_view, 1).sum(1) for x in staying], axis=1)
-        lengths = np.minimum(self.batch.lengths, stage.width)
-        padded = not config.block_size and bool(lengths.min() < stage.width)
+        lengths = batch.real[:, :width].sum(1, keepdims=True)
+        padded = not config.block_size and bool(lengths.min() < width)
 
-        # Looking at a GPU's board waits for it. So where the host knows the next passes, it sends
-        # off several. The first pass has no earlier guesses to draft from.
-        is_foreseen = config.diff_blocks_num == 1 and not (how.threshold or how.speculate)
-        drafts = 0
+        drafts = 0  # the first pass has no earlier guesses to draft from
         while waiting.any():
-            bands = _band_of(config, waiting[:, None] + stay, lengths[:, None])
+            bands = _band_of(config, waiting[:, None] + stay, lengths)
             band = min(bands[waiting > 0].tolist())  # the most masked rows go first
             rows = np.flatnonzero((waiting > 0) & (bands == band).all(1))
             asked = waiting.max() if ORDERS[how.order] else most * (1 + how.speculate)
-            asked = min(_round_up(asked), stage.width)
-            plan = _Plan(stage.width, most, asked, drafts, tuple(band), padded)
-            passes = np.clip(waiting.max() // most, 1, 32) if self.graphs and is_foreseen else 1
-            for _ in range(passes):
-                self._run(plan, rows, stage.starts)
-                yield
-            waiting, ended = board.look()
-            stage.later[ended] = False
+            plan = _Plan(width, most, min(_round_up(asked), width), drafts, tuple(band), padded)
+            for _ in range(np.clip(waiting.max() // most, 1, 32) if sends_ahead else 1):
+                run(plan, rows, starts)
+                yield state
+            waiting, ended = state.look()
+            todo[ended] = False
             drafts = how.speculate
 
-    def _run(self, plan: _Plan, rows: np.ndarray, starts: np.ndarray) -> None:
-        board = self.board
-        B, W = self.batch.ids.shape
-        self.tally["forward_passes"] += len(plan.bands)
-        self.tally["forward_tokens"] += len(plan.bands) * len(rows) * (1 + plan.drafts) * plan.width
-        corners = rows * W + starts[rows]
-        if self.graphs:
-            spare = np.full(min(B, _round_up(len(rows))) - len(rows), B)
-            rows = np.append(rows, spare)
-            corners = np.append(corners, spare * W)
-
-        arrays = [corners[:, None]]
-        if self.table:
-            dtype = board.bands[0]["final_gain"].dtype
-            arrays += self.table.paging(rows, starts[0] // plan.width, plan.drafts, dtype)
-        elif plan.width not in board.positions:
-            board.positions[plan.width] = _positions(board.config, board.bands[0], plan.width)
-        if self.graphs:
-            self.graphs.replay(board.step, plan, *arrays)
-        else:
-            board.step(plan, *map(board.xp.asarray, arrays))
+    if how.speculate:
+        made, accepted = state.draft_counts.tolist()
+        tally.update(drafts=made, accepted=accepted)
+    if table is not None:  # less the spare row's page
+        tally["cache_pages"] = max(tally["cache_pages"], state.pages.shape[1] - 1)
 
 
 # ---- Many canvases, of any lengths ---------------------------------------------------------------
+#
+# This adds what callers use: `Sampler`, and `complete` and `generate` for a single call. They pad
+# canvases into batches, and hand each to `_passes`.
 
-
-class _Job(NamedTuple):
-    canvas: int  # its index
-    candidate: int
+_Trace: TypeAlias = Callable[[np.ndarray], object] | None
 
 
 class Sampler:
@@ -2291,7 +2247,7 @@ class Sampler:
         self.config = config
         self._sources: Weights = {}  # the arrays that `_narrow` was made from
         self._narrow: Weights = {}
-        self._boards: dict[object, _Board] = {}
+        self._states: dict[object, _State] = {}
         self._graphs: kernels.Graphs | None = None
 
     def complete(
@@ -2303,136 +2259,113 @@ class Sampler:
         batch_size: int = 64,
         tally: Counter[str] | None = None,
         progress: Callable[[int], object] = int,
-        trace: Callable[[np.ndarray], object] | None = None,
+        trace: _Trace = None,
     ) -> list[np.ndarray]:
+        """Fills canvases of any lengths, `batch_size` at a time. Canvas i gets the noise of sample
+        `numbers[i]`, by default i. `tally` counts the work, `progress` is told how many canvases
+        each batch has finished, and `trace` sees the first after each pass."""
         how = how or Sampling()
         tally = Counter() if tally is None else tally
         _require(batch_size >= 1, "`batch_size` must be 1 or more")
-        originals = [np.array(canvas) for canvas in canvases]
-        results = list(originals)
-        least_doubt = np.full(len(originals), np.inf)
+        rows = [np.array(canvas) for canvas in canvases]
+        numbers = range(len(rows)) if numbers is None else numbers
         self._refresh()
 
         # Neighbours in length share a batch, so little is padding. The longest go first, and the
         # others then fit in the memory that those have used.
-        unfinished = [i for i, ids in enumerate(originals) if self.config.mask_id in ids]
-        unfinished.sort(key=lambda i: -len(originals[i]))
-        all_jobs = (_Job(i, candidate) for i in unfinished for candidate in range(how.best_of))
-        for _ in range(math.ceil(len(unfinished) * how.best_of / batch_size)):
-            jobs = list(itertools.islice(all_jobs, batch_size))
-            rows = [originals[job.canvas] for job in jobs]
-            noise = [0 if numbers is None else numbers[job.canvas] for job in jobs]
-            batch = self._batch(rows, how, noise, [job.candidate for job in jobs])
-            passes = self._passes(batch, how, tally)
-            watched = jobs.index(_Job(0, 0)) if trace and _Job(0, 0) in jobs else None
-            for _ in passes:
-                if trace and watched is not None:
-                    trace(passes.board.fetch()[watched, : len(originals[0])])
-            filled = passes.board.fetch()
-
-            doubts = np.zeros(len(jobs))
+        unfinished = [i for i, row in enumerate(rows) if self.config.mask_id in row]
+        unfinished.sort(key=lambda i: -len(rows[i]))
+        at_a_time = max(1, batch_size // how.best_of)
+        for start in range(0, len(unfinished), at_a_time):
+            indices = unfinished[start : start + at_a_time]
+            batch = self._batch(rows, numbers, indices, how)
             if how.best_of > 1:
-                doubts = self._doubts(batch, rows, filled, how, tally)
-            for job, row, ids, doubt in zip(jobs, rows, filled, doubts, strict=True):
-                if job.candidate == 0 or doubt < least_doubt[job.canvas]:
-                    least_doubt[job.canvas] = doubt
-                    results[job.canvas] = ids[: len(row)].copy()
-            progress(sum(job.candidate == how.best_of - 1 for job in jobs))
-        return results
-
-    def _doubts(
-        self,
-        batch: _Canvases,
-        rows: list[np.ndarray],
-        filled: np.ndarray,
-        how: Sampling,
-        tally: Counter[str],
-    ) -> np.ndarray:
-        """A model that looks both ways can check each token of a finished answer against all the
-        others. Deal the written places round into eight groups, hide one group at a time, and add
-        up the cross-entropies of the hidden tokens.
-
-        To score a group is to fill it in one step, with the draws forced: a token's confidence is
-        then minus its cross-entropy. So windows, bands and blocks need no code of their own."""
-        mask = self.config.mask_id
-        own_lengths = np.array([len(row) for row in rows])  # without the filling of a last block
-        written = (batch.ids == mask) & (np.arange(filled.shape[1]) < own_lengths[:, None])
-        groups = (written.cumsum(1) - 1) % 8
-        in_one_step = Sampling(steps=1, order="confidence", no_cache=how.no_cache)
-        doubts = np.zeros(len(filled))
-        for group in np.unique(groups[written]):
-            hidden = written & (groups == group)
-            check = batch._replace(ids=np.where(hidden, mask, filled), forced=filled)
-            passes = self._passes(check, in_one_step, tally)
-            for _ in passes:
-                pass
-            doubts -= kernels.to_host(passes.board.last.scores)[:-1].sum(1, float, where=hidden)
-        return doubts
+                filled = _best_of(self, batch, how, batch_size, tally, trace)
+            else:
+                filled = self._fill(batch, how, tally, trace)
+            for i, ids in zip(indices, filled, strict=True):
+                rows[i] = ids[: len(rows[i])].copy()
+            progress(len(indices))
+        return rows
 
     def _refresh(self) -> None:
         """Graphs hold addresses, so new values must go into the old arrays."""
         narrow = for_products(self.weights)
-        same_arrays = all(self._sources.get(name) is w for name, w in self.weights.items())
-        if same_arrays:
+        if all(self._sources.get(name) is w for name, w in self.weights.items()):
             for name, w in narrow.items():
                 if w is not self.weights[name]:
                     self._narrow[name][...] = w
-            return
-        self._sources = dict(self.weights)
-        self._narrow = narrow
-        self._boards.clear()
+        else:
+            self._sources = dict(self.weights)
+            self._narrow = narrow
+            self._forget()
+
+    def _forget(self) -> None:
+        """Drops the graphs, together with the states that they read."""
         on_gpu = kernels.array_module(self.weights["embedding"]) is not np
         self._graphs = kernels.Graphs() if on_gpu else None
+        self._states.clear()
 
     def _batch(
-        self, rows: list[np.ndarray], how: Sampling, numbers: Sequence[int], candidates: list[int]
+        self,
+        canvases: list[np.ndarray],
+        numbers: Sequence[int],
+        indices: Sequence[int],
+        how: Sampling,
     ) -> _Canvases:
+        """Pads the canvases at these indices, and gives each the noise of its number."""
         config = self.config
+        rows = [canvases[i] for i in indices]
         size = config.block_size or 1
-        lengths = np.array([math.ceil(len(row) / size) * size for row in rows])  # whole blocks
-        W = int(lengths.max())
-        if self._graphs and lengths.min() < W:  # a few round widths let graphs serve again
-            grain = math.lcm(32, size)
-            rounded = math.ceil(W / grain) * grain
+        lengths = np.array([len(row) for row in rows])
+        in_whole_blocks = lengths + -lengths % size
+        W = int(in_whole_blocks.max())
+        if self._graphs and in_whole_blocks.min() < W:  # with a few round widths, graphs recur
+            rounded = W + -W % math.lcm(32, size)
             W = min(rounded, config.seq_len) if W <= config.seq_len else rounded
-        ids = np.zeros((len(rows), W), int)
-        for padded, row, length in zip(ids, rows, lengths, strict=True):
+        real = np.arange(W) < in_whole_blocks[:, None]
+        ids = np.where(real, config.mask_id, 0)
+        for padded, row in zip(ids, rows, strict=True):
             _check_ids(config, row)
-            can_guide = (row != config.mask_id).any() and not config.block_size
-            _require(
-                can_guide or not how.guidance, "`guidance` needs a prompt, and no `block_size`"
-            )
-            padded[:length] = config.mask_id
             padded[: len(row)] = row
+            if how.guidance:
+                can_guide = (row != config.mask_id).any() and not config.block_size
+                _require(can_guide, "`guidance` needs a prompt, and no `block_size`")
+        keys = _keys([(how.seed, numbers[i]) for i in indices], W)
+        return _Canvases(ids, lengths, real, keys, traced=np.equal(indices, 0))
 
-        seed = np.full((1, 1), how.seed, np.uint64)
-        number = np.array(numbers, np.uint64)[:, None]
-        candidate = np.array(candidates, np.uint64)[:, None]
-        keys = kernels.scramble(seed, number, np.arange(W, dtype=np.uint64))
-        if candidate.any():  # the first candidate is the plain sample
-            keys = np.where(candidate > 0, kernels.scramble(keys, candidate), keys)
-        return _Canvases(ids, lengths, keys)
-
-    def _passes(self, batch: _Canvases, how: Sampling, tally: Counter[str]) -> _Passes:
-        """Loads the batch, onto the board of an earlier batch like it if there is one."""
-        config = self.config
+    def _start(
+        self, batch: _Canvases, how: Sampling, tally: Counter[str], forced: np.ndarray | None = None
+    ) -> Iterator[_State]:
+        """Loads the batch, into the state of an earlier one like it if that is kept, and returns
+        its passes."""
+        B, W = batch.ids.shape
         table = None
-        if config.block_size and not how.no_cache:
-            table = _PageTable(config, batch.ids, how.speculate)
-        pages = table.count if table else 0
-        settings = [value for name, value in vars(how).items() if name not in ("seed", "best_of")]
-        key = batch.ids.shape, pages, batch.forced is None, ORDERS[how.order], *settings
+        pages = 0
+        if self.config.block_size and not how.no_cache:
+            table = _page_table(self.config, batch.ids)
+            pages = int(table.max()) + 1 + B * how.speculate
 
-        if not self._graphs:
-            self._boards.clear()  # only graphs make one worth keeping
-        elif self._graphs.recordings > 512 or (len(self._boards) >= 24 and key not in self._boards):
-            self._boards.clear()  # which bounds the memory
-            self._graphs.clear()
-        if key not in self._boards:
-            bands = [select_band(self._narrow, band) for band in range(config.diff_blocks_num)]
-            self._boards[key] = _Board(bands, config, how, batch.ids.shape, pages)
-        self._boards[key].load(batch)
-        return _Passes(self._boards[key], batch, table, self._graphs, tally)
+        # Only graphs make a state worth keeping, and the two limits bound the memory.
+        key = B, W, pages, forced is None, ORDERS[how.order], replace(how, seed=0, best_of=1)
+        is_full = len(self._states) >= 24 and key not in self._states
+        if not self._graphs or is_full or self._graphs.recordings > 512:
+            self._forget()
+        if key not in self._states:
+            self._states[key] = _State(self._narrow, self.config, how, B, W, pages)
+        state = self._states[key]
+        state.load(batch, forced)
+        return _passes(state, batch, table, self._graphs, tally)
+
+    def _fill(
+        self, batch: _Canvases, how: Sampling, tally: Counter[str], trace: _Trace
+    ) -> np.ndarray:
+        """The finished rows, (B, W)."""
+        row = batch.traced.argmax()
+        for state in self._start(batch, how, tally):
+            if trace and batch.traced[row]:
+                trace(state.fetch()[row, : batch.lengths[row]])
+        return state.fetch()
 
 
 def complete(
@@ -2440,25 +2373,10 @@ def complete(
     config: Config,
     canvases: Sequence[ArrayLike],
     how: Sampling | None = None,
-    *,
-    numbers: Sequence[int] | None = None,
-    batch_size: int = 64,
-    tally: Counter[str] | None = None,
-    progress: Callable[[int], object] = int,
-    trace: Callable[[np.ndarray], object] | None = None,
+    **options: Any,
 ) -> list[np.ndarray]:
-    """Fills canvases of any lengths, `batch_size` at a time. Canvas i gets the noise of sample
-    `numbers[i]`, by default 0. `weights` has all bands. `tally` counts the work, `progress` is told
-    how many canvases each batch has finished, and `trace` sees the first after each pass."""
-    return Sampler(weights, config).complete(
-        canvases,
-        how,
-        numbers=numbers,
-        batch_size=batch_size,
-        tally=tally,
-        progress=progress,
-        trace=trace,
-    )
+    """`Sampler.complete`, with its options, for a single call. `weights` has all bands."""
+    return Sampler(weights, config).complete(canvases, how, **options)
 
 
 def generate(
@@ -2480,13 +2398,71 @@ def generate(
         return
     sampler = Sampler(weights, config)
     sampler._refresh()
-    batch = sampler._batch(list(canvas), how, range(B), candidates=[0] * B)
-    passes = sampler._passes(batch, how, Counter() if tally is None else tally)
-    for _ in passes:
-        yield passes.board.fetch()[:, :length]
+    batch = sampler._batch(list(canvas), range(B), range(B), how)
+    for state in sampler._start(batch, how, Counter() if tally is None else tally):
+        yield state.fetch()[:, :length]
+
+
+# ---- The best of several, by pseudo-likelihood ---------------------------------------------------
+#
+# This adds `best_of`, above the sampler. A candidate is the same canvas with other noise, and it is
+# scored through the `forced` tokens of `_State.load`.
+
+
+def _best_of(
+    sampler: Sampler,
+    batch: _Canvases,
+    how: Sampling,
+    batch_size: int,
+    tally: Counter[str],
+    trace: _Trace,
+) -> np.ndarray:
+    """`Sampler._fill`, with the best of `how.best_of` candidates for each row. The first candidate
+    is the plain sample, which is the one that `trace` sees, and which wins a tie."""
+    B = len(batch.ids)
+    jobs = np.arange(how.best_of * B, dtype=np.uint64)
+    answers = []
+    scores = []
+    for start in range(0, len(jobs), batch_size):
+        owners, candidates = np.divmod(jobs[start : start + batch_size], how.best_of)
+        ids, lengths, real, keys, traced = (x[owners] for x in batch)
+        is_first = candidates == 0
+        keys = np.where(is_first[:, None], keys, kernels.scramble(keys, candidates[:, None]))
+        copies = _Canvases(ids, lengths, real, keys, traced & is_first)
+        filled = sampler._fill(copies, how, tally, trace)
+        answers.append(filled)
+        scores.append(_pseudo_likelihoods(sampler, copies, filled, how, tally))
+    winners = np.concatenate(scores).reshape(B, -1).argmax(1)
+    return np.concatenate(answers)[np.arange(B) * how.best_of + winners]
+
+
+def _pseudo_likelihoods(
+    sampler: Sampler, batch: _Canvases, filled: np.ndarray, how: Sampling, tally: Counter[str]
+) -> np.ndarray:
+    """A model that looks both ways can check each token of a finished answer against all the
+    others. Deal the written places round into eight groups, hide one group at a time, and add up
+    the log-probabilities of the hidden tokens.
+
+    To score a group is to fill it in one step, with the draws forced: a token's confidence is then
+    its log-probability. So windows, bands and blocks need no code of their own."""
+    mask = sampler.config.mask_id
+    own = np.arange(filled.shape[1]) < batch.lengths[:, None]  # without the rest of a last block
+    written = own & (batch.ids == mask)
+    groups = (written.cumsum(1) - 1) % 8
+    in_one_step = Sampling(steps=1, order="confidence", no_cache=how.no_cache)
+    total = np.zeros(len(filled))
+    for group in np.unique(groups[written]):
+        hidden = written & (groups == group)
+        check = batch._replace(ids=np.where(hidden, mask, filled))
+        *_, state = sampler._start(check, in_one_step, tally, forced=filled)
+        total += kernels.to_host(state.scores)[:-1].sum(1, float, where=hidden)
+    return total
 
 
 # ==== Other programs' weights =====================================================================
+#
+# This adds `from_cupydiff` and `from_llama`. They need no seam: each returns a `Config`, and
+# weights under the names and in the shapes that `weight_shapes` gives.
 
 
 def _stacked(

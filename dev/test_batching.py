@@ -1,6 +1,8 @@
 """Prompts of any lengths in one batch, limits on what is drawn, and the best of several."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +21,10 @@ def model(**kind):
     weights = mdlm.init_weights(config, 0, randomise=True)
     weights["embedding"] *= 20
     return weights, config
+
+
+def as_lists(rows):
+    return [ids.tolist() for ids in rows]
 
 
 def canvases(holes=16):
@@ -47,24 +53,171 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(kind, how, most):
     tally = Counter()
     together = mdlm.complete(weights, config, canvases(), how, tally=tally)
     assert tally["forward_passes"] <= most
-    for canvas, ids in list(zip(canvases(), together, strict=True))[::3]:
-        assert mdlm.complete(weights, config, [canvas], how)[0].tolist() == ids.tolist()
+    for i in range(0, 16, 3):
+        (alone,) = mdlm.complete(weights, config, [canvases()[i]], how, numbers=[i])
+        assert alone.tolist() == together[i].tolist()
+
+
+def test_equal_prompts_get_their_own_noise_unless_their_numbers_are_equal():
+    weights, config = model()
+    six = [[1, *[MASK] * 9]] * 6
+    filled = as_lists(mdlm.complete(weights, config, six, batch_size=4))
+    assert len(set(map(tuple, filled))) == 6
+    assert filled == [*mdlm.generate(weights, config, six)][-1].tolist()
+    assert as_lists(mdlm.complete(weights, config, six, numbers=[4] * 6)) == [filled[4]] * 6
+
+
+KINDS = {
+    "plain": {},
+    "windowed": {"window": 3, "global_tokens": 1},
+    "banded": {"diff_blocks_num": 3},
+    "blocks": {"block_size": 4},
+    "windowed blocks": {"block_size": 4, "window": 5},
+}
+
+
+def random_case(kind, seed, best_of, longest=20):
+    """Five canvases with holes anywhere, in a model whose rows have 12 tokens."""
+    rng = np.random.default_rng([seed, best_of])
+    weights, config = model(seq_len=12, **KINDS[kind])
+    rows = []
+    for length in rng.integers(2, longest + 1, size=5):
+        inner = np.where(rng.random(length - 2) < 0.7, MASK, rng.integers(MASK, size=length - 2))
+        rows.append([int(rng.integers(MASK)), *inner.tolist(), MASK])
+    options = [{"steps": 3}, {"span": 3}, {"end": 3, "end_bias": 2}, {"order": "margin"}]
+    options.append({"speculate": 2} if config.block_size or seed % 2 else {"guidance": 1})
+    options.append({"no_cache": True})
+    how = {name: x for option in options if rng.random() < 0.4 for name, x in option.items()}
+    return weights, config, rows, mdlm.Sampling(seed=seed, best_of=best_of, **how)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("best_of", [1, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rows_neighbours_and_padding_never_matter(kind, best_of, seed):
+    weights, config, rows, how = random_case(kind, seed, best_of)
+    alone = [mdlm.complete(weights, config, [x], how, numbers=[i])[0] for i, x in enumerate(rows)]
+    for size in 2, 64:
+        together = mdlm.complete(weights, config, rows, how, batch_size=size)
+        assert as_lists(together) == as_lists(alone)
+
+
+def plain_pseudo_likelihood(weights, config, canvas, answer):
+    """One hole at a time, with the rest of its group hidden too. In a block model that is only the
+    rest in its own block, since earlier blocks are whole again by then."""
+    holes = np.flatnonzero(np.equal(canvas, MASK))
+    size = config.block_size or config.seq_len
+    total = 0
+    for n, hole in enumerate(holes):
+        group = holes[n % 8 :: 8]
+        hidden = answer.copy()
+        hidden[group[group // size == hole // size]] = MASK
+        logits = mdlm.logits(weights, config, hidden[None])[0, hole]
+        total += np.log(kernels.softmax(logits)[answer[hole]])
+    return total
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_has_the_highest_pseudo_likelihood_of_its_own_holes(kind, seed, monkeypatch):
+    """The rest of a last block is there when a row is alone too, so this takes a plain twin."""
+    weights, config, rows, how = random_case(kind, seed, best_of=3, longest=12)
+    assert any(len(row) % 4 for row in rows), "all are whole blocks"
+    candidates = defaultdict(list)
+
+    def watched(sampler, batch, filled, *rest, real=mdlm._pseudo_likelihoods):
+        scores = real(sampler, batch, filled, *rest)
+        assert len(filled) <= 7
+        for ids, length, seen, answer, score in zip(*batch[:3], filled, scores, strict=True):
+            canvas = ids[:length]
+            want = plain_pseudo_likelihood(weights, config, canvas, answer[seen])
+            assert score == pytest.approx(want, rel=1e-4)
+            candidates[tuple(canvas)].append((want, answer[:length].tolist()))
+        return scores
+
+    monkeypatch.setattr(mdlm, "_pseudo_likelihoods", watched)
+    best = mdlm.complete(weights, config, rows, how, batch_size=7)
+    plain = mdlm.complete(weights, config, rows, replace(how, best_of=1))
+    for row, winner, first in zip(rows, best, plain, strict=True):
+        tried = candidates[tuple(row)]
+        assert len(tried) == 3 and tried[0][1] == first.tolist()
+        assert winner.tolist() == max(tried)[1]
+    assert as_lists(best) != as_lists(plain)
+
+
+@pytest.mark.parametrize("best_of", [1, 3])
+def test_progress_counts_canvases_and_the_trace_shows_the_first(best_of):
+    weights, config = model()
+    rows, how = canvases(4), mdlm.Sampling(best_of=best_of)
+    for size in 2, 64:
+        done, seen = [], []
+        mdlm.complete(
+            weights, config, rows, how, batch_size=size, progress=done.append, trace=seen.append
+        )
+        assert sum(done) == 16
+        assert as_lists(seen) == [x[0].tolist() for x in mdlm.generate(weights, config, rows[:1])]
+
+
+class Replays:
+    """A stand-in for `kernels.Graphs`. It runs every pass anew, and checks what a graph relies on:
+    that the state's arrays are those of the recording."""
+
+    def __init__(self):
+        self.recorded = {}
+        self.replays = 0
+
+    @property
+    def recordings(self):
+        return len(self.recorded)
+
+    def replay(self, step, plan, *arrays):
+        state = step.__self__
+        held = [*vars(state).values(), *(x for w in state.bands for x in w.values())]
+        baked = [x.ctypes.data for x in held if isinstance(x, np.ndarray)], state.is_forced
+        key = step, plan, *((x.shape, x.dtype) for x in arrays)
+        self.replays += key in self.recorded
+        assert self.recorded.setdefault(key, baked) == baked
+        step(plan, *arrays)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("best_of", [1, 3])
+def test_the_gpus_way_through_the_host_code_gives_the_same_tokens(kind, best_of, monkeypatch):
+    """With spare rows, round widths, several passes for a look, and states that are used again."""
+    weights, config, rows, how = random_case(kind, 4, best_of)
+    hows = how, mdlm.Sampling(end=3), replace(how, seed=5)
+    wanted = [as_lists(mdlm.complete(weights, config, rows, how)) for how in hows]
+    not_numpy = SimpleNamespace(**vars(np))
+    monkeypatch.setattr(kernels, "array_module", lambda x: not_numpy)
+    monkeypatch.setattr(kernels, "Graphs", Replays)
+    sampler = mdlm.Sampler(weights, config)
+    assert [as_lists(sampler.complete(rows, how)) for how in hows] == wanted
+    assert sampler._graphs.replays
+
+
+def test_a_sampler_reads_its_weights_anew_in_each_call():
+    weights, config = model()
+    sampler = mdlm.Sampler(weights, config)
+    first = as_lists(sampler.complete(canvases(4)))
+    sampler.weights = weights | {"embedding": -weights["embedding"]}
+    other = as_lists(sampler.complete(canvases(4)))
+    assert first != other == as_lists(mdlm.complete(sampler.weights, config, canvases(4)))
+    sampler.weights["embedding"] *= -1
+    assert as_lists(sampler.complete(canvases(4))) == first
 
 
 @pytest.mark.parametrize("order", mdlm.ORDERS)
 @pytest.mark.parametrize("temperature", [0, 1, 1e9])
 def test_no_forbidden_token_is_drawn(order, temperature):
     how = mdlm.Sampling(order=order, temperature=temperature, allowed=[4, 7], top_k=5, guidance=2)
-    filled = mdlm.complete(*model(), canvases(4), how, numbers=range(16))
+    filled = mdlm.complete(*model(), canvases(4), how)
     assert {token for ids in filled for token in ids[-4:]} <= {4, 7}
 
 
 def first_draws(weights, config, **how):
     """How often each token fills a lone hole, and the hole's logits."""
     row = [1, 2, MASK]
-    filled = mdlm.complete(
-        weights, config, [row] * 4000, mdlm.Sampling(**how), numbers=range(4000), batch_size=4000
-    )
+    filled = mdlm.complete(weights, config, [row] * 4000, mdlm.Sampling(**how), batch_size=4000)
     shares = np.bincount(np.array(filled)[:, 2], minlength=MASK) / 4000
     return shares, mdlm.logits(weights, config, np.array([row]))[0, 2]
 
@@ -94,35 +247,6 @@ def test_the_flags_reach_the_sampler(trained):
     refused(*sample, "--best_of 2 --temperature 0 --order margin", naming="--best_of")
 
 
-@pytest.mark.parametrize("kind", [{}, {"diff_blocks_num": 2}, {"block_size": 4}])
-def test_the_best_is_the_least_doubted_whatever_the_batch(kind, monkeypatch):
-    weights, config = model(**kind)
-    canvas = [1, 2, *[MASK] * 10]
-    tried = []
-
-    def watched(sampler, batch, rows, filled, *rest, real=mdlm.Sampler._doubts):
-        doubts = real(sampler, batch, rows, filled, *rest)
-        assert len(filled) <= 2
-        tried.extend(zip(doubts, filled.tolist(), strict=True))
-        return doubts
-
-    how = mdlm.Sampling(best_of=5)
-    (at_once,) = mdlm.complete(weights, config, [canvas], how)
-    monkeypatch.setattr(mdlm.Sampler, "_doubts", watched)
-    (best,) = mdlm.complete(weights, config, [canvas], how, batch_size=2)
-    assert best.tolist() == at_once.tolist() == min(tried)[1] and len(set(map(str, tried))) == 5
-    assert tried[0][1] == mdlm.complete(weights, config, [canvas])[0].tolist()
-    if config.block_size:  # whose earlier blocks are whole again when it reaches a later one
-        return
-    want = 0
-    for group in range(8):
-        places = np.arange(2 + group, 12, 8)
-        hidden = np.where(np.isin(np.arange(12), places), MASK, best)
-        logits = mdlm.logits(weights, config, hidden[None])[0, places]
-        want -= kernels.selective_log_softmax(logits, best[places]).sum()
-    assert min(tried)[0] == pytest.approx(want, rel=1e-5)
-
-
 def test_the_best_of_eight_halves_a_half_trained_models_wrong_answers():
     write_pairs("pairs.jsonl", 2000)
     sizes = "--dim 32 --head_dim 16 --mlp_dim 32 --batch_size 16 --adamw_lr 0.01 --total_steps 120"
@@ -132,27 +256,12 @@ def test_the_best_of_eight_halves_a_half_trained_models_wrong_answers():
     assert 0.2 < one < 0.9 and 1 - eight <= (1 - one) / 2, (one, eight)
 
 
-def test_the_block_cache_turns_by_the_models_own_theta():
+def test_the_block_cache_rotates_by_the_models_own_theta():
     weights, config = model(block_size=4, rope_theta=3.0)
     cached, plain = (
         mdlm.complete(weights, config, canvases(), mdlm.Sampling(no_cache=x)) for x in (False, True)
     )
     assert [ids.tolist() for ids in cached] == [ids.tolist() for ids in plain]
-
-
-def test_a_call_written_for_either_release_works():
-    weights, config = model()
-    canvas = np.array([[1, MASK, MASK]])
-    want = list(mdlm.generate(weights, config, canvas))[-1]
-
-    def returning(function, band, tokens, places):
-        return function(band, tokens, places)
-
-    def discarding(function, *args):
-        function(*args)
-
-    for call in returning, discarding:
-        assert (list(mdlm.generate(weights, config, canvas, call=call))[-1] == want).all()
 
 
 def test_fill_gives_each_canvas_its_own_noise():

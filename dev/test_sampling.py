@@ -4,23 +4,13 @@ import json
 import math
 import os
 import pty
-import zlib
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from conftest import (
-    MICRO,
-    ROOT,
-    finish,
-    ok,
-    random_ids,
-    refused,
-    run,
-    start,
-)
+from conftest import MICRO, finish, ok, random_ids, refused, run, start
 
 import data
 import kernels
@@ -41,7 +31,7 @@ def last(denoise, vocab, canvas, seq_len=64, bands=1, tally=None, **how):
         return denoise(tokens, wanted.places % tokens.shape[1], *told)
 
     with mock.patch.object(mdlm, "forward", forward):
-        return [*mdlm.generate(weights, config, canvas, mdlm.Sampling(**how), None, tally)][-1]
+        return [*mdlm.generate(weights, config, canvas, mdlm.Sampling(**how), tally=tally)][-1]
 
 
 JOINT = np.random.default_rng(0).dirichlet(np.ones(27) * 2).reshape(3, 3, 3)
@@ -233,7 +223,7 @@ def test_rows_may_differ_in_their_holes_and_their_length(kind, how):
     canvases = [np.where(rng.random(n) < 0.7, 11, rng.integers(11, size=n)) for n in [9, 29] * 5]
     alone = [[*mdlm.generate(weights, config, [canvas], how)][-1][0] for canvas in canvases]
     for size in (2, 64):
-        together = mdlm.complete(weights, config, canvases, how, batch_size=size)
+        together = mdlm.complete(weights, config, canvases, how, numbers=[0] * 10, batch_size=size)
         assert [ids.tolist() for ids in together] == [ids.tolist() for ids in alone]
 
 
@@ -359,27 +349,6 @@ def test_a_file_of_prompts_gives_each_its_own_answers_in_order(trained):
     assert whole["texts"][0] == "Line 1" + whole["answers"][0] and whole["answers"][2] == ""
     turned = ok(*flags, "--prompts p.jsonl --prompt_field q --batch_size 3")["ids"]
     assert turned[::2] == whole["ids"][::2][::-1] and turned[0] != turned[1]
-
-
-RELEASED = {
-    "v1_plain": {
-        "": 859388140,
-        "--order confidence --steps 6 --top_k 9 --top_p 0.9": 4192025730,
-        "--threshold 0.2 --speculate 2 --temperature 0.5": 1987810121,
-    },
-    "v1_extended": {
-        "": 1162838565,
-        "--order confidence --steps 6 --top_k 9 --top_p 0.9": 3754069108,
-        "--threshold 0.2 --speculate 2 --temperature 0.5": 1591168143,
-    },
-}  # checksums of what version 0.1.0 wrote
-
-
-@pytest.mark.parametrize("name, flags", [(x, y) for x in RELEASED for y in RELEASED[x]])
-def test_the_released_flags_give_the_released_ids(name, flags):
-    more = "--prompt Doc[MASK*4]nt --length 20 --seed 5 --num_samples 2"
-    texts = ok(SAMPLE, ROOT / f"dev/{name}.safetensors", more, flags)["texts"]
-    assert zlib.crc32(json.dumps(texts).encode()) == RELEASED[name][flags]
 
 
 def test_holes_beside_spaces(tokenizer_file):
