@@ -249,7 +249,7 @@ def test_the_flags_reach_the_sampler(trained):
 
 def test_the_best_of_eight_halves_a_half_trained_models_wrong_answers():
     write_pairs("pairs.jsonl", 2000)
-    sizes = "--dim 32 --head_dim 16 --mlp_dim 32 --batch_size 16 --adamw_lr 0.01 --total_steps 120"
+    sizes = "--dim 32 --head_dim 16 --mlp_dim 32 --batch_size 16 --adamw_lr 0.01 --total_steps 90"
     file = ok(MICRO, sizes, "--seq_len 12 --data pairs.jsonl")["checkpoint"]
     score = "--mode eval --device cpu --data pairs.jsonl --checkpoint", file
     one, eight = (ok(*score, how)["exact_match"] for how in ("--temperature 1", "--best_of 8"))

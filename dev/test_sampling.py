@@ -341,20 +341,23 @@ def test_bad_sampling_flags(trained, flags, naming):
 def test_a_file_of_prompts_gives_each_its_own_answers_in_order(trained):
     prompts = ["Line 1", "the [MASK*5] b", "", "fox,", "a prompt that is longer than a row"]
     Path("p.txt").write_text("\n".join(prompts) + "\n")
-    Path("p.jsonl").write_text("".join(json.dumps({"q": x}) + "\n" for x in reversed(prompts)))
+    Path("p.jsonl").write_text("".join(json.dumps({"q": x}) + "\n" for x in prompts if x))
     flags = SAMPLE, trained, "--num_samples 2"
     whole = ok(*flags, "--prompts p.txt")
     prompts.remove("")  # a blank is no prompt
-    assert whole["ids"] == [ids for x in prompts for ids in ok(*flags, "--prompt", [x])["ids"]]
+    for n, prompt in enumerate(prompts):  # samples are numbered through the file
+        alone = ok(*flags, "--num_samples 8 --prompt", [prompt])["ids"]
+        assert whole["ids"][2 * n : 2 * n + 2] == alone[2 * n : 2 * n + 2]
     assert whole["texts"][0] == "Line 1" + whole["answers"][0] and whole["answers"][2] == ""
-    turned = ok(*flags, "--prompts p.jsonl --prompt_field q --batch_size 3")["ids"]
-    assert turned[::2] == whole["ids"][::2][::-1] and turned[0] != turned[1]
+    from_records = ok(*flags, "--prompts p.jsonl --prompt_field q --batch_size 3")["ids"]
+    assert from_records == whole["ids"] and from_records[-2] != from_records[-1]
 
 
 def test_holes_beside_spaces(tokenizer_file):
     words, spec = data.load_tokenizer(tokenizer_file), json.loads(Path(tokenizer_file).read_text())
     spec["pre_tokenizer"]["add_prefix_space"] = True
-    eager, the, space = data.Tokenizer(json.dumps(spec)), 257, words.encode(" ")[0]
+    Path("eager.json").write_text(json.dumps(spec))
+    eager, the, space = data.load_tokenizer("eager.json"), 257, words.encode(" ")[0]
     assert data.to_canvas("the [MASK] the ", words, 261) == [the, 261, the + 1, space]
     assert data.to_canvas("the [MASK]the", eager, 261) == [the + 1, 261, the]
     assert data.to_canvas("a [MASK]", data.Tokenizer(), 257) == [97, 32, 257]
