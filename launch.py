@@ -532,7 +532,7 @@ def _take_gpu(number: int) -> None:
 # ---- `plain_main`: the loop ----------------------------------------------------------------------
 
 
-def _plain_run(flags: argparse.Namespace, corpus: data.Corpus, ranks: Ranks) -> None:
+def _plain_run(flags: argparse.Namespace, corpus: data.PlainCorpus, ranks: Ranks) -> None:
     """What every rank does."""
     device = _choose_device(flags.device)
     if device == "cuda":
@@ -707,6 +707,7 @@ class Model:
         self.pairs = False  # whether it has learnt rows of a prompt, a response and ends
         self.chat = False  # whether a prompt is the user's turn in a chat
         self.marks_prompts = False  # whether the end token follows each prompt, as its mark
+        self._is_trained = False  # which makes the default rates gentle
         self._history: _Values = {}  # what else its file said of it
         self._kept_sampler = mdlm.Sampler(self.weights, config)
         self._graphs: kernels.Graphs | None = None  # its newest trainer's
@@ -911,7 +912,7 @@ class Trainer(PlainTrainer):
         _require(callable(loss), "`loss` must be a function, such as `kernels.cross_entropy`")
         self.model = model
         self._said = settings | {"total_steps": total_steps}
-        self._is_trained = _is_trained(model)
+        self._is_trained = model._is_trained
         self._is_settled = False
         small = RUNS["small"]["batch_size"], model.config.seq_len
         for_now = self._settings_for(self._said, small, is_pairs=False)
@@ -975,6 +976,7 @@ class Trainer(PlainTrainer):
             self._update()
 
         self._is_settled = True
+        self.model._is_trained = True
         self.model.pairs |= is_pairs
         self.model._history["step"] = self.steps_taken
         return self.loss.copy()
@@ -1354,7 +1356,7 @@ def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
             config = mdlm.Config(**info["config"])
         else:
             config, arrays = mdlm.from_cupydiff(arrays)
-            info["step"] = 0  # it is trained, and does not say for how long
+            info["trained"] = True
         if "flags" in info:
             _check_values(info["flags"] | {"start_step": info["step"]})
             _require(info["flags"]["total_steps"] and type(info.get("data", 0)) is int, "data")
@@ -1390,6 +1392,7 @@ def _recall(model: Model, info: _Values) -> None:
     """From a checkpoint's metadata to the model: the reverse of `_info`."""
     for name in _HABITS:
         setattr(model, name, bool(info.get(name)))
+    model._is_trained = bool(info.get("trained", "step" in info or info.get("pretrained")))
     carried = "step", "pretrained", *data.CORPUS_KEYS
     model._history = {key: x for key, x in info.items() if key in carried}
 
@@ -1398,11 +1401,8 @@ def _info(model: Model) -> _Values:
     """A model's part of a checkpoint's metadata."""
     info = {"config": vars(model.config), "tokenizer": None, "end": None}
     info |= model.tokenizer.stored() if model.tokenizer else {}
-    return info | {name: getattr(model, name) for name in _HABITS} | model._history
-
-
-def _is_trained(model: Model) -> bool:
-    return "step" in model._history or bool(model._history.get("pretrained"))
+    info |= {name: getattr(model, name) for name in _HABITS}
+    return info | {"trained": model._is_trained} | model._history
 
 
 def _check_tensors(
@@ -1636,7 +1636,7 @@ class _Run:
         "of bare shards (default: uint16)",
         choices=["uint16", "uint32", "int32", "int64"],
     )
-    text_field: str = _flag(_READS, "the field of a record that is its text", "text")
+    text_field: str = _flag(_READS, "the field of a record that is its text (default: text)")
     prompt_field: str = _flag("train eval sample", "of a pair, or a list a,b (default: prompt)")
     response_field: str = _flag("train eval", "likewise (default: response, or completion)")
     separator: str = _flag(_READS, "text that ends a document, and is dropped")
@@ -1729,7 +1729,7 @@ def _run_settings(run: _Run, ranks: _Ranks, model: Model, defaults: _Values) -> 
     settings = _settings(
         model,
         _over(defaults, run.of(_AllSettings)),
-        is_trained=_is_trained(model) and not run.start_step,
+        is_trained=model._is_trained and not run.start_step,
         is_pairs=model.pairs,
         length=config.seq_len,
         ring=ring,

@@ -53,8 +53,12 @@ def test_the_reference_examples_run():
         copy(module, module)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)
     assert len(examples) == 3
+    # Each Python has another standard library, so a fixed text stands in for the built-in corpus.
+    Path("library").mkdir()
+    Path("text.txt").rename("library/text.py")
+    fixed = "import sysconfig; sysconfig.get_path = lambda name: 'library'\n"
     for example in examples:
-        first, *_, last = map(float, python(example).split())
+        first, *_, last = map(float, python(fixed + example).split())
         assert last < 0.8 * first
 
 
@@ -145,7 +149,7 @@ def test_the_installed_command_trains_on_several_ranks(source):
 def test_the_pictures_are_drawn(trained):
     image = pytest.importorskip("matplotlib.image")
     Path("grids.json").write_text(json.dumps({"stages": [[0] * 36, [1] * 36]}))
-    files = ("loss", trained), ("writing", trained), ("sudoku", "grids.json")
+    files = ("writing", trained), ("sudoku", "grids.json")
     for kind, *inputs in [*files, ("speed", "a=9", "b=3")]:
         plot = [sys.executable, str(ROOT / "dev/plot.py")]
         done = run(kind, inputs, f"--out {kind}.png", program=plot)

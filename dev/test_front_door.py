@@ -81,7 +81,7 @@ def test_a_step_is_the_librarys_functions_in_turn(threads):
         norm, scale = optim.clipping(np.concatenate([grad.ravel() for grad in grads.values()]))
         optim.adamw_step(w, grads, state, 0.01 * optim.schedule(step, 6, 2, 0.5), scale=scale)
         assert float(trainer.step(rows)) == pytest.approx(loss, rel=1e-5) and norm > 1
-    checks.within(1e-4, "mean", trainer._state["final_gain.mean"], state["final_gain.mean"])
+    checks.within(1e-4, "mean", trainer.state["final_gain.mean"], state["final_gain.mean"])
     checks.within(1e-5, "weights", model.weights["final_gain"], w["final_gain"])
 
 
@@ -96,10 +96,11 @@ def test_the_bell_is_for_text_and_gives_way_to_a_tilt():
     assert (
         noise("--checkpoint_dir a")
         == noise("--checkpoint_dir a --resume --total_steps 4")
-        == (4, 0)
+        == (16, 0)
     )
     assert noise("--checkpoint_dir a --resume --total_steps 5 --tilt 1") == (1, 1)
-    assert noise("--data pairs.jsonl") == noise("--diff_blocks_num 2") == (1, 0.5)
+    assert noise("--checkpoint_dir a --resume --total_steps 6 --bell 3") == (3, 0)
+    assert noise("--data pairs.jsonl") == noise("--bell 1") == (1, 0.5)
 
 
 def test_the_tilt_weighs_the_gradient_of_a_run():
@@ -164,7 +165,7 @@ def test_the_cores_are_used_where_they_pay(monkeypatch):
     for model, rows, want in (launch.new_model(device="cpu"), 32, 8), (small_model(), 8, 1):
         trainer = launch.Trainer(model, total_steps=1)
         trainer.step(np.zeros((rows, model.config.seq_len), int))
-        assert trainer._threads.count == want
+        assert trainer._threads == want
     refused(MICRO, "--threads 2 --nproc 2", naming="--threads")
 
 
@@ -203,7 +204,7 @@ BAD = {
     "loss": lambda model, step: launch.Trainer(
         model, total_steps=1, loss=lambda x, _: (x[:, 0], None)
     ).step(ROWS),
-    "depth": lambda model, step: launch.new_model(depth=2),
+    "depth": lambda model, step: launch.new_model(depth=0),
     "name": lambda model, step: launch.load("nowhere"),
     "prompts": lambda model, step: model.write([1]),
     "length": lambda model, step: model.write("a", length=-1),
@@ -224,6 +225,8 @@ BAD = {
     "rows": lambda model, step: step([[1, 2], [3]]),
     "given": lambda model, step: step(ROWS, np.ones((2, 3), bool)),
     "row_weights": lambda model, step: step(ROWS, row_weights=[1, np.inf]),
+    "masked": lambda model, step: step(ROWS, given=ROWS == 0, masked=ROWS == 0),
+    "file": lambda model, step: model.save("text.txt"),
 }
 
 
@@ -237,6 +240,111 @@ def test_a_bad_argument_is_named_and_changes_nothing(name):
     assert "--" not in str(error.value)
     assert snapshot(model) == before and trainer.steps_taken == 0
     assert [file.name for file in Path().iterdir()] == ["text.txt"]
+
+
+def nan_gradient(logits, targets):
+    loss, dlogits = kernels.cross_entropy(logits, targets)
+    return loss, dlogits * np.nan
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("loss, weight", [(nan_gradient, 1), (kernels.cross_entropy, 1e39)])
+def test_a_gradient_that_is_not_finite_moves_nothing(loss, weight):
+    model = small_model(experts=2)
+    trainer = launch.Trainer(model, total_steps=5, loss=loss)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="not finite"):
+        trainer.step(ROWS, row_weights=None if weight == 1 else [1, weight])
+    assert snapshot(model) == before and not any(x.any() for x in trainer.state.values())
+
+
+def test_masks_of_ones_own_give_the_lessons_gradient():
+    model = small_model()
+    w = {name: x.astype(float) for name, x in mdlm.select_band(model.weights, 0).items()}
+    rows = np.random.default_rng(0).integers(258, size=(5, 16))
+    masked = mdlm.plain_mask(rows, np.random.default_rng(0))
+    masked[3] = False
+    want_loss, want = mdlm.plain_loss_and_grads(w, model.config, rows, masked)
+    trainer = launch.Trainer(model, total_steps=1, micro_batch_size=2, bell=1)  # which has a tilt
+    assert float(trainer.step(rows, masked=masked)) == pytest.approx(want_loss, rel=1e-6)
+    for name, grad in want.items():
+        checks.within(1e-5, name, trainer.grads[name], grad)
+    for other in {"diff_blocks_num": 2}, {"block_size": 4}:
+        with pytest.raises(ValueError, match="one band and no blocks"):
+            launch.Trainer(small_model(**other), total_steps=1).step(rows, masked=masked)
+
+
+@pytest.mark.parametrize("halfway", [0, 3])
+@pytest.mark.parametrize("settings", [{"seed": 5, "bell": 3}, {"muon_lr": 0}])
+def test_a_loop_goes_on_through_save_and_restore(settings, halfway):
+    steps = np.random.default_rng(0).integers(256, size=(6, 4, 16))
+    first = launch.Trainer(small_model(diff_blocks_num=2), total_steps=6, **settings)
+    for rows in steps[:halfway]:
+        first.save("half.safetensors")  # which the next one replaces
+        first.step(rows)
+    first.save("half.safetensors")
+    second = launch.Trainer(launch.load("half.safetensors", device="cpu"), total_steps=6)
+    second.restore("half.safetensors")
+    for rows in steps[second.steps_taken :]:
+        assert float(first.step(rows)) == float(second.step(rows))
+    assert snapshot(first.model) == snapshot(second.model) and second.steps_taken == 6
+    with pytest.raises(ValueError, match="diff_blocks_num"):
+        launch.Trainer(small_model(), total_steps=6).restore("half.safetensors")
+
+
+def test_a_save_replaces_only_its_own_kind_of_file(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    model = small_model()
+    trainer = launch.Trainer(model, total_steps=1)
+    for _ in range(2):
+        model.save("~/model.safetensors")
+        trainer.save("~/checkpoint.safetensors")
+    for save, other in (model.save, "checkpoint"), (trainer.save, "model"):
+        file = Path(f"home/{other}.safetensors")
+        before = file.read_bytes()
+        with pytest.raises(ValueError, match="exists"):
+            save(file)
+        assert file.read_bytes() == before
+    with pytest.raises(ValueError, match="no optimizer"):
+        trainer.restore("~/model.safetensors")
+    assert not Path("~").exists()
+
+
+@pytest.mark.parametrize(
+    "row, given, is_pairs",
+    [
+        ("ab=cd$$", "1110000", True),
+        ("abcde$$", "0000000", True),
+        ("a$=c$$$", "1110001", True),  # a chat's prompt has ends, and later blocks are given
+        ("ab=cdef", "1110000", False),
+        ("ab=c$ef", "1110000", False),
+        ("ab=c$e$", "1110000", False),
+        ("ab=cd$$", "1010000", False),
+    ],
+)
+def test_a_model_knows_when_it_has_learnt_pairs(row, given, is_pairs):
+    model = small_model()
+    ids = [256 if letter == "$" else ord(letter) for letter in row]
+    launch.Trainer(model, total_steps=1).step([ids] * 2, [list(map(int, given))] * 2)
+    assert model.pairs == is_pairs
+
+
+def test_new_weights_are_the_only_weights():
+    model, other = small_model(), launch.new_model("tiny", device="cpu", seed=9, **SIZES)
+    other.weights["embedding"] *= 50
+    before = model.write("a", length=9)
+    model.weights = other.weights
+    assert before != model.write("a", length=9) == other.write("a", length=9)
+
+
+def test_equal_prompts_get_noise_of_their_own():
+    samples = small_model().write(["a"] * 3, length=9, num_samples=2)
+    assert len({tuple(sample.ids) for sample in samples}) == 6
+
+
+def test_a_negative_number_in_any_spelling_is_a_value(trained):
+    flags = "--mode sample --length 4 --checkpoint", trained, "--end_bias"
+    assert ok(*flags, "-1e9")["ids"] == ok(*flags, "-1000000000")["ids"]
 
 
 def test_the_front_door_is_silent(capfd):

@@ -1,6 +1,5 @@
 """The whole program on a GPU. The kernels themselves are test_gradcheck.py's subject."""
 
-import functools
 import gc
 import os
 import shutil
@@ -159,10 +158,11 @@ def test_fp8_repeats_and_resumes_and_eight_ranks_agree():
 def test_a_validation_takes_no_more_memory_than_a_few_of_its_batches():
     model = launch.new_model("tiny", tokenizer=None, vocab_size=50_000, seq_len=512)
     rows = random_ids((1024, 512))
-    call = functools.partial(launch._call_directly, model)
-    mdlm.score_rows(model.weights, model.config, rows.__getitem__, len(rows), call=call)
+    graphs = kernels.Graphs()
+    with graphs.scratch():
+        mdlm.score_rows(model.weights, model.config, rows.__getitem__, len(rows))
     logits_of_a_batch = 8 * 512 * 50_000 * 4
-    assert model._graphs.nbytes < 2 * logits_of_a_batch
+    assert graphs.nbytes < 2 * logits_of_a_batch
 
 
 def test_the_profile_adds_up_to_the_step():
@@ -225,7 +225,7 @@ def test_an_op_of_ones_own():
 
 def test_the_norm_of_more_than_2_to_the_32_gradients():
     flat = kernels.cp.ones(2**32 + 2**20, "f")
-    norm, _ = optim.clipping(flat, matmul=kernels.matmul)
+    norm, _ = optim.clipping(flat, squared_norm=kernels.squared_norm)
     assert norm.item() == pytest.approx(flat.size**0.5, rel=1e-5)
     with pytest.raises(ValueError, match="below 2"):
         kernels.matmul(flat[None], flat[:, None])
@@ -248,6 +248,33 @@ def test_row_weights_and_a_loss_of_ones_own_give_the_cpus_gradient(loss):
     assert losses[0] == pytest.approx(losses[1], rel=BFLOAT16_BOUND)
     for name, want in cpu.grads.items():
         within(4 * BFLOAT16_BOUND, name, gpu.grads[name].get(), want)
+
+
+def test_masks_of_ones_own_give_the_lessons_gradient_and_a_loop_goes_on():
+    model = open_model("cuda")
+    w = {name: x.get().astype(float) for name, x in mdlm.select_band(model.weights, 0).items()}
+    rows = random_ids((8, 64))
+    masked = mdlm.plain_mask(rows, np.random.default_rng(0))
+    loss, grads = mdlm.plain_loss_and_grads(w, model.config, rows, masked)
+    first = launch.Trainer(model, total_steps=4)
+    assert float(first.step(rows, masked=masked)) == pytest.approx(loss, rel=BFLOAT16_BOUND)
+    for name, want in grads.items():
+        within(4 * BFLOAT16_BOUND, name, first.grads[name].get(), want)
+    first.save("half.safetensors")
+    second = launch.Trainer(launch.load("half.safetensors"), total_steps=4)
+    second.restore("half.safetensors")
+    for trainer in [first, second] * 3:
+        trainer.step(rows)
+    assert all((w == second.weights[name]).all() for name, w in first.weights.items())
+
+
+@pytest.mark.parametrize("ranks", ["", "--nproc 2 --share_gpu"])
+def test_the_copied_core_takes_the_commands_steps(ranks):
+    run("core", program=[sys.executable, str(ROOT / "examples/copy_core.py")])
+    flags = TINY, "--total_steps 20", ranks
+    done = run(*flags, "--checkpoint_dir a", program=[sys.executable, "core/launch.py"])
+    assert done.returncode == 0, done.stderr
+    assert_same_tensors({"checkpoint": "a/step_20.safetensors"}, ok(*flags), 0)
 
 
 def bytes_held():

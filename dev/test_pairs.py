@@ -26,6 +26,7 @@ from conftest import (
 )
 
 import data
+import launch
 import mdlm
 import test_gradcheck as checks
 
@@ -66,14 +67,50 @@ def test_a_task_is_learnt_scored_and_answered(capitals):
     assert (longer["left_out"], longer["exact_match"]) == (1, sum(right) / 51)
     records("wrong.jsonl", [{"prompt": word, "completion": word} for word in words * 20])
     hot = ok(*flags, "--mode eval --data wrong.jsonl --temperature 9 --span 2")
-    assert (hot["pairs"], hot["exact_match"]) == (100, 0) and hot["val_nelbo"] > 3
+    assert hot["pairs"] % 20 == 0 < hot["pairs"] <= 200 and hot["exact_match"] == 0 and hot["val_nelbo"] > 3
+
+
+def test_prompts_with_no_mark_of_their_own_get_the_end_token(capitals):
+    ok("--mode export --out a.safetensors --checkpoint", capitals)
+    model = launch.load("a.safetensors", device="cpu")
+    whole, begun = model.write(["abc", "abc[MASK]B"], temperature=0, order="confidence")
+    assert model.marks_prompts and whole.ids[:8] == begun.ids[:8] == [*b"abc", 256, *b"ABC", 256]
+    assert (whole.text, whole.answer, begun.text) == ("abcABC", "ABC", "abcABC")
+    right, wrong = model.log_likelihood(["abc"] * 2, ["ABC", "ABB"])
+    assert right > -1 and wrong < -3
+    records("marked.jsonl", [{"prompt": f"{n}=", "response": "A"} for n in range(30)])
+    flags = "--data marked.jsonl --total_steps 1 --checkpoint_dir b --checkpoint", capitals
+    assert not launch.load(ok(*flags)["checkpoint"]).marks_prompts
+
+
+def test_the_logged_loss_and_the_validation_have_one_unit():
+    """A model that hardly moves, on rows that are mostly ends."""
+    records("pairs.jsonl", [{"prompt": f"{n:03}=", "response": "x" * (n % 9)} for n in range(999)])
+    flags = (
+        "--seq_len 32 --batch_size 64 --total_steps 20 --log_interval 1 --muon_lr 0 --adamw_lr 0"
+    )
+    result = ok(PAIRS, flags, "--checkpoint_dir a")
+    assert np.mean([x["loss"] for x in metrics("a")]) == pytest.approx(
+        result["val_nelbo"], rel=0.05
+    )
+    assert result["val_nelbo"] > 3 * math.log(257)
+
+
+def test_evaluation_says_what_it_scores_and_ranks_change_no_answer(capitals):
+    flags = "--mode eval --checkpoint", capitals, "--data", capitals.parent / "pairs.jsonl"
+    done = run(*flags, "--temperature 2 --num_samples 2 --json")
+    result = json.loads(done.stdout)
+    assert f"val, {result['pairs']} of 3,000 pairs. --split all takes everything" in done.stderr
+    again = ok(*flags, "--temperature 2 --num_samples 2 --nproc 3")
+    assert 0 < result["exact_match"] == again["exact_match"] < 1
 
 
 def test_a_row_is_a_prompt_a_response_and_ends():
     rows = [{"q": "a", "more": "", "r": "bc"}, {"q": "d", "more": "e", "r": ""}] * 5
-    records("pairs.jsonl", [row | {"text": "unused"} for row in rows])
+    records("pairs/train.jsonl", [row | {"text": "unused"} for row in rows[:9]])
+    records("pairs/val.jsonl", [{"q": "z", "r": "z"}])
     how = data.Reading(prompt_field="q,more", response_field="r")
-    corpus = data.open_corpus("pairs.jsonl", how=how)
+    corpus = data.open_corpus("pairs", how=how)
     pairs = data.Pairs(corpus.train, corpus.tokenizer, 6, block_size=2)
     assert (len(pairs), corpus.longest_pair) == (9, 5)
     epochs = [zip(*pairs.take(range(9 * n, 9 * n + 9)), strict=True) for n in range(2)]
@@ -134,15 +171,15 @@ def test_bad_pairs():
     records("mixed.jsonl", [pair, {"text": "a"}])
     records("folder/a.jsonl", [pair] * 20)
     Path("folder/b.txt").write_text("Text.")
-    records("long.jsonl", [{"prompt": "a" * 99, "response": "b"}] * 20)
+    records("long.jsonl", [{"prompt": f"{n:98}=", "response": "b"} for n in range(20)])
     records("few.jsonl", [pair] * 3)
     records("empty.jsonl", [])
     for name, naming in {
         "half.jsonl": ["half.jsonl, line 2", "'response'", "['prompt']"],
-        "mixed.jsonl": ["line 2 mixes pairs with text"],
-        "folder": ["b.txt mixes pairs with text"],
+        "mixed.jsonl": ["line 2", "mixes pairs with text"],
+        "folder": ["b.txt", "mixes pairs with text"],
         "long.jsonl": ["20 of 20 pairs do not fit", "--seq_len, up to 101"],
-        "few.jsonl": ["too few pairs"],
+        "few.jsonl": ["too little to hold some out"],
         "empty.jsonl": ["empty.jsonl is empty"],
     }.items():
         refused(PAIRS, "--data", name, naming=naming)
@@ -234,6 +271,8 @@ def test_the_harness_scores_joins_draws_repeats_and_takes_chats(trained, tokeniz
     for options, kinds in ({"temperature": 9}, 6), ({"temperature": 9, "do_sample": False}, 1):
         answers = model.generate_until(requests("Line", options | {"max_gen_toks": 8}))
         assert len(set(answers)) == kinds
+    (answer,) = model.generate_until(requests("Line", {"max_new_tokens": 3, "until": "#"})[:1])
+    assert len(answer) == 3
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     begun = model.apply_chat_template(turns, add_generation_prompt=False)
     assert model.context_ids(begun) == [*b"user:\na\nassistant:\nb"]

@@ -107,7 +107,7 @@ def test_a_llama_trains_gently_resumes_and_is_exported(tokenizer_file):
     start = "--checkpoint m --seq_len 16 --block_size 4 --batch_size 2 --total_steps 2"
     for more in (start, "--resume --total_steps 3"):
         done = run(flags, more)
-        assert done.returncode == 0 and "for pretrained weights" in done.stderr, done.stderr
+        assert done.returncode == 0 and "Muon 0.00025, AdamW 3.75e-05" in done.stderr, done.stderr
     assert [line["step"] for line in metrics("a")] == [2, 3]
 
     ok("--mode export --checkpoint a --out a.safetensors")
@@ -141,7 +141,7 @@ def test_what_we_would_compute_differently_is_refused():
         "biased": "attention_bias",
         "scaled": "rope_scaling",
         "yarn": "rope_type",
-        "gemma": "model_type",
+        "gemma": "model_type llama qwen3",
         "missing": "layers.1.mlp.up_proj",
         "cut": "of-00002.safetensors short",
         "pickles": "pickles safetensors",
@@ -160,6 +160,32 @@ def test_the_settings_of_later_and_other_versions():
     for layer, side in itertools.product("01", "qk"):
         tensors[f"model.layers.{layer}.self_attn.{side}_norm.weight"] = np.ones(128)
     assert mdlm.from_llama(tensors, settings | {"model_type": "qwen3"})[0].head_dim == 128
+
+
+def test_tied_weights_load_under_either_name():
+    tensors = llama("m")
+    want = mdlm.from_llama(tensors, SETTINGS)[1]["embedding"]
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    assert (mdlm.from_llama(tensors, SETTINGS)[1]["embedding"] == want).all()
+
+
+def test_without_tokenizers_a_sound_checkpoint_asks_for_it(tokenizer_file, monkeypatch):
+    launch.new_model(device="cpu", tokenizer=tokenizer_file).save("a.safetensors")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(ValueError, match="pip install") as error:
+        launch.load("a.safetensors")
+    assert "no whole model" not in str(error.value)
+
+
+def test_an_answer_keeps_its_first_space_under_a_sentencepiece_decoder():
+    pytest.importorskip("tokenizers")
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    words = {"type": "WordLevel", "vocab": {"</s>": 0, "▁the": 1, "▁cat": 2}, "unk_token": "</s>"}
+    spec = {"version": "1.0", "pre_tokenizer": spaces, "decoder": spaces, "model": words}
+    Path("spaces.json").write_text(json.dumps(spec))
+    model = launch.new_model(device="cpu", tokenizer="spaces.json")
+    (sample,) = model.write("the", length=2, allowed=[2])
+    assert (sample.text, sample.answer) == ("the cat cat", " cat cat")
 
 
 def test_the_index_says_which_files_count_and_an_export_takes_blocks():

@@ -64,7 +64,7 @@ def test_three_ranks_draw_different_masks_and_together_one_ranks():
     assert parts == masks(rows) and len(set(parts)) == 12
 
 
-@pytest.mark.parametrize("seed", [0, 2**32 - 1, 2**32, 2**70])
+@pytest.mark.parametrize("seed", [0, 2**32 - 1, 2**32, 2**64 - 1])
 def test_a_rows_noise_comes_from_the_whole_seed_the_step_and_its_number(seed):
     config, rows = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"]), np.zeros((2, 64), int)
     (batch,) = mdlm.micro_batches(config, rows, 0, seed, 7, first=2, batch_size=4)
@@ -180,6 +180,35 @@ def test_a_rank_that_lives_but_never_comes_is_named():
     jobs = [start(ENDLESS, "--timeout 3", **as_rank(n, port, code=hang * n)) for n in (0, 1)]
     first, second = (finish(job, timeout=15) for job in jobs)
     assert (first.returncode, second.returncode) == (5, 4) and "rank 1 kept" in first.stderr
+
+
+HUNG_NCCL = """
+from types import SimpleNamespace
+def wait(ranks):
+    # The first sum on the GPUs never ends, and the steps go on being launched.
+    event = SimpleNamespace(done=hasattr(ranks, "_stream"))
+    ranks._stream = SimpleNamespace(record=lambda: event)
+    ranks._nccl = True
+launch.Ranks.wait = wait"""
+
+
+def test_a_collective_that_hangs_ends_the_job_though_later_agreements_succeed():
+    flags = ENDLESS, "--timeout 3 --nproc 2"
+    code = f"import launch\n{HUNG_NCCL}\nlaunch.main()"
+    env = {"PYTHONPATH": str(Path(LAUNCH[1]).parent)}
+    done = finish(start(*flags, program=[sys.executable, "-c", code], env=env), timeout=15)
+    assert done.returncode == 5 and "never ended" in done.stderr.splitlines()[-1]
+    assert 1 < metrics("a")[-1]["seconds"] < 4
+
+
+def test_a_job_that_is_paused_as_a_whole_goes_on():
+    job, ranks = running_job("--timeout 2")
+    for number in signal.SIGSTOP, signal.SIGCONT:
+        for pid in ranks:
+            os.kill(pid, number)
+        time.sleep(2.2)
+    job.terminate()
+    assert finish(job, timeout=20).returncode == 128 + signal.SIGTERM
 
 
 def test_a_second_ctrl_c_ends_a_job_that_hangs():

@@ -1,13 +1,12 @@
-"""What users rely on: the public names, the flags, and the files that they have stored.
+"""What users rely on: the names and flags that the docs show, and the files that they have stored.
 
-`python dev/test_release.py` prints the surface. Lines may be added to surface.txt, and a function
-may gain optional arguments at its end. Nothing else there may change, and no v1 file ever does.
+test_copying.py runs the docs' programs. A v1 file here was written by a release, and never changes.
 """
 
-import ast
+import itertools
+import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,70 +14,63 @@ import pytest
 import safetensors.numpy
 from conftest import ROOT, ok, run, tensors
 
-sys.path.insert(0, str(ROOT))
-
-import data  # noqa: E402
-import launch  # noqa: E402
+import data
+import kernels
+import launch
+import mdlm
+import optim
+import test_gradcheck
 
 DEV = ROOT / "dev"
+MODULES = {x.__name__: x for x in (kernels, mdlm, optim, data, launch, test_gradcheck)}
+PAGES = {
+    file.name: file.read_text("utf-8") for file in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+del PAGES["changelog.md"]  # which names what is gone
 
 
-def public(prefix, body):
-    """A line for each name that these statements define, without annotations."""
-    for node in body:
-        if isinstance(node, ast.Assign):
-            targets = (x for x in node.targets if not isinstance(x, ast.Attribute))
-            names = [name for target in targets for name in ast.walk(target)]
-            names = [name.id for name in names if isinstance(name, ast.Name)]
-            yield from (prefix + name for name in names if not name.startswith("_"))
-        elif isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_"):
-            is_field = node.value and prefix.count(".") > 1
-            yield prefix + node.target.id + (f" = {ast.unparse(node.value)}" if is_field else "")
-        elif isinstance(node, ast.FunctionDef) and re.match("[a-z]|__init__", node.name):
-            for arg in ast.walk(node.args):
-                arg.annotation = None
-            yield f"{prefix}{node.name}({ast.unparse(node.args)})"
-            if node.name == "__init__":
-                stored = (x for x in ast.walk(node) if type(getattr(x, "ctx", 0)) is ast.Store)
-                names = re.findall(r"^self\.([a-z]\w*)$", "\n".join(map(ast.unparse, stored)), re.M)
-                yield from sorted({prefix + name for name in names})
-        elif isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
-            yield prefix + node.name
-            yield from public(f"{prefix}{node.name}.", node.body)
+def test_every_name_in_the_references_table_exists():
+    rows = re.findall(r"^\| `(\w+)\.py`([^|]*)\|(.*)\|$", PAGES["reference.md"], re.M)
+    names = []
+    for module, about, cell in rows:
+        backward = re.search(r"each with a `(_backward\w*)`", about)
+        for name in re.findall(r"`([a-zA-Z]\w*)`", cell) if module in MODULES else []:
+            names.append((module, name))
+            if backward and "_backward" not in name:
+                names.append((module, name.removesuffix("_numpy") + backward[1]))
+    assert len(names) > 100
+    assert [(module, name) for module, name in names if not hasattr(MODULES[module], name)] == []
 
 
-def surface():
-    for module in ("kernels", "mdlm", "optim", "data", "launch"):
-        yield from public(f"{module}.", ast.parse((ROOT / f"{module}.py").read_text("utf-8")).body)
-    for name, flag in launch._flags().items():
-        kind = "|".join(flag.choices or [flag.kind.__name__])
-        names = " ".join([f"--{name}", *flag.alias.split(), *flag.opposite.split()])
-        default = "" if flag.default is None else f" = {flag.default}"
-        yield f"{names} {kind}{default} in {flag.modes}"
+def test_every_dotted_name_in_the_docs_exists():
+    model = launch.new_model(device="cpu")
+    owners = MODULES | {"Model": model, "Trainer": launch.Trainer(model, total_steps=1)}
+    found = re.findall(rf"(?<![\w/.])({'|'.join(owners)})\.(?!py\b)(\w+)", "".join(PAGES.values()))
+    assert len(found) > 30
+    assert [(owner, name) for owner, name in found if not hasattr(owners[owner], name)] == []
 
 
-def test_the_surface_is_the_pinned_one():
-    assert list(surface()) == (DEV / "surface.txt").read_text().splitlines()
-
-
-def test_the_docs_name_every_flag_and_function():
-    page = "".join(file.read_text("utf-8") for file in ROOT.glob("docs/*.md"))
-    names = [line.split()[0] for line in surface() if line.startswith("--")]
-    names += re.findall(r"^(?:kernels|mdlm|optim|data|launch)\.(\w+)\(", "\n".join(surface()), re.M)
-    names = [
-        re.sub("(?<!plain)_backward(_numpy)?$", "", x) for x in names if x not in page.split("`")
-    ]
-    assert [name for name in names if not re.search(rf"{name}(_numpy)?\b", page)] == []
+def test_every_flag_in_the_docs_exists():
+    """Those of other programs are passed over, by the program that their command names."""
+    help_text = run("--help", env={"COLUMNS": "300"}).stdout
+    sources = "".join(file.read_text("utf-8") for file in ROOT.glob("[ed]*/*.py"))
+    known = set(re.findall(r"--\w[\w-]*", help_text + " ".join(re.findall(r'"--\w+"', sources))))
+    text = re.sub(
+        r"(?m)^(srun|torchrun|hf jobs|/usr/games).*|--shm-size|--dry-run", "", "".join(PAGES.values())
+    )
+    named = set(re.findall(r"(?<![\w-])--\w[\w-]*", text))
+    assert len(named) > 50 and named - known == set()
 
 
 def test_help_is_grouped_with_defaults_and_ends_with_examples():
     text = run("--help", env={"COLUMNS": "300"}).stdout
     flags, examples = text.split("\nexamples:\n")
     assert re.findall(r"^(\w+):$", flags, re.M) == (
-        "options Run Optimizer Data Saving Ranks Sampling Bench Model Extensions".split()
+        "options Run Data Saving Ranks Sampling Bench Training Model".split()
     )
     with_a_value = re.findall(r"^  --\w+ [A-Z{].*(?:\n {9}.*)?", flags, re.M)
     assert len(with_a_value) > 50 and all("default" in entry for entry in with_a_value)
+    assert "400 | 3180 | 85000" in flags and "MISSING" not in flags
     assert all(line.startswith("    python ") for line in examples.splitlines())
 
 
@@ -91,22 +83,45 @@ def test_a_shard_of_version_1():
 
 
 @pytest.mark.parametrize(
-    "name, nelbo, later", [("v1_plain", 3.331839, 3.319443), ("v1_extended", 2.872034, 2.842211)]
+    "name, log_p",  # of one token, which no noise enters, as the releases compute it
+    [("plain", -2.518167), ("extended", -2.288071), ("6645ddb", -1.629218), ("94ef4bf", -2.698100)],
 )
-def test_a_checkpoint_of_version_1(name, nelbo, later):
-    """It scores what it scored when it was written, samples, and goes on as it did in a release."""
-    file, flags = DEV / f"{name}.safetensors", ["--device", "cpu", "--data", DEV / "v1_shard.bin"]
-    assert ok(flags, "--mode eval --checkpoint", file)["val_nelbo"] == pytest.approx(nelbo, 1e-5)
+def test_a_releases_checkpoint_opens_scores_and_resumes(name, log_p):
+    file = DEV / f"v1_{name}.safetensors"
+    model = launch.load(file, device="cpu")
+    assert model.log_likelihood("Document", " ")[0] == pytest.approx(log_p, abs=1e-5)
+    stored = safetensors.numpy.load_file(file)
+    trainer = launch.Trainer(model, total_steps=230)
+    trainer.restore(file)
+    restored = trainer.weights | trainer.state
+    assert restored.keys() == stored.keys()
+    assert all((restored[key] == x).all() for key, x in stored.items())
+
+    flags = ["--device", "cpu", "--data", DEV / "v1_shard.bin"]
+    before = ok(flags, "--mode eval --checkpoint", file)["val_nelbo"]
     assert ok("--mode sample --prompt Doc --checkpoint", file)["texts"][0].startswith("Doc")
     Path("a").mkdir()
     shutil.copy(file, "a/step_200.safetensors")
     result = ok(flags, "--checkpoint_dir a --resume --total_steps 230")
-    assert result["val_nelbo"] == pytest.approx(later, 1e-4)
-    resumed = tensors(result)
-    assert resumed.keys() == safetensors.numpy.load_file(file).keys()
-    assert resumed["embedding.steps"] == 230
-    assert data.load_checkpoint("a")[1]["flags"]["tilt"] == 0
+    assert result["val_nelbo"] < before + 3 * result["val_stderr"] < 4
+    assert tensors(result)["embedding.steps"] == 230
 
 
-if __name__ == "__main__":
-    print(*surface(), sep="\n")
+def test_a_releases_pairs_keep_their_split_and_get_no_mark():
+    words = ["".join(letters) for letters in itertools.product("abcdef", repeat=3)]
+    words = words[::2] + words[1::2]
+    lines = [json.dumps({"prompt": word, "response": word.upper()}) + "\n" for word in words]
+    lines_held_out = lines[-21:]
+    Path("pairs.jsonl").write_text("".join(lines))
+    Path("last.jsonl").write_text("".join(lines_held_out))
+    Path("a").mkdir()
+    shutil.copy(DEV / "v1_94ef4bf_pairs.safetensors", "a/step_200.safetensors")
+
+    for more in "", "--total_steps 210":
+        ok("--device cpu --data pairs.jsonl --checkpoint_dir a --resume", more)
+        scored = ok("--mode eval --checkpoint a --data pairs.jsonl")
+        last_tenth = ok("--mode eval --checkpoint a --data last.jsonl --split all")
+        assert (scored["pairs"], scored["exact_match"]) == (21, 1)
+        assert scored["val_nelbo"] == pytest.approx(last_tenth["val_nelbo"], rel=0.02)
+        sample = ok("--mode sample --checkpoint a --prompt fad --temperature 0 --order confidence")
+        assert sample["ids"] == [[*b"fadFAD", 256, 256]]

@@ -4,8 +4,10 @@ import functools
 import json
 import os
 import resource
+import shlex
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -15,6 +17,7 @@ import pytest
 import safetensors.numpy
 from conftest import (
     MICRO,
+    ROOT,
     assert_same_tensors,
     finish,
     metrics,
@@ -112,8 +115,87 @@ def test_a_full_disk_keeps_the_last_checkpoint():
     ok(TEXT)
     done = run(TEXT, "--resume --total_steps 5", preexec_fn=small_files_only)
     assert done.returncode == 2 and "cannot write a/step_5" in done.stderr.splitlines()[-1]
-    assert sorted(os.listdir("a")) == [".lock", "metrics.jsonl", "step_3.safetensors"]
+    assert set(os.listdir("a")) - {".lock"} == {"metrics.jsonl", "run.json", "step_3.safetensors"}
     assert ok(TEXT, "--resume --total_steps 5")["step"] == 5
+
+
+def patched(code):
+    """The options by which the command runs after this code."""
+    program = [sys.executable, "-c", f"import launch, os, shutil\n{code}\nlaunch.main()"]
+    return {"program": program, "env": {"PYTHONPATH": str(ROOT)}}
+
+
+def test_a_disk_too_small_for_a_checkpoint_is_refused_before_the_first_step():
+    small = "shutil.disk_usage = lambda _, real=shutil.disk_usage('.'): real._replace(free=50_000)"
+    refused(TEXT, naming="a", **patched(small))
+    assert not Path("a").exists()
+
+
+@pytest.mark.parametrize("ranks", ["--threads 2", "--nproc 2"])
+def test_the_stop_messages_command_ends_as_an_unbroken_run(ranks):
+    records = (json.dumps({"body": f"Record {n}."}) + "\n" for n in range(99))
+    Path("my data.jsonl").write_text("".join(records))
+    flags = MICRO, ["--data", "my data.jsonl"], "--text_field body --micro_batch_size 2 --seed 7"
+    flags = *flags, ranks, "--total_steps 200 --checkpoint_dir"
+    job = start(*flags, ["my run"])
+    wait_for(lambda: Path("my run/metrics.jsonl").exists() and metrics("my run"))
+    job.terminate()
+    command = finish(job).stderr.splitlines()[-1].partition(": ")[2].partition(": ")[2]
+    assert finish(start(program=shlex.split(command))).returncode == 0
+    unbroken = Path(ok(*flags, "b")["checkpoint"])
+    assert Path("my run", unbroken.name).read_bytes() == unbroken.read_bytes()
+    seconds = [line["seconds"] for line in metrics("my run")]
+    assert seconds == sorted(seconds)
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes_as_itself_from_anywhere(tmp_path):
+    flags = TEXT, "--total_steps 300 --bell 3 --experts 2"
+    job = start(*flags)
+    wait_for(Path("a/run.json").exists)
+    job.kill()
+    assert finish(job).returncode == -signal.SIGKILL and not list(Path("a").glob("step*"))
+    Path("elsewhere").mkdir()
+    resumed = ok("--device cpu --resume --checkpoint_dir", tmp_path / "a", cwd="elsewhere")
+    unbroken = ok(*flags, "--checkpoint_dir b")
+    assert Path(resumed["checkpoint"]).read_bytes() == Path(unbroken["checkpoint"]).read_bytes()
+
+
+def test_no_run_resumes_on_the_built_in_corpus_unless_it_began_there():
+    ok(TEXT)
+    Path("a/run.json").unlink()
+    for more in "", "--new_data":
+        refused("--resume --checkpoint_dir a --total_steps 4", more, naming="--data built-in")
+    ok(MICRO, "--checkpoint_dir b")
+    Path("b/run.json").unlink()
+    assert ok("--device cpu --resume --checkpoint_dir b --total_steps 4")["step"] == 4
+
+
+def test_new_data_is_the_runs_data_from_then_on():
+    Path("b.jsonl").write_text('{"body": "Some other words, and enough of them."}\n' * 99)
+    ok(TEXT, "--data b.jsonl --text_field body")
+    again = "--device cpu --resume --checkpoint_dir a --total_steps"
+    refused(again, "4 --data text.txt", naming="--new_data")
+    assert "text.txt" in run(again, "4 --data text.txt --new_data").stderr
+    assert "text.txt" in run(again, "5").stderr and metrics("a")[-1]["step"] == 5
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_signal_during_a_validation_loses_no_line(step):
+    signalled = f"""
+def evaluate(*args, real=launch._evaluate, calls=[]):
+    calls.append(1)
+    if 2 * len(calls) == {step}:
+        os.kill(os.getpid(), 15)
+    return real(*args)
+launch._evaluate = evaluate"""
+    flags = TEXT, "--total_steps 4 --eval_interval 2"
+    assert run(*flags, **patched(signalled)).returncode == 143
+    for _ in range(2):
+        result = ok("--device cpu --resume --checkpoint_dir a")
+    unbroken = ok(*flags, "--checkpoint_dir b")
+    assert result["val_nelbo"] == unbroken["val_nelbo"]
+    figures = [[(x["step"], x["loss"], x["val_nelbo"]) for x in metrics(name)] for name in "ab"]
+    assert figures[0] == figures[1]
 
 
 def test_ctrl_c_saves():
@@ -154,8 +236,8 @@ def test_a_checkpoint_in_bfloat16_loads(trained):
 
 def test_a_resume_keeps_metrics_in_any_order_of_keys():
     data.open_run("a")
-    data.log_metrics("a", {"loss": np.float32(2), "step": np.int64(1)})
-    assert metrics(data.open_run("a", resume_at=1)) == [{"step": 1, "loss": 2}]
+    data.log_metrics("a", {"seq_len": np.float32(2), "step": np.int64(1)})
+    assert metrics(data.open_run("a", resume_at=1)) == [{"step": 1, "seq_len": 2}]
 
 
 def test_broken_checkpoints_are_named(trained):
@@ -248,8 +330,11 @@ def test_another_programs_metrics_are_not_erased(content):
 
 def test_a_damaged_newest_checkpoint_names_the_last_whole_one():
     ok(TEXT, "--checkpoint_interval 1")
-    for step in (2, 3):
-        os.truncate(f"a/step_{step}.safetensors", 9999)
+    os.truncate("a/step_2.safetensors", 9999)
+    content = Path("a/step_3.safetensors").read_bytes()
+    Path("a/step_3.safetensors").write_bytes(
+        content[: len(content) // 2].ljust(len(content), b"\0")
+    )
     refused(TEXT, "--resume", naming="a/step_3.safetensors a/step_1.safetensors Move")
 
 

@@ -35,11 +35,14 @@ def test_a_run_says_what_it_does_and_leaves_a_folder():
     for phrase in ("NumPy twins", "built-in corpus", "tokens/s", "A sample", "--mode sample"):
         assert phrase in done.stderr
     (folder,) = Path("runs").iterdir()
-    files = {file.name for file in folder.iterdir()}
-    assert files == {".lock", "metrics.jsonl", "step_25.safetensors"}
+    files = {file.name for file in folder.iterdir()} - {".lock"}
+    assert files == {"metrics.jsonl", "run.json", "step_25.safetensors"}
     lines = metrics(folder)
     assert [line["step"] for line in lines] == [10, 20, 25] and "val_nelbo" in lines[-1]
     assert all(line["loss"] > 0 and line["grad_norm"] > 0 for line in lines)
+    assert [line["tokens"] for line in lines] == [1280, 2560, 3200]
+    assert [line["lr"] for line in lines] == pytest.approx([0.8, 0.3, 0.05])
+    assert 0 < lines[0]["seconds"] < lines[1]["seconds"] < lines[2]["seconds"]
     run(MICRO)
     assert len(list(Path("runs").iterdir())) == 2
 
@@ -52,8 +55,8 @@ def test_each_flag_changes_the_result():
         "--seed 1|--muon_lr 0.001|--muon_lr 0|--adamw_lr 0.1|--weight_decay 0|--warmup_steps 2|"
         "--total_steps 4|--batch_size 6|--seq_len 12|--dim 8|--heads 4|--kv_heads 1|--head_dim 4|"
         "--mlp_dim 8|--diff_blocks_num 2|--layers_per_block 1|--vocab_size 300|"
-        "--long_context_from 0.5|--preset small|--conv_width 2|--conv_width 3|--experts 3|"
-        "--experts 3 --experts_per_token 1"
+        "--long_context_from 0.5|--cooldown 0.5|--conv_width 2|--conv_width 3|--experts 3|"
+        "--experts 3 --experts_per_token 1|--bell 2|--tilt 1"
     ).split("|")
     plain = outcome()
     assert outcome() == plain
@@ -173,3 +176,6 @@ def test_with_no_cupy_triton_or_torch_a_gpu_gets_a_hint():
     done = run(TEXT.replace("--device cpu", ""), **options)
     assert done.returncode == 0 and ".[cuda]" in done.stderr and "NumPy" in done.stderr
     refused(TEXT, "--device cuda", naming=".[cuda]", **options)
+    env["CUDA_VISIBLE_DEVICES"] = "-1"  # the usual way to hide all GPUs
+    done = run(TEXT.replace("--device cpu", ""), **options)
+    assert done.returncode == 0 and ".[cuda]" not in done.stderr

@@ -60,7 +60,7 @@ class FlatMDLM(LM):
         return self.name.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.tokenizer.chat_template if chat_template else None
+        return self.tokenizer.stored().get("chat_template") if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict], add_generation_prompt: bool = True
