@@ -4,12 +4,16 @@
     python test_gradcheck.py gradients   # or some parts: gradients maths contract limits
     python test_gradcheck.py swiglu      # or the checks that have a word in their names
 
-gradients  Every backward against central differences, for every element of every input.
-maths      The objective is the bound that it claims to be, and the optimizers are their formulas.
-contract   Every kernel against its twin: on a GPU, or else in Triton's interpreter.
-limits     Every kernel compiles for six chips and fits them. This needs Triton, but no GPU.
+The sections of the core:
+    How to check   a gradient and a kernel: read these two first. Then their helpers
+    The ops        a row of `OPS` for each, from which most checks are made
+    gradients      Every backward against central differences, for every element of every input
+    maths          The objective is the bound that it claims, and the optimizers are their formulas
+    contract       Every kernel against its twin: on a GPU, or else in Triton's interpreter
+    limits         Every kernel compiles for six chips and fits them. It needs Triton, but no GPU
+    Running it all
 
-The first reading is two functions, `check` and `check_kernel`, which take an op of your own too:
+`check` and `check_kernel` take an op of your own too:
 
     import numpy as np, test_gradcheck
     x = np.linspace(-2, 2, 9)
@@ -17,6 +21,8 @@ The first reading is two functions, `check` and `check_kernel`, which take an op
 
 A check that cannot fail proves nothing, so each part also plants faults that it must catch. A new
 op in kernels.py needs one row in `OPS`, and the run fails until it has one.
+
+Below the core's line, unless this copy was cut there, are the checks of the rest, which it lists.
 """
 
 import ast
@@ -28,14 +34,12 @@ import itertools
 import math
 import multiprocessing
 import os
-import queue
 import re
 import sys
 import traceback
 import warnings
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -107,10 +111,11 @@ def check(forward, backward, *inputs):
     errors = []
     for place, grad, near, far in zip(places, grads, fine, coarse, strict=True):
         slopes = (4 * near - far) / 3
-        # Each element is held to its own size, unless doubt would rule. A kink excuses nothing.
-        doubt = np.clip(1e7 * np.abs(near - far).max(), 1e-5 * largest, largest)
+        # Each element is held to its own size. A small one could not be, for the difference's
+        # error, so sizes have a floor. That error is large at a kink, so the floor has a limit.
+        floor = np.clip(1e7 * np.abs(near - far).max(), 1e-5 * largest, largest)
         name = f"the gradient of {name_of(forward, place)}"
-        errors.append(compare(name, grad, slopes, np.abs(slopes) + doubt, bound=1e-6))
+        errors.append(compare(name, grad, slopes, np.abs(slopes) + floor, bound=1e-6))
     return max(errors)
 
 
@@ -170,7 +175,9 @@ def check_kernel(kernel_op, twin, *inputs, bound=None):
     return max(errors)
 
 
-# ==== The first reading ends here. Next are its helpers, and then the same for every op. ==========
+# ---- Their helpers -------------------------------------------------------------------------------
+#
+# A *check* is a generator of rows for the table that is printed. It fails by raising.
 
 
 def require(holds, message):
@@ -226,6 +233,9 @@ def caught(rows_of, *args):
     raise AssertionError("the planted fault went unnoticed")
 
 
+# ---- The ops: for each, its inputs, a backward in the form of `check`'s, and a row of `OPS` ------
+
+
 class Op(NamedTuple):
     """`forward` maps the inputs to a tuple of outputs. `backward` takes the outputs' gradients and
     then the inputs, and returns a gradient for each float input. Cases give the letters' sizes."""
@@ -238,19 +248,27 @@ class Op(NamedTuple):
     cases: str  # the first is the gradient check's; then size one, tile edges and odd sizes
     long: tuple = ()  # for sums: a case, and {input: axis} along which to repeat it
     huge: tuple = ()  # the same, and the elements a repeat adds to the largest array
+    shipped: tuple = ()  # cases to compile: the widths of `base`, and those that get large tiles
+    views: str = ""  # inputs whose rows may lie apart
+    tiled: bool = False  # whether its tiles depend on the chip
+
+    # The rest are for ops below the core.
     coarse: bool = False  # whether the outputs' gradients are whole numbers
+    smooth: Callable = contextlib.nullcontext  # a context in which it has slopes
+    hides_keys: bool = False  # whose values the twin multiplies by zero, and the kernel skips
+    oldest_chip: int = 80
 
     def make(self, case, seed=0):
         rng = np.random.default_rng(seed)
         draw = SimpleNamespace(normal=lambda *shape: rng.normal(size=shape), ids=rng.integers)
-        sizes = {name: int(size) for name, size in (pair.split("=") for pair in case.split())}
+        sizes = {name: int(size) for name, size in (word.split("=") for word in case.split())}
         return self.inputs(draw, **sizes)
 
     def each_case(self):
         return [case.strip() for case in self.cases.split("|")]
 
 
-CONSTANTS = {"rope", "router_bias"}  # float inputs that have no gradient
+CONSTANTS = {"rope"}  # float inputs that have no gradient
 
 
 def variables(inputs):
@@ -265,11 +283,6 @@ def upstream(op, inputs):
     return [dy.round() for dy in douts] if op.coarse else douts
 
 
-def without_rounding():
-    """FP8's steps have no useful slope. Its backward is the gradient of the op with no rounding."""
-    return mock.patch.object(K, "_round_numpy", lambda x, kind: x)
-
-
 def check_op(op, case=None):
     """Holds an op's backward to central differences, with a row of the table for each input."""
     inputs = op.make(case or op.each_case()[0])
@@ -279,13 +292,10 @@ def check_op(op, case=None):
         outputs = filter(is_float, op.forward(*inputs.values()))
         return sum((y * dy).sum() for y, dy in zip(outputs, douts, strict=True))
 
-    with without_rounding():
+    with op.smooth():
         grads = op.backward(*douts, *inputs.values())
         for name, grad in zip(variables(inputs), grads, strict=True):
             yield within(1e-6, name, grad, differences(loss, inputs[name]))
-
-
-# ---- The ops: for each, its inputs, a backward in the form above, and a row of `OPS` -------------
 
 
 def embed_inputs(draw, N, V, D, masks=50):
@@ -343,60 +353,14 @@ def only(names, inputs):
     return {name: inputs[name] for name in names}
 
 
-def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
-    """A window or blocks as the model makes them. Or else ranges at random, some of them empty."""
-    inputs = attention_inputs(draw, B, L, H, G, E, keys, kind.pop("offset", 0))
-    ranges = draw.ids(-9, (keys or L) + 9, (L, 2, 2))
-    if kind:
-        doubled = "block_size" in kind
-        length = L // 2 if doubled else L
-        config = sized(seq_len=length, diff_blocks_num=1, **kind)
-        ranges = mdlm._key_ranges(config, length, doubled)
-    listed = [draw.ids(4, size=2) for _ in range(0, L, 64)] if tiles else None
-    return only("qkv", inputs) | {"pattern": (ranges, listed)}
-
-
-def masked_both_ways(dout, q, k, v, pattern):
-    mask = K.make_mask(pattern[0], k.shape[1], q, pattern[1])
-    out, lse = K.attention(q, k, v, mask=mask)
-    return (out,) if dout is None else K.attention_backward(dout, q, k, v, out, lse, mask=mask)
-
-
-def padded_inputs(draw, B, L, H, G, E, keys=0, groups=0, offset=0, window=0):
-    """Sequences that end early, are whole, are empty, and end at a tile's edge."""
-    inputs = attention_inputs(draw, B, L, H, G, E, keys, offset, groups)
-    keys = keys or L
-    lengths = np.resize([keys // 3 + 1, keys, 0, min(keys, 64)], B).astype(np.int32)
-    return inputs | {"window": window, "lengths": lengths}
-
-
-def padded_forward(q, k, v, owners, window, lengths):
-    ranges = np.arange(q.shape[1])[:, None, None] + np.array([[-window, window + 1], [0, 0]])
-    mask = K.make_mask(ranges, k.shape[1], q) if window else None
-    return K.attention(q, k, v, owners, mask, lengths)[:1]
-
-
-def merge_inputs(draw, P, B, L, H, E):
-    lses = 30 * draw.normal(P, B, H, L)
-    lses[1:][draw.ids(3, size=lses[1:].shape) == 0] = -np.inf
-    return {"outs": draw.normal(P, B, L, H, E), "lses": lses}
-
-
-def decode_inputs(draw, B, L, H, G, E, page, keys, eps=6, norm=1):
-    width = -(-keys // page)
-    stop = keys - draw.ids(min(keys, 9), size=L)
-    table = np.append(draw.ids(2 * width, size=B * width - 1), 0).reshape(B, width)
-    spans = np.stack([draw.ids(stop // 3 + 1), stop], axis=1).astype(np.int32)
-    arrays = {"query": draw.normal(B, L, H, E), "q_gain": 1 + draw.normal(E) / 4 if norm else None}
-    arrays |= {"rope": K.rope_table(np.arange(L) + keys, E)}
-    arrays |= {"pages": draw.normal(2 * width, page, 2 * G, E), "table": table.astype(np.int32)}
-    return arrays | {"spans": spans, "eps": 10.0**-eps}
-
-
-def head_inputs(draw, N, V, D, chunk, spread=1):
+def head_inputs(draw, N, V, D, chunk, spread=1, offset=0):
     targets = np.append([V - 1, 0], draw.ids(V, size=N))[:N].astype(np.int32)
     table = draw.normal(V, D) * spread / D**0.5  # a wide spread takes exp out of its safe range
-    return {"x": draw.normal(N, D), "table": table, "targets": targets, "chunk": chunk}
+    x = draw.normal(N, D)
+    if offset:  # moves every logit by this much
+        x[:, 0] = offset
+        table[:, 0] = 1
+    return {"x": x, "table": table, "targets": targets, "chunk": chunk}
 
 
 def head_forward(x, *rest):
@@ -405,135 +369,21 @@ def head_forward(x, *rest):
     return K.chunked_linear_loss_backward(unused, x, *rest)[0], K.chunked_linear_loss(x, *rest)
 
 
-def logits_inputs(draw, N, V, spread=1):
-    logits = draw.normal(N, V) * spread
+def logits_inputs(draw, N, V, spread=1, offset=0):
+    logits = draw.normal(N, V) * spread + offset
     return {"logits": logits, "targets": head_inputs(draw, N, V, 1, 1)["targets"]}
 
 
-def cross_entropy_backward(dloss, dlogp, *inputs):
+def cross_entropy_backward(dloss, *inputs):
     dlogits = K.cross_entropy(*inputs)[1]
     dlogits *= dloss[:, None].astype(dlogits.dtype)
-    return (dlogits + K.selective_log_softmax_backward(dlogp, *inputs),)
+    return (dlogits,)
 
 
 def squared_error(logits, targets):
     """A user's own loss: the squared distance from the target's one-hot row."""
     miss = logits - (targets[:, None] == K.array_module(logits).arange(logits.shape[1]))
     return (miss * miss).sum(1) / 2, miss
-
-
-def conv_inputs(draw, B, L, D, W, plain=0):
-    inputs = {"x": draw.normal(B, L, D), "taps": draw.normal(W, D)}
-    return inputs | {"bias": None if plain else draw.normal(D), "with_silu": not plain}
-
-
-def conv_backward(dy, x, taps, bias, with_silu):
-    dx, dtaps, dbias = K.causal_conv_backward(dy, x, taps, bias, with_silu)
-    return (dx, dtaps) if bias is None else (dx, dtaps, dbias)
-
-
-def grouped_inputs(draw, N, X, D, F, left=0):
-    """The first group is empty, if there are several. `left` rows belong to no group."""
-    cuts = np.sort(draw.ids(N - left + 1, size=X))
-    ends = np.array([0, *cuts[1:-1], N - left] if X > 1 else [N - left])
-    return {"x": draw.normal(N, D), "w": draw.normal(X, D, F), "ends": ends.astype(np.int32)}
-
-
-def route_inputs(draw, N, X, K):
-    return {"router_logits": draw.normal(N, X), "router_bias": draw.normal(X) / 9, "k": K}
-
-
-def route_backward(dscores, logits, bias, k):
-    scores, chosen = K.route(logits, bias, k)
-    return (K.route_backward(dscores, scores, chosen, len(bias)),)
-
-
-def experts_inputs(draw, N, X, K, D, F, used=0, padding=0, out_in=0, wide=0, decode=0):
-    """Only the last `used` experts get tokens."""
-    chosen = X - 1 - draw.ids(used or X, size=(N, K)).astype(np.int32)
-    chosen[1 : 1 + padding] = -1
-    inputs = {"x": draw.normal(N, D), "scores": draw.normal(N, K), "chosen": chosen}
-    up = draw.normal(X, D, F) / D**0.5
-    down = draw.normal(X, F, D) / F**0.5
-    up, down = (w.mT.copy() if out_in else w for w in (up, down))
-    return inputs | {"w_up": up, "w_down": down, "how": (out_in, bool(wide), bool(decode))}
-
-
-def experts_both_ways(dy, x, scores, chosen, w_up, w_down, how):
-    out_in, wide, decode = how
-    weights = [w.mT if out_in else w for w in (w_up, w_down)]
-    y, _, saved = K.experts(x, scores, chosen, *weights, wide, decode)
-    if dy is None:
-        return (y,)
-    dx, dscores, *dweights = K.experts_backward(dy, scores, *weights, saved)
-    return dx, dscores, *(dw.mT if out_in else dw for dw in dweights)
-
-
-def select_inputs(draw, N, V, ties=0, wide=0, most=0):
-    scores = draw.normal(N, V)
-    k = [most or V, 0, *draw.ids(1, most or V, N).tolist()][:N]
-    if ties:
-        awkward = np.array([-np.inf, -1, -1e-42, -0.0, 0.0, 1e-42, 1, np.inf, np.nan, -np.nan])
-        scores = awkward[draw.ids(10, size=(N, V))]
-        k = [V * 3 // 5, V // 10, V - 1][:N]
-    return {"scores": scores, "k": k, "wide": bool(wide)}
-
-
-def draw_inputs(draw, N, V, heat=10, k=0, p=100, ties=0):
-    """The temperature is in tenths, and top_p in hundredths."""
-    scores = draw.ids(5, size=(N, V)).astype(float) if ties else 3 * draw.normal(N, V)
-    keys = draw.ids(2**64, size=N, dtype=np.uint64)
-    return {"scores": scores, "keys": keys, "heat": heat / 10, "top_k": k, "top_p": p / 100}
-
-
-def fp4_inputs(draw, N, D, ties=0):
-    """Blocks of very different sizes, the last of them all zeros."""
-    x = draw.ids(-31, 32, (N, D // 32, 32)) / 4 if ties else draw.normal(N, D // 32, 32)
-    x *= 2.0 ** draw.ids(-60, 60, (N, D // 32, 1))
-    x[1:][-1:, -1] = 0
-    return {"x": x.reshape(N, D)}
-
-
-def fp8_inputs(draw, N, D, F, late=0, size=0):
-    """The last row is 2^late times the rest, which no guess foresees. All are times 2^size."""
-    x = draw.normal(N, D) * 2.0**size
-    x[-1] *= 2.0**late
-    return {"x": x, "w": draw.normal(D, F)}
-
-
-def fp8_backward(dy, x, w):
-    narrow = K.to_fp8(w)
-    return K.matmul_fp8_backward(dy, K.matmul_fp8(x, narrow)[1], narrow)
-
-
-def swiglu_fp8_inputs(draw, N, D, F, shut=0, late=0):
-    """Next to a midpoint, an error in a sum's last bit becomes a whole step of FP8. With numbers as
-    coarse as these the sums are exact, so the kernels and the twin round the same act."""
-    x = draw.ids(-2, 3, (N, D)).astype(float)
-    x[-1] *= 2.0**late
-    unit = 2.0 ** -round(math.log2(4 * D) / 2)
-    w_gate_up = draw.ids(-2, 3, (D, 2 * F)) * unit
-    w_gate_up[:, :shut] = 0
-    return {"x": x, "w_gate_up": w_gate_up, "w_down": draw.ids(-2, 3, (F, D)) * unit}
-
-
-def swiglu_fp8_both_ways(dy, x, *weights):
-    weights = [K.to_fp8(w) for w in weights]
-    y, saved = K.swiglu_fp8(x, *weights)
-    return (y,) if dy is None else K.swiglu_fp8_backward(dy, *weights, saved)
-
-
-def head_fp8_inputs(draw, N, V, D, chunk, spread=1):
-    """As coarse, for the same reason."""
-    inputs = head_inputs(draw, N, V, D, chunk)
-    table = draw.ids(-2, 3, (V, D)) * spread * 2.0 ** -round(math.log2(4 * D) / 2)
-    return inputs | {"x": draw.ids(-2, 3, (N, D)).astype(float), "table": table}
-
-
-def head_fp8(dloss, x, table, *rest):
-    if dloss is None:
-        dloss = np.ones_like(x, np.promote_types(x.dtype, "f"), shape=len(x))
-    return K.head_fp8_backward(dloss, x, K.to_fp8(table), *rest)
 
 
 OPS = [
@@ -546,6 +396,7 @@ OPS = [
         cases="N=5 D=3 F=7 | N=1 D=1 F=1 | N=1 D=8 F=3 | N=9 D=1 F=4 | N=129 D=64 F=1",
         long=("N=64 D=64 F=72", {"x": 0}),
         huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        views="dout0 x w",
     ),
     Op(
         "textbook_matmul",
@@ -556,6 +407,7 @@ OPS = [
         cases="N=5 D=3 F=7 | N=1 D=1 F=1 | N=128 D=128 F=64 | N=131 D=70 F=65",
         long=("N=64 D=4096 F=72", {"x": 0}),
         huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        shipped=("N=64 D=512 F=1408",),
     ),
     Op(
         "embed",
@@ -566,6 +418,8 @@ OPS = [
         cases="N=11 V=5 D=3 | N=1 V=1 D=1 | N=256 V=3 D=64 masks=100 | N=1001 V=37 D=100",
         long=("N=64 V=300 D=64", {"ids": 0}),
         huge=("N=67 V=300 D=2048", {"ids": 0}, 67 * 2048),
+        shipped=("N=64 V=64 D=512",),
+        views="table",
     ),
     Op(
         "adaln_norm",
@@ -576,6 +430,7 @@ OPS = [
         cases="B=2 L=3 D=5 | B=1 L=1 D=8 | B=2 L=64 D=128 eps=0 | B=3 L=65 D=100",
         long=("B=1 L=64 D=128", {"x": 1, "branch": 1}),
         huge=("B=2 L=67 D=512", {"x": 1, "branch": 1}, 2 * 67 * 512),
+        shipped=("B=2 L=64 D=512",),
     ),
     Op(
         "swiglu",
@@ -587,6 +442,9 @@ OPS = [
         "| N=131 D=72 F=136",
         long=("N=64 D=64 F=128", {"x": 0}),
         huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        shipped=("N=64 D=512 F=1408", "N=64 D=1024 F=1408"),
+        views="dout0 x w_gate_up w_down",
+        tiled=True,
     ),
     Op(
         "qk_norm_rope",
@@ -598,6 +456,7 @@ OPS = [
         "| B=3 L=23 H=3 G=1 E=32 eps=0 | B=2 L=9 H=3 G=1 E=64 norm=0 | B=1 L=17 H=4 G=2 E=128",
         long=("B=1 L=64 H=2 G=2 E=64", {"qkv": 0}),
         huge=("B=1 L=67 H=4 G=2 E=128", {"qkv": 0}, 67 * 6 * 128),
+        shipped=("B=2 L=64 H=8 G=8 E=64",),
     ),
     Op(
         "textbook_attention",
@@ -609,6 +468,7 @@ OPS = [
         "| B=1 L=150 H=1 E=64 offset=100 | B=1 L=150 H=1 E=64 offset=-100 | B=2 L=67 H=2 E=32",
         long=("B=1 L=64 H=2 E=64", {"q": 1, "k": 1, "v": 1}),
         huge=("B=3 L=67 H=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
+        shipped=("B=2 L=128 H=8 E=64",),
     ),
     Op(
         "attention",
@@ -622,6 +482,9 @@ OPS = [
         "| B=4 L=128 H=2 G=1 E=64 groups=3 | B=2 L=67 H=4 G=2 E=64 groups=5",
         long=("B=1 L=64 H=2 G=2 E=64", {"q": 1, "k": 1, "v": 1}),
         huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
+        shipped=("B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"),
+        views="dout0 q k v",
+        tiled=True,
     ),
     Op(
         "chunked_linear_loss",
@@ -634,6 +497,8 @@ OPS = [
         "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=72 chunk=100",
         long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
         huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
+        shipped=("N=16 V=49151 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"),
+        tiled=True,
     ),
     Op(
         "head with its own loss",
@@ -648,23 +513,14 @@ OPS = [
     Op(
         "cross_entropy",
         logits_inputs,
-        lambda *inputs: (K.cross_entropy(*inputs)[0], K.selective_log_softmax(*inputs)),
+        lambda *inputs: K.cross_entropy(*inputs)[:1],
         cross_entropy_backward,
         kernels="cross_entropy",
         cases="N=3 V=7 | N=1 V=2 | N=2 V=4096 | N=5 V=300 spread=60 | N=3 V=50257 | N=9 V=257",
         long=("N=64 V=257", {"logits": 0, "targets": 0}),
         huge=("N=67 V=50257", {"logits": 0, "targets": 0}, 67 * 50257),
-    ),
-    Op(
-        "radix_select",
-        select_inputs,
-        lambda scores, k, wide: (K.radix_select(scores, np.resize(k, len(scores)), wide),),
-        None,
-        kernels="radix_select",
-        cases="N=2 V=5 | N=1 V=2 | N=2 V=1024 | N=3 V=2500 ties=1 | N=2 V=9000 ties=1 wide=1"
-        "| N=3 V=8192 wide=1 most=512 | N=4 V=3000 most=40 | N=5 V=301",
-        long=("N=64 V=300", {"scores": 0}),
-        huge=("N=67 V=50257 most=50", {"scores": 0}, 67 * 50257),
+        shipped=("N=2 V=49151",),
+        views="logits",
     ),
     Op(
         "gram",
@@ -675,6 +531,8 @@ OPS = [
         cases="X=1 N=2 D=3 | X=1 N=8 D=8 | X=2 N=256 D=64 | X=3 N=72 D=264 | X=2 N=136 D=72",
         long=("X=1 N=64 D=512", {"x": 0}),
         huge=("X=1 N=1024 D=8", {"x": 0}, 1024 * 1024),
+        shipped=("X=2 N=512 D=512",),
+        tiled=True,
     ),
     Op(
         "squared_norm",
@@ -685,166 +543,7 @@ OPS = [
         cases="N=5 | N=1 | N=8192 | N=20001",
         long=("N=9000", {"x": 0}),
         huge=("N=9001", {"x": 0}, 9001),
-    ),
-    Op(
-        "matmul_fp8",
-        fp8_inputs,
-        lambda x, w: K.matmul_fp8(x, K.to_fp8(w))[:1],
-        fp8_backward,
-        kernels="to_fp8",
-        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=256 D=128 F=128 | N=2100 D=16 F=32 late=9"
-        "| N=9 D=16 F=16 size=-70 | N=9 D=16 F=16 size=70 | N=131 D=80 F=144",
-        long=("N=64 D=64 F=80", {"x": 0}),
-        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
-    ),
-    Op(
-        "swiglu_fp8",
-        swiglu_fp8_inputs,
-        lambda *inputs: swiglu_fp8_both_ways(None, *inputs),
-        swiglu_fp8_both_ways,
-        kernels="to_fp8 act_fp8 act_fp8_backward",
-        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=128 D=128 F=128 shut=9 | N=9 D=1024 F=144"
-        "| N=300 D=16 F=32 late=14 | N=131 D=80 F=144",
-        long=("N=64 D=64 F=128", {"x": 0}),
-        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
-        coarse=True,
-    ),
-    Op(
-        "head_fp8",
-        head_fp8_inputs,
-        lambda *inputs: head_fp8(None, *inputs)[:1],
-        lambda *args: head_fp8(*args)[1:],
-        kernels="to_fp8 head_lse_fp8 merge_lses head_error_fp8",
-        cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=16 chunk=1 | N=128 V=256 D=128 chunk=128"
-        "| N=40 V=300 D=64 chunk=40 spread=32 | N=3 V=4500 D=16 chunk=3"
-        "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=80 chunk=100",
-        long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
-        huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
-    ),
-    Op(
-        "to_fp4",
-        fp4_inputs,
-        lambda x: K.to_fp4(x),
-        None,
-        kernels="to_fp4",
-        cases="N=2 D=32 | N=1 D=32 | N=16 D=256 ties=1 | N=131 D=96",
-        long=("N=64 D=64", {"x": 0}),
-        huge=("N=67 D=2048", {"x": 0}, 67 * 2048),
-    ),
-    Op(
-        "matmul_fp4",
-        lambda draw, N, D, F: {"x": draw.normal(N, D), "w": draw.normal(F, D)},
-        lambda x, w: (K.matmul_fp4(*K.to_fp4(x), *K.to_fp4(w)),),
-        None,
-        kernels="to_fp4 matmul_fp4",
-        cases="N=2 D=32 F=3 | N=1 D=32 F=1 | N=128 D=256 F=128 | N=131 D=160 F=129",
-        long=("N=64 D=4096 F=72", {"x": 0}),
-        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
-    ),
-    Op(
-        "draw",
-        draw_inputs,
-        lambda *inputs: (K.draw(*inputs),),
-        None,
-        kernels="draw radix_select",
-        cases="N=4 V=5 | N=9 V=2 | N=3 V=2048 heat=0 ties=1 | N=2 V=9000 heat=7 | N=5 V=99 k=1"
-        "| N=9 V=300 p=50 ties=1 | N=6 V=3000 heat=30 p=5 | N=9 V=257 k=40 p=70",
-        long=("N=64 V=300 p=90", {"scores": 0, "keys": 0}),
-        huge=("N=67 V=50257", {"scores": 0, "keys": 0}, 67 * 50257),
-    ),
-    Op(
-        "masked attention",
-        masked_inputs,
-        lambda *inputs: masked_both_ways(None, *inputs),
-        masked_both_ways,
-        kernels="attention attention_dq attention_dkv",
-        cases="B=1 L=9 H=2 G=1 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=30 window=9 global_tokens=20"
-        "| B=1 L=256 H=2 G=2 E=64 window=130 | B=1 L=300 H=2 G=1 E=32 window=5 global_tokens=3"
-        "| B=1 L=300 H=1 G=1 E=64 block_size=5 | B=1 L=256 H=1 G=1 E=128 block_size=16 window=40"
-        "| B=1 L=200 H=1 G=1 E=64 window=70 offset=100 | B=1 L=200 H=1 G=1 E=64 keys=250 tiles=1"
-        "| B=2 L=67 H=4 G=2 E=64 keys=131",
-        long=("B=1 L=64 H=2 G=2 E=64 window=9", {"q": 0, "k": 0, "v": 0}),
-        huge=("B=3 L=67 H=8 G=8 E=64 window=9", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
-    ),
-    Op(
-        "padded attention",
-        padded_inputs,
-        padded_forward,
-        None,
-        kernels="attention",
-        cases="B=2 L=5 H=2 G=1 E=3 | B=1 L=1 H=1 G=1 E=16 | B=4 L=128 H=1 G=1 E=64"
-        "| B=4 L=9 H=2 G=1 E=128 keys=150 groups=7 | B=2 L=150 H=1 G=1 E=64 offset=100"
-        "| B=4 L=150 H=1 G=1 E=32 window=9 | B=3 L=67 H=2 G=2 E=64",
-        long=("B=2 L=64 H=2 G=2 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}),
-        huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}, 3 * 67 * 8 * 64),
-    ),
-    Op(
-        "merge_attention",
-        merge_inputs,
-        lambda outs, lses: K.merge_attention(outs, lses),
-        None,
-        kernels="merge_attention",
-        cases="P=2 B=1 L=3 H=2 E=4 | P=1 B=1 L=1 H=1 E=16 | P=2 B=1 L=8 H=2 E=128"
-        "| P=5 B=2 L=7 H=3 E=64",
-        long=("P=2 B=1 L=64 H=2 E=64", {"outs": 1, "lses": 1}),
-        huge=("P=2 B=1 L=67 H=8 E=128", {"outs": 1, "lses": 1}, 67 * 8 * 128),
-    ),
-    Op(
-        "decode_attention",
-        decode_inputs,
-        lambda *inputs: (K.decode_attention(*inputs),),
-        None,
-        kernels="decode_attention merge_attention",
-        cases="B=1 L=2 H=2 G=1 E=4 page=2 keys=5 | B=1 L=1 H=1 G=1 E=16 page=1 keys=1"
-        "| B=2 L=16 H=2 G=2 E=64 page=16 keys=256 eps=0"
-        "| B=1 L=1 H=2 G=1 E=128 page=64 keys=900 norm=0"
-        "| B=2 L=19 H=4 G=2 E=32 page=5 keys=301",
-        long=("B=1 L=64 H=2 G=1 E=64 page=16 keys=4096", {"query": 0, "table": 0}),
-        huge=("B=1 L=67 H=8 G=8 E=128 page=8 keys=99", {"query": 0, "table": 0}, 67 * 8 * 128),
-    ),
-    Op(
-        "causal_conv",
-        conv_inputs,
-        lambda *inputs: (K.causal_conv(*inputs),),
-        conv_backward,
-        kernels="causal_conv conv_silu_backward causal_conv_backward sum_parts",
-        cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
-        "| B=1 L=9 D=600 W=1 plain=1 | B=2 L=133 D=130 W=3",
-        long=("B=1 L=64 D=128 W=4", {"x": 0}),
-        huge=("B=1 L=67 D=1024 W=4", {"x": 0}, 67 * 1024),
-    ),
-    Op(
-        "grouped_matmul",
-        grouped_inputs,
-        lambda *inputs: (K.grouped_matmul(*inputs),),
-        lambda *args: K.grouped_matmul_backward(*args),
-        kernels="grouped_matmul grouped_dw sum_parts",
-        cases="N=7 X=4 D=3 F=2 left=1 | N=1 X=1 D=8 F=8 | N=256 X=2 D=64 F=128"
-        "| N=40 X=9 D=16 F=8 | N=301 X=4 D=72 F=136 left=9",
-        long=("N=64 X=1 D=64 F=72", {"x": 0}),
-        huge=("N=67 X=1 D=64 F=32768", {"x": 0}, 67 * 32768),
-    ),
-    Op(
-        "route",
-        route_inputs,
-        lambda *inputs: K.route(*inputs),
-        route_backward,
-        kernels="",
-        cases="N=4 X=5 K=2 | N=9 X=2 K=2 | N=128 X=8 K=1 | N=9 X=300 K=8 | N=131 X=5 K=3",
-        long=("N=64 X=8 K=2", {"router_logits": 0}),
-        huge=("N=67 X=1024 K=2", {"router_logits": 0}, 67 * 1024),
-    ),
-    Op(
-        "experts",
-        experts_inputs,
-        lambda *inputs: experts_both_ways(None, *inputs),
-        experts_both_ways,
-        kernels="embed grouped_matmul grouped_dw sum_parts combine combine_backward",
-        cases="N=5 X=3 K=2 D=3 F=4 padding=1 | N=1 X=1 K=1 D=8 F=8 decode=1"
-        "| N=128 X=4 K=1 D=64 F=128 used=1 | N=17 X=5 K=2 D=72 F=40 decode=1 out_in=1 wide=1"
-        "| N=70 X=3 K=3 D=16 F=136 out_in=1 | N=131 X=5 K=2 D=72 F=136 used=4 padding=9",
-        long=("N=64 X=4 K=2 D=64 F=72", {"x": 0, "scores": 0, "chosen": 0}),
-        huge=("N=67 X=3 K=2 D=2048 F=64", {"x": 0, "scores": 0, "chosen": 0}, 2 * 67 * 2048),
+        shipped=("N=16384",),
     ),
 ]
 
@@ -853,13 +552,7 @@ def op_named(name):
     return next(op for op in OPS if op.name == name)
 
 
-def defined(module):
-    """The name and first line of every function in a module, nested ones too."""
-    nodes = ast.walk(ast.parse(Path(module.__file__).read_text("utf-8")))
-    return {(node.name, node.lineno) for node in nodes if isinstance(node, ast.FunctionDef)}
-
-
-# ---- The whole model's gradients -----------------------------------------------------------------
+# ---- gradients: each op's, and the whole model's -------------------------------------------------
 
 SMALLEST = mdlm.Config(
     vocab_size=7, seq_len=6, dim=6, heads=4, kv_heads=2, head_dim=4, mlp_dim=5,
@@ -871,43 +564,61 @@ def sized(**sizes):
     return mdlm.Config(**vars(SMALLEST) | sizes)
 
 
-def model_case(config, band, batch_size=3, randomise=True, ring=None):
-    """Weights in float64, and a batch whose last row is short."""
+def some_weights(config, band, randomise=True):
+    """One band's, in float64."""
     weights = mdlm.select_band(mdlm.init_weights(config, 0, randomise), band)
     weights = {name: w.astype(np.float64) for name, w in weights.items()}
     weights["embedding"] *= 50 / config.dim**0.5  # logits of about one
-    rows = np.random.default_rng(0).integers(config.mask_id, size=(batch_size, config.seq_len))
+    return weights
+
+
+def some_rows(config, count):
+    """The last is short."""
+    rows = np.random.default_rng(0).integers(config.mask_id, size=(count, config.seq_len))
     rows[-1, -2:] = config.mask_id
-    counts = mdlm.mask_counts(config, band, batch_size, seed=0, step=0)
-    if config.block_size:
-        counts = mdlm._draw_for_blocks(config, batch_size, seed=0).counts
-    return weights, mdlm.corrupt(config, rows, counts, range(batch_size), batch_size, float, ring)
+    return rows
 
 
-def model_grads(config, weights, batch, ring=None, narrow=mdlm.for_products):
+def some_noise(config, band, batch_size, bell=4, number=0):
+    """That of a whole step."""
+    step = mdlm.Step(seed=0, number=number, band=band, batch_size=batch_size, bell=bell)
+    return mdlm.text_noise(config, step, np.arange(batch_size))
+
+
+def text_case(config, band, randomise=True):
+    """Weights, and a batch of three rows."""
+    batch = mdlm.hide(config, some_rows(config, 3), some_noise(config, band, 3), float)
+    return some_weights(config, band, randomise), batch
+
+
+def plain_batch(config, rows, masked):
+    """With the lesson's objective."""
+    return mdlm.hide(config, rows, mdlm.plain_noise(masked, len(rows)), float)
+
+
+def loss_and_grads(config, weights, batch, make_mix=mdlm.full_mix, narrow=mdlm.for_products):
     grads = {name: np.zeros_like(w) for name, w in weights.items()}
-    mix = mdlm.make_mix(config, weights, ring)
+    mix = make_mix(config, weights)
     return mdlm.loss_and_grads(narrow(weights), grads, config, batch, mix, 100), grads
 
 
-def check_model(band, config=SMALLEST, pairs=False, narrow=mdlm.for_products):
-    weights, batch = model_case(config, band)
-    if pairs:  # with prompts of 0, 1 and 3 tokens
-        rows = np.arange(18).reshape(3, 6) % 5
-        given = np.arange(6) < np.array([[0], [1], [3]])
-        (batch,) = mdlm.micro_batches(config, rows, band, 0, 0, given=given)
-        batch = batch._replace(t=batch.t.astype(float), shares=batch.shares.astype(float))
-    with without_rounding():
-        loss, grads = model_grads(config, weights, batch, narrow=narrow)
-    mix = mdlm.make_mix(config, weights)
+def check_slopes(config, weights, batch, make_mix=mdlm.full_mix, narrow=mdlm.for_products):
+    """The reported loss weights its terms by `loss_shares`. The gradients are the slopes of the
+    same sum with `shares`."""
+    loss, grads = loss_and_grads(config, weights, batch, make_mix, narrow)
+    mix = make_mix(config, weights)
+    yield within(1e-12, "loss", loss, mdlm.loss_terms(weights, config, batch, mix).sum())
+    as_trained = batch._replace(loss_shares=batch.shares)
 
     def forward_only():
-        return mdlm.loss_terms(weights, config, batch, mix).sum()
+        return mdlm.loss_terms(weights, config, as_trained, mix).sum()
 
-    yield within(1e-12, "loss", loss, forward_only())
-    for name, w in weights.items():
-        if name != "router_bias":  # which has no gradient: see `check_load`
-            yield within(1e-6, name, grads[name], differences(forward_only, w))
+    for name in variables(weights):
+        yield within(1e-6, name, grads[name], differences(forward_only, weights[name]))
+
+
+def check_text_model(band, config=SMALLEST):
+    yield from check_slopes(config, *text_case(config, band))
 
 
 def lesson_alone():
@@ -920,12 +631,8 @@ def lesson_alone():
 
 
 def lesson_case(config, band):
-    """The weights, rows and masks of `model_case`, as the lesson takes them."""
-    weights, batch = model_case(config, band)
-    masked = np.isin(np.arange(batch.tokens.size), batch.places).reshape(batch.tokens.shape)
-    rows = np.random.default_rng(0).integers(config.mask_id, size=masked.shape)
-    rows[-1, -2:] = config.mask_id
-    return weights, rows, masked
+    """The weights, rows and masks of `text_case`, as the lesson takes them."""
+    return some_weights(config, band), some_rows(config, 3), some_noise(config, band, 3).masked
 
 
 def check_lesson(config, lesson=None):
@@ -947,66 +654,40 @@ def check_fast_is_plain():
         for band in range(bands):
             weights, clean, masked = lesson_case(config, band)
             loss, want = mdlm.plain_loss_and_grads(weights, config, clean, masked)
-            fast_loss, got = model_grads(config, *model_case(config, band))
+            fast_loss, got = loss_and_grads(config, weights, plain_batch(config, clean, masked))
             rows += [within(1e-10, "loss", fast_loss, loss)]
             rows += [within(1e-10, name, got[name], want[name]) for name in weights]
         yield summary(f"{bands} band(s), 4 heads on {kv_heads}", rows)
 
 
-def check_load(config):
-    """Every token counts once for each of its experts, and in the last layer only the masks do."""
-    weights, batch = model_case(config, 0)
-    grads = model_grads(config, weights, batch)[1]
-    before = weights["router_bias"].copy()
-    load = grads["router_bias"].copy()
-    tokens = [batch.tokens.size, (batch.places >= 0).sum()]
-    assert load.sum(1).tolist() == [config.experts_per_token * n for n in tokens], load
-    mean = load.mean(1, keepdims=True)
-    yield within(1e-15, "load over the mean", mdlm.balance_experts(weights, grads), load / mean)
-    yield within(1e-9, "bias", weights["router_bias"] - before, 1e-3 * np.sign(mean - load))
-    assert not grads["router_bias"].any()
-
-
-def check_ring(config, size):
-    """Threads stand in for ranks. Their gradients must add up to the whole row's."""
-    mail = [queue.Queue() for _ in range(size)]
-
-    def rank(r):
-        def shift(x):
-            mail[(r + 1) % size].put(x)
-            return mail[r].get(timeout=20)
-
-        ring = mdlm.Ring(r, size, shift)
-        return model_grads(config, *model_case(config, 0, ring=ring), ring)[1]
-
-    with ThreadPoolExecutor(size) as pool:
-        others = pool.map(rank, range(1, size))
-        parts = [rank(0), *others]
-    whole = model_grads(config, *model_case(config, 0))[1]
-    rows = [within(1e-12, name, sum(part[name] for part in parts), whole[name]) for name in whole]
-    yield summary(f"{size} ranks, window {config.window}", rows)
-
-
 def check_shut_gates():
     """Here zero is right: a new model's gates hide its layers. This is why tests randomise."""
-    _, grads = model_grads(SMALLEST, *model_case(SMALLEST, 0, randomise=False))
+    _, grads = loss_and_grads(SMALLEST, *text_case(SMALLEST, 0, randomise=False))
     alive = {name for name, grad in grads.items() if grad.any()}
     assert alive == {"embedding", "final_gain", "ada", "ada_bias"}, alive
     yield "only the gates and the head learn", len(grads), 0.0
 
 
-def check_nothing_unchecked(ops):
-    """Watch which functions the cases above call. The contract checks each row's `kernels`."""
+def defined(module):
+    """The name and first line of every function in a module, nested ones too."""
+    nodes = ast.walk(ast.parse(Path(module.__file__).read_text("utf-8")))
+    return {(node.name, node.lineno) for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+WATCHED = [lambda: list(check_fast_is_plain())]  # quick runs that reach each backward of the model
+
+
+def check_nothing_unchecked(but=None):
+    """Watch which functions the cases call. The contract checks each row's `kernels`."""
+    ops = [op for op in OPS if op.name != but]
     called = set()
     sys.setprofile(lambda at, *_: called.add((at.f_code.co_name, at.f_code.co_firstlineno)))
     try:
         for op in (op for op in ops if op.backward):
             inputs = op.make(op.each_case()[0])
             op.backward(*upstream(op, inputs), *inputs.values())
-        list(check_ring(SMALLEST, 2))  # which also runs the plain model
-        list(check_load(sized(experts=3, conv_width=2)))
-        list(check_fast_is_plain())
-        model_grads(SMALLEST, *model_case(SMALLEST, 0), narrow=mdlm.for_fp8)
+        for run_model in WATCHED:
+            run_model()
     finally:
         sys.setprofile(None)
     functions = defined(K) | defined(mdlm)
@@ -1019,28 +700,18 @@ def check_nothing_unchecked(ops):
     yield "kernels", len(kernels), 0.0
 
 
-LLAMA = {"rope_theta": 30.0, "norm_eps": 0.1, "qk_norm": False, "scale_embedding": False}
-BLOCKS = {"block_size": 10, "diff_blocks_num": 1}
-MODELS = {  # each option of `Config` must be on in one of these
-    "Llama's settings": sized(**LLAMA),
-    "experts and conv": sized(experts=3, conv_width=3),
-    "one expert a token": sized(experts=2, experts_per_token=1, layers_per_block=1),
-    "short rows": sized(seq_len=3, diff_blocks_num=1, conv_width=4),
-    "window": sized(window=1, global_tokens=1),
-    "blocks": sized(diff_blocks_num=1, block_size=2),
-    "window and blocks": sized(diff_blocks_num=1, block_size=3, window=1),
-}
-
-
-def check_every_option(models):
-    options = {name for name in vars(SMALLEST) if hasattr(mdlm.Config, name)}  # have a default
-    missing = options - {name for config in models for name in mdlm._options(config)}
-    assert not missing, f"no model case for {sorted(missing)}"
-    yield "options of Config", len(options), 0.0
+GRADIENTS = [  # a check's name, its function, and that function's arguments
+    ("the lesson, grouped heads", check_lesson, SMALLEST),
+    ("the lesson, one band", check_lesson, sized(heads=2, diff_blocks_num=1)),
+    ("the fast path is the lesson", check_fast_is_plain),
+    *((f"model, band {band}", check_text_model, band) for band in range(3)),
+    ("model, new", check_shut_gates),
+    ("nothing unchecked", check_nothing_unchecked),
+]
 
 
 def gradients():
-    op, no_embed = op_named("swiglu"), [op for op in OPS if op.name != "embed"]
+    op = op_named("swiglu")
 
     def one_element_off(*args):
         grads = op.backward(*args)
@@ -1053,67 +724,114 @@ def gradients():
     return [
         ("silu", check_silu),
         *((op.name, check_op, op) for op in OPS if op.backward),
-        ("experts, one empty", check_op, op_named("experts"), "N=5 X=3 K=2 D=3 F=4 used=2"),
-        ("experts, all on one", check_op, op_named("experts"), "N=5 X=3 K=1 D=3 F=4 used=1"),
-        ("causal_conv, short rows", check_op, op_named("causal_conv"), "B=2 L=2 D=3 W=4"),
-        ("the lesson, grouped heads", check_lesson, SMALLEST),
-        ("the lesson, one band", check_lesson, sized(heads=2, diff_blocks_num=1)),
-        ("the fast path is the lesson", check_fast_is_plain),
-        *((f"model, band {band}", check_model, band) for band in range(3)),
-        *((f"model, {name}", check_model, 0, config) for name, config in MODELS.items()),
-        ("model, pairs", check_model, 1, SMALLEST, True),
-        ("model, pairs in blocks", check_model, 0, MODELS["blocks"], True),
-        ("model, fp8", check_model, 0, SMALLEST, False, mdlm.for_fp8),
-        ("model, load", check_load, sized(experts=3)),
-        ("model, ring", check_ring, SMALLEST, 2),
-        ("model, ring", check_ring, sized(window=1, global_tokens=1), 3),
-        ("model, new", check_shut_gates),
-        ("nothing unchecked", check_nothing_unchecked, OPS),
-        ("nothing unchecked", check_every_option, MODELS.values()),
+        *GRADIENTS,
         ("planted: one element off", caught, check_op, op._replace(backward=one_element_off)),
         ("planted: a dead op", caught, check_op, dead),
-        ("planted: a row left out", caught, check_nothing_unchecked, no_embed),
-        ("planted: an option left out", caught, check_every_option, [MODELS["window"]]),
+        ("planted: a row left out", caught, check_nothing_unchecked, "embed"),
     ]
 
 
-# ---- The mathematics -----------------------------------------------------------------------------
+# ---- maths: the objective, and the optimizers ----------------------------------------------------
 
 
-class Dealt(np.random.Generator):
-    """A generator whose draws are chosen, so that a test can go through all of them."""
+class Dealt:
+    """A generator whose draws are chosen, so that a check can go through all of them. `permuted`
+    rotates by `shift`. Over all shifts, each element is equally often in each place, as it is over
+    all shuffles."""
 
-    def __init__(self, integer=0, order=None):
-        super().__init__(np.random.PCG64(0))
-        self.integer = integer
-        self.order = order
-
-    def integers(self, n):
-        return self.integer % n
+    def __init__(self, number, shift=0):
+        self.number = number
+        self.shift = shift
 
     def random(self):
-        return (self.integer + 0.5) / 6
+        return self.number
 
     def permutation(self, n):
         return np.arange(n)
 
-    def permuted(self, blocks, axis):
-        return np.reshape(self.order, blocks.shape)
+    def permuted(self, x, axis):
+        return np.roll(x, self.shift, axis)
 
 
-def check_uniform_counts():
+def dealing(number, shift=0):
+    return mock.patch("numpy.random.default_rng", return_value=Dealt(number, shift))
+
+
+def with_keys(keys):
+    """Gives every row these keys, and so masks its places in a chosen order."""
+    row = np.array(keys, np.uint64)
+    return mock.patch.object(mdlm, "_keys", lambda seeds, length: np.tile(row, (len(seeds), 1)))
+
+
+def all_draws(bell, slices, longest):
+    """A step's counts rest on one uniform number, and change only where a fraction passes some
+    j / m. So one number between each two such edges stands for all, and a sum over these is exact.
+    Yields those numbers, and their chances."""
+    passes = np.concatenate([np.arange(m + 1) / m for m in range(1, longest + 1)])
+    cuts = mdlm._bell_edges(bell, slices)
+    edges = (passes[:, None] - cuts[:-1]) / np.diff(cuts)
+    for low, high in itertools.pairwise(np.unique(edges.clip(0, 1))):
+        if high - low > 1e-13:  # or else they are one edge, rounded in two ways
+            yield (low + high) / 2, high - low
+
+
+def check_every_k(bell):
+    """Whatever the bell draws, each k's chance times its weight in the loss is the same. The
+    gradient keeps the bell. And a couple always masks the same number of tokens."""
+    rows = []
+    most_uneven = 0
     for L, bands, B in itertools.product([3, 7, 12], [1, 3], [1, 2, 3, 4, 7, 16]):
         config = sized(seq_len=L, diff_blocks_num=bands)
-        seen = np.zeros(L + 1)
         for band in range(bands):
             ks = [k for k in range(1, L + 1) if (L - k) * bands // L == band]
-            for r in range(len(ks)):
-                with mock.patch("numpy.random.default_rng", return_value=Dealt(r)):
-                    counts = mdlm.mask_counts(config, band, B, seed=0, step=0)
-                assert set(counts[: B // 2 * 2].reshape(-1, 2).sum(1)) <= {ks[0] + ks[-1]}
-                np.add.at(seen, counts, 1)
-        assert seen.tolist() == [0] + [B] * L, f"L={L}, {bands} bands, B={B}: {seen}"
-    yield "every k equally often", 36, 0.0
+            loss, gradient = np.zeros((2, L + 1))  # each k's share
+            for number, chance in all_draws(bell, B, len(ks)):
+                with dealing(number):
+                    noise = some_noise(config, band, B, bell)
+                counts = noise.masked.sum(1)
+                assert set(counts[:-1:2] + counts[1::2]) <= {ks[0] + ks[-1]}, counts
+                np.add.at(loss, counts, chance * noise.loss_shares.sum(1))
+                np.add.at(gradient, counts, chance * noise.shares.sum(1))
+            even = np.isin(np.arange(L + 1), ks) / len(ks)
+            rows.append(within(1e-11, f"L={L}, band {band} of {bands}, B={B}", loss, even))
+            most_uneven = max(most_uneven, abs(gradient - even).max())
+    assert most_uneven < 1e-11 if bell == 1 else most_uneven > 0.01, "the gradient's shares"
+    yield summary("each k's share of the loss", rows)
+
+
+def check_bell_weights():
+    """However few its rows, a step on text reports the true loss of a model that knows nothing."""
+    config = sized(seq_len=256, diff_blocks_num=1)
+    for B in 1, 2, 7, 64:
+        batch = mdlm.hide(config, np.zeros((B, 256), int), some_noise(config, 0, B, bell=16))
+        yield within(1e-6, f"all shares of {B} rows", batch.loss_shares.sum(dtype=float), 1)
+    near_half = (abs(batch.t - 0.5) < 0.15).mean()  # where Beta(16, 16) has 0.92
+    assert abs(near_half - (0.9 * 0.92 + 0.1 * 0.3)) < 2 / 64
+
+
+def check_shapes_recur():
+    """Which is what couples are for: a GPU replays one graph."""
+    config = sized(seq_len=300, diff_blocks_num=1)
+    rows = some_rows(config, 4)
+    batches = [mdlm.hide(config, rows, some_noise(config, 0, 4, number=n)) for n in range(50)]
+    assert len({tuple(x.shape for x in batch) for batch in batches}) == 1
+    yield "the same shapes in every step", len(batches), 0.0
+
+
+def check_every_order():
+    """Keys are hashes, which cannot be gone through. So count: along rows, steps and seeds alike,
+    each order of four places must come 500 times, to within five standard deviations."""
+    many = np.arange(24 * 500)
+    step = mdlm.Step(seed=0, number=0, band=0, batch_size=len(many), bell=1)
+    along = {
+        "rows": mdlm._row_keys(step, many, 4),
+        "steps": np.vstack([mdlm._row_keys(step._replace(number=n), [0], 4) for n in many]),
+        "seeds": np.vstack([mdlm._row_keys(step._replace(seed=n), [0], 4) for n in many]),
+        "rows of a validation": mdlm._climbing(many, len(many), 0, 4)[1],
+    }
+    for name, keys in along.items():
+        _, counts = np.unique(keys.argsort(1), axis=0, return_counts=True)
+        yield within(5 / 500**0.5, f"along {name}", counts, np.full(24, 500))
 
 
 def check_bound_is_tight(text):
@@ -1135,170 +853,60 @@ def check_bound_is_tight(text):
             states[0, place, :3] = np.log(marginal + 1e-99)
         return states[0, wanted.places]
 
-    losses = []
-    for k, order in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
-        batch = mdlm.corrupt(config, np.array([text]), np.array([k]), [Dealt(0, order)], 1, float)
-        with mock.patch.object(mdlm, "forward", oracle):
-            losses.append(mdlm.loss_terms({"embedding": np.eye(4)}, config, batch, None).sum())
-    yield within(1e-12, f"NELBO of {text}", L * np.mean(losses), -np.log(joint[text[:real]]))
-
-
-def exact_bound(weights, config, row, given):
-    """-log p(the rest | given) in every order of revealing, block by block, and their mean."""
-    L = len(row)
-    size = config.block_size or len(row)
-    total = 0
-    mix = mdlm._mix(config, mdlm._positions(config, weights, L))  # blocks have no clean copy here
-    for start in range(0, L, size):
-        orders = list(itertools.permutations(start + np.flatnonzero(~given[start : start + size])))
-        for order in orders:
-            for done, place in enumerate(order):
-                tokens = row.copy()
-                k = len(order) - done
-                tokens[list(order[done:])] = config.mask_id
-                w = mdlm.select_band(weights, (L - k) * config.diff_blocks_num // L)
-                t = np.array([1.0 if config.block_size else k / L])
-                x = mdlm.forward(w, config, tokens[None], t, mix)[:, place]
-                total += K.head_numpy(x, w["embedding"][:-1], row[[place]])[0] / len(orders)
-    return total
-
-
-def check_bound_given(config):
-    """Deal training and `log_likelihood` every draw that they could make. Float32 shares and noise
-    levels set the bound."""
-    weights = {name: w.astype(float) for name, w in mdlm.init_weights(config, 0, True).items()}
-    weights["embedding"] *= 20
-    row = np.array([3, 1, 4, 1, 5, 2])
-    given = np.array([1, 0, 1, 0, 0, 1], bool)
-    L = 6
-    want = exact_bound(weights, config, row, given)
-    mix = mdlm.make_mix(config, weights)
+    weights = mdlm.init_weights(config, 0) | {"embedding": np.eye(4)}
+    rows = np.array([text])
     trained = []
     scored = []
-    for places, draw in itertools.product(itertools.permutations([1, 3, 4]), range(6)):
-        noise = np.argsort([0, 2, 5, *places]).reshape(1, -1, config.block_size or L)
-        with (
-            mock.patch("numpy.random.default_rng", return_value=Dealt(draw)),
-            mock.patch.object(K, "scramble", lambda *x, noise=noise: noise.repeat(len(x[0]), 0)),
-        ):
-            scored.append(mdlm.log_likelihood(weights, config, [row], [given], samples=2)[0])
-            for band in range(config.diff_blocks_num):
-                (batch,) = mdlm.micro_batches(config, row[None], band, 0, 0, given=given[None])
-                assert (batch.tokens[0, :L] == row)[given].all(), "a given token is masked"
-                assert not np.isin(batch.places, np.flatnonzero(given)).any(), "or scored"
-                w = mdlm.select_band(weights, band)
-                trained.append(3 * mdlm.loss_terms(w, config, batch, mix).sum())
-    yield within(1e-6, "n times the training loss", np.mean(trained), want)
-    yield within(1e-6, "minus log_likelihood", -np.mean(scored), want)
-
-
-def check_tilt(config):
-    """It weights each mask's gradient by its block's masked share, and leaves the loss alone."""
-    weights = model_case(config, 0)[0]
-    rows = np.arange(18).reshape(3, 6) % 5
-    given = np.arange(6) < np.array([[0], [1], [3]])
-    (plain,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given)
-    (tilted,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given, tilt=0.5)
-    size = config.block_size or 6
-    masked = (plain.tokens[:, :6] == config.mask_id).reshape(3, -1, size)
-    s = masked.sum(2, keepdims=True) / (~given).reshape(masked.shape).sum(2, keepdims=True).clip(1)
-    shares = plain.shares.copy()
-    shares[: masked.sum()] *= np.sqrt(2 * s * masked)[masked]
-    loss, grads = model_grads(config, weights, tilted)
-    want = model_grads(config, weights, plain._replace(shares=shares))[1]
-    yield within(1e-12, "the loss", loss, model_grads(config, weights, plain)[0])
-    yield summary("the gradients", [within(1e-6, name, grads[name], want[name]) for name in want])
-
-
-def check_bell(config, given=None):
-    """Whatever the bell draws, each k's chance times its weight in the loss is the even draw's
-    chance. A row's draw rests on one uniform number, and changes only where that passes an edge
-    between two counts. So one number between each two edges stands for all: the sum is exact."""
-    size = config.block_size or config.seq_len
-    B = 5
-    edges = [np.arange(60) / 60]  # the even draw's
-    for n in range(1, size + 1):
-        edges.append(B * mdlm._bell_chances(n, 4.0).cumsum() % 1)  # of pairs,
-        edges.append(mdlm._bell_chances(n, 4.0).cumsum())  # of blocks,
-        for low, high in itertools.pairwise(mdlm._bell_edges(n, 4.0, B)):  # and of text
-            edges.append(((np.arange(n) - low) / (high - low)).clip(0, 1))
-    edges = np.unique(np.concatenate([*edges, [1]]).round(12))
-    rows = np.zeros((B, config.seq_len), int)
-    given = None if given is None else np.tile(given, (B, 1))
-    loss = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}  # by k, of each row's first block
-    gradient = {1: np.zeros(size + 1), 4: np.zeros(size + 1)}
-    for bell, band in itertools.product(loss, range(config.diff_blocks_num)):
-        for low, high in itertools.pairwise(edges):
-            with mock.patch.object(mdlm, "_step_rng", return_value=Uniform((low + high) / 2)):
-                (batch,) = mdlm.micro_batches(config, rows, band, 0, 0, given=given, bell=bell)
-            masked = batch.tokens[:, : config.seq_len] == config.mask_id
-            counts = masked[:, :size].sum(1)
-            row, place = np.nonzero(masked)
-            shares = np.atleast_2d(batch.shares)[:, : len(row)] * (place < size) * (high - low)
-            np.add.at(loss[bell], counts[row], shares[0])
-            np.add.at(gradient[bell], counts[row], shares[-1])
-    yield within(1e-6, "each k's share of the loss", loss[4], loss[1])
-    assert abs(gradient[4] - gradient[1]).max() > 0.01, "the gradient is weighted back too"
-
-
-class Uniform(Dealt):
-    """All its draws follow from one number between 0 and 1."""
-
-    def __init__(self, number):
-        super().__init__()
-        self.number = number
-
-    def random(self, size=None):
-        return self.number if size is None else np.full(size, self.number)
-
-    def integers(self, n, size=None):
-        return np.int64(self.random(size) * n)
-
-
-def check_bell_weights():
-    """However few its rows, a step on text reports the true loss of a model that knows nothing."""
-    config = sized(seq_len=256, diff_blocks_num=1)
-    for B in 1, 2, 7, 64:
-        (batch,) = mdlm.micro_batches(config, np.zeros((B, 256), int), 0, 0, 0, bell=16)
-        yield within(1e-6, f"all shares of {B} rows", batch.shares[0].sum(dtype=float), 1)
-    near_half = (abs(batch.t - 0.5) < 0.15).mean()  # where Beta(16, 16) has 0.92
-    assert abs(near_half - (0.9 * 0.92 + 0.1 * 0.3)) < 2 / 64
+    for k, keys in itertools.product(range(1, L + 1), itertools.permutations(range(L))):
+        batch = plain_batch(config, rows, mdlm._lowest(np.array([keys]), [k]))
+        with mock.patch.object(mdlm, "forward", oracle), with_keys(keys):
+            trained.append(L * mdlm.loss_terms(weights, config, batch, None).sum())
+            scored.append(mdlm.score_text(weights, config, rows, np.array([k - 1]), L, seed=0))
+    want = -np.log(joint[text[:real]])
+    yield within(1e-12, f"NELBO of {text}", np.mean(trained), want)
+    nats_a_token, _ = mdlm.nelbo(np.hstack(scored))
+    yield within(1e-6, "its validation loss, with float32 shares", nats_a_token, want / real)
 
 
 def check_zero_logits():
     for vocab in (258, 50_258):
         config = sized(vocab_size=vocab)
-        counts = np.array([1, 6, 3])
-        weights = model_case(config, 0)[0]
-        rows = np.arange(18).reshape(3, 6)
+        weights = some_weights(config, 0)
         weights["final_gain"][:] = 0
-        batch = mdlm.corrupt(config, rows, counts, [0] * 3, 3, float)
-        loss, _ = model_grads(config, weights, batch)
+        masked = np.arange(6) < np.array([[1], [6], [3]])
+        batch = plain_batch(config, np.arange(18).reshape(3, 6), masked)
+        loss, _ = loss_and_grads(config, weights, batch)
         yield within(1e-15, f"ln({vocab} - 1)", loss, math.log(vocab - 1))
 
 
 def check_nothing_to_score():
     rows = np.full((2, 6), SMALLEST.mask_id)
-    batch = mdlm.corrupt(SMALLEST, rows, np.array([2, 5]), [0, 1], 2, float)
-    loss, grads = model_grads(SMALLEST, model_case(SMALLEST, 0)[0], batch)
+    batch = plain_batch(SMALLEST, rows, np.arange(6) < np.array([[2], [5]]))
+    loss, grads = loss_and_grads(SMALLEST, some_weights(SMALLEST, 0), batch)
     assert loss == 0 and not any(grad.any() for grad in grads.values())
     yield "zero loss and gradients", len(grads), 0.0
 
 
-def check_any_split(config=SMALLEST):
-    """Compare the gradients themselves: Muon and AdamW would hide a wrong scale."""
-    weights = model_case(config, 1)[0]
+def add_up(name, parts, whole):
+    """Each is a loss and its gradients. Compare the gradients themselves: Muon and AdamW would hide
+    a wrong scale."""
+    rows = [within(1e-12, "loss", sum(loss for loss, _ in parts), whole[0])]
+    for key, want in whole[1].items():
+        rows.append(within(1e-12, key, sum(grads[key] for _, grads in parts), want))
+    return summary(name, rows)
+
+
+def check_any_split():
+    weights = some_weights(SMALLEST, 1)
     rows = np.random.default_rng(0).integers(7, size=(7, 6))
-    counts = mdlm.mask_counts(config, 1, 7, seed=0, step=0)
+    step = mdlm.Step(seed=0, number=0, band=1, batch_size=7, bell=4)
 
-    def grads(start, stop):
-        part = rows[start:stop], counts[start:stop], range(start, stop)
-        return model_grads(config, weights, mdlm.corrupt(config, *part, 7, float))[1]
+    def part(start, stop):
+        noise = mdlm.text_noise(SMALLEST, step, np.arange(start, stop))
+        batch = mdlm.hide(SMALLEST, rows[start:stop], noise, float)
+        return loss_and_grads(SMALLEST, weights, batch)
 
-    whole = grads(0, 7)
-    parts = [grads(0, 1), grads(1, 4), grads(4, 7)]
-    rows = [within(1e-12, name, sum(p[name] for p in parts), whole[name]) for name in whole]
-    yield summary("7 rows as 1 + 3 + 3", rows)
+    yield add_up("7 rows as 1 + 3 + 3", [part(0, 1), part(1, 4), part(4, 7)], part(0, 7))
 
 
 def check_positions():
@@ -1308,15 +916,17 @@ def check_positions():
     q, _, _ = K.qk_norm_rope(x, np.ones((2, 8)), K.rope_table(np.arange(9), 8), 1)
     unit = x[0, :, 0] / np.sqrt((x[0, :, 0] ** 2).mean(1, keepdims=True) + 1e-6)
     angles = np.arange(9)[:, None] * 50_000.0 ** (-np.arange(4) / 4)
-    turned = (unit[:, :4] + 1j * unit[:, 4:]) * np.exp(1j * angles)
-    yield within(1e-12, "the rotation", q[0, :, 0], np.hstack([turned.real, turned.imag]))
+    rotated = (unit[:, :4] + 1j * unit[:, 4:]) * np.exp(1j * angles)
+    yield within(1e-12, "the rotation", q[0, :, 0], np.hstack([rotated.real, rotated.imag]))
 
     tokens = np.array([[0, 1, 2, 3, 4, 5], [0, 2, 1, 3, 4, 5]])
     t = np.ones(2)
-    weights = model_case(SMALLEST, 0)[0]
+    weights = some_weights(SMALLEST, 0)
     lesson = mdlm.plain_forward(weights, SMALLEST, tokens, t)[0]
     assert np.abs(lesson[0, 0] - lesson[1, 0]).max() > 1e-4, "the model cannot tell an order"
-    shifted = mdlm._attention_mix(SMALLEST, K.rope_table(np.arange(6) + 77, SMALLEST.head_dim))
+    rope = K.rope_table(np.arange(6) + 77, SMALLEST.head_dim)
+    attention = mdlm._attention(SMALLEST, rope, mdlm._ALL_TO_ALL, mdlm._PRODUCT)
+    shifted = mdlm.full_mix(SMALLEST, weights)._replace(attention=attention)
     yield within(1e-10, "77 places on", mdlm.forward(weights, SMALLEST, tokens, t, shifted), lesson)
 
 
@@ -1367,10 +977,11 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
     muon, adamw = ({name: put(w) for name, w in start.items()} for _ in range(2))
     state = optim.muon_state(muon) | optim.adamw_state(adamw)
     history = [{n: rng.normal(size=w.shape) for n, w in start.items()} for _ in range(5)]
+    orthogonalise = functools.partial(optim.newton_schulz, matmul=K.matmul)
     for n, grads in enumerate(history, 1):
         grads = {name: put(n * grad) for name, grad in grads.items()}  # for the scale to undo
-        optim.muon_step(muon, grads, state, lr, decay, 1 / n, K.matmul)
-        optim.adamw_step(adamw, grads, state, lr, decay, 1 / n)
+        optim.muon_step(muon, grads, state, lr, decay, 1 / n, orthogonalise)
+        optim.adamw_step(adamw, grads, state, lr, decay, 1 / n, factors={"twin": 0.25})
     for name, w in start.items():
         by_muon = w
         by_adamw = w
@@ -1385,7 +996,8 @@ def check_optimizers(put=np.array, get=np.array, bounds=(1e-9, 1e-9)):
             update = np.reshape([quintic_by_svd(x) for x in ahead], w.shape)
             by_muon = by_muon * (1 - lr * decay) - lr * update * (3**0.5 if name == "wide" else 1)
             update = m / (1 - 0.9**n) / (np.sqrt(v / (1 - 0.95**n)) + 1e-8)
-            by_adamw = by_adamw * (1 - lr * decay) - lr * update
+            rate = lr / 4 if name == "twin" else lr
+            by_adamw = by_adamw * (1 - rate * decay) - rate * update
         yield within(bounds[0], f"Muon, {name}", get(muon[name]) - w, by_muon - w)
         yield within(bounds[1], f"AdamW, {name}", get(adamw[name]) - w, by_adamw - w)
 
@@ -1401,134 +1013,60 @@ def check_clip_and_schedule():
 
 
 def check_who_takes_what():
-    muon, matrices, vectors = mdlm.optimizer_groups(SMALLEST, model_case(SMALLEST, 0)[0])
+    muon, matrices, vectors = mdlm.optimizer_groups(SMALLEST, some_weights(SMALLEST, 0))
     widths = {"q": 16, "k": 8, "v": 8, "out": 6, "gate": 5, "up": 5, "down": 6}
     assert {name: w.shape[-1] for name, w in muon.items()} == widths
     assert set(matrices) == {"embedding", "time1", "time2", "ada"}
     assert set(vectors) == {"final_gain", "mix_gain", "qk_gain", "mlp_gain", "ada_bias"}
     yield "the embedding goes to AdamW", len(muon | matrices | vectors), 0.0
-    config = sized(experts=3, conv_width=2)
-    muon, matrices, vectors = mdlm.optimizer_groups(config, model_case(config, 0)[0])
-    assert (muon["up"].shape, muon["down"].shape) == ((2, 3, 6, 8), (2, 3, 8, 6))
-    assert "router" in matrices and "taps" in vectors and "router_bias" not in vectors
-    yield "each expert is a matrix for Muon", len(muon | matrices | vectors), 0.0
 
 
-def check_select_is_a_sort():
-    for case in op_named("radix_select").each_case():
-        scores, k, _ = op_named("radix_select").make(case).values()
-        for dtype in (np.float32, np.float64):
-            all_picks = K.radix_select(scores.astype(dtype), k)
-            for row, picks, n in zip(scores, all_picks, k, strict=True):
-                ranked = np.lexsort((-np.where(np.isnan(row), 0, row), ~np.isnan(row)))
-                assert picks.tolist() == sorted(ranked[:n]) + [-1] * (max(k) - n), case
-    yield "the picks of a stable sort", sum(k), 0.0
+def check_width_rule(**options):
+    """AdamW's first step moves each element by its rate. Three matrices get 64 / width of that."""
+    lr = 0.01
+    for dim, share in (32, 1), (64, 1), (128, 1 / 2), (320, 1 / 5):
+        config = sized(dim=dim, diff_blocks_num=2, layers_per_block=1, **options)
+        weights = {name: np.zeros(shape) for name, shape in mdlm.weight_shapes(config).items()}
+        _, matrices, vectors = mdlm.optimizer_groups(config, weights)
+        moved = matrices | vectors
+        grads = {name: np.full_like(w, -3) for name, w in moved.items()}
+        factors = mdlm.adamw_factors(config)
+        optim.adamw_step(moved, grads, optim.adamw_state(moved), lr, factors=factors)
+
+        slow = {"time1", "time2", "band0.ada", "band1.ada"}
+        assert slow <= moved.keys() and factors.keys() <= moved.keys()
+        rows = []
+        for name, w in moved.items():
+            rate = lr * share if name in slow else lr
+            rows.append(within(1e-8, name, w, np.full_like(w, rate)))
+        yield summary(f"width {dim}", rows)
 
 
-def check_fp4_is_the_standards():
-    """ml_dtypes has both of its types. Beyond 6 the standard saturates."""
-    x = op_named("to_fp4").make("N=64 D=256 ties=1")["x"]
-    codes, scales = K.to_fp4(x)
-    scale = scales.view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
-    largest = np.abs(x / scale).reshape(-1, 32).max(1)
-    assert ((4 <= largest) & (largest < 8) | (largest == 0)).all()
-    halves = np.stack([codes & 15, codes >> 4], axis=2).reshape(x.shape)
-    want = (x / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float)
-    yield within(0, "the codes", halves.view(ml_dtypes.float4_e2m1fn), want)
-    yield within(0, "and back", K._from_fp4_numpy(codes, scales) / scale, want)
-
-
-def check_fp8_keeps_its_precision():
-    """Wherever the peak lies, and however large it is, nothing overflows, and a number that is no
-    more than 256 times smaller is rounded as the format promises."""
-    for late, size, is_gradient in itertools.product([0, 3, 9, 30], [-90, 0, 90], [False, True]):
-        x = op_named("matmul_fp8").make(f"N=300 D=16 F=1 late={late} size={size}")["x"]
-        narrow = K.to_fp8(x.astype(np.float32), is_gradient)
-        sizes = np.maximum(np.abs(x), np.abs(x).max() / 256)
-        compare("x", narrow.by_rows * narrow.scale, x, sizes, 1 / 8 if is_gradient else 1 / 16)
-    yield "24 arrays", x.size, 0.0
-
-
-def with_norms_times(factor, weights):
-    """Each branch's input is that much larger."""
-    changed = {name: weights[name] * factor for name in ("mix_gain", "mlp_gain")}
-    for name in "ada", "ada_bias":
-        changed[name] = weights[name].copy()
-        changed[name][:, [0, 3]] *= factor  # the shifts
-    return weights | changed
-
-
-def hard_cases(config):
-    """Names, and weights and batches that stretch FP8's range."""
-    weights, batch = model_case(config, 0)
-    yield "usual", weights, batch
-    yield "zero gates", *model_case(config, 0, randomise=False)
-    yield "tiny activations", with_norms_times(1e-6, weights), batch
-    huge = with_norms_times(1e6, weights)
-    yield "huge activations", huge | {name: huge[name] / 1e6 for name in ("out", "gate_up")}, batch
-    yield "huge branches", huge, batch
-    rows = np.random.default_rng(0).integers(config.mask_id, size=(3, config.seq_len))
-    yield "all masks", weights, mdlm.corrupt(config, rows, [config.seq_len] * 3, range(3), 3, float)
-
-
-def check_fp8_is_near(on_kernels=False, kind=None):
-    """A cast moves a number by 3% or 5% on average, and a gradient has passed a dozen, whose
-    errors add as squares do: a fifth of its norm at most. Huge branches need only stay finite. They
-    make a kink of the SiLU, and the error then swings from 0.3 to 0.6 with any range."""
-    device = Device() if on_kernels else None
-    config = sized(vocab_size=258, seq_len=100, dim=80, head_dim=32, mlp_dim=144, **kind or {})
-    is_slow = on_kernels and not has_gpu()  # the interpreter takes the first case only
-    for case, weights, batch in itertools.islice(hard_cases(config), 1 if is_slow else None):
-        loss, want = model_grads(config, weights, batch)
-        if device:
-            got_loss, got = device.model_grads(config, weights, batch, mdlm.for_fp8)
-        else:
-            got_loss, got = model_grads(config, weights, batch, narrow=mdlm.for_fp8)
-        rows = [within(1e-2, "loss", got_loss, loss)]
-        for name, grad in want.items():
-            is_idle = case == "all masks" and name == "qk_gain"  # all values are alike, so it is 0
-            size = np.linalg.norm(want["mix_gain"] if is_idle else grad)
-            error = np.linalg.norm(got[name] - grad) / max(size, 1e-300)
-            assert error < (np.inf if case == "huge branches" else 0.2), f"{case}: {name}, {error}"
-            rows.append((name, grad.size, error))
-        yield summary(case, rows)
+MATHS = [
+    *((f"mask counts, bell {bell}", check_every_k, bell) for bell in (1, 0.5, 4)),
+    ("bell, weights", check_bell_weights),
+    ("couples", check_shapes_recur),
+    ("mask places", check_every_order),
+    ("bound, true conditionals", check_bound_is_tight, (2, 0, 1, 1)),
+    ("bound, short row", check_bound_is_tight, (2, 0, 1, 3, 3)),
+    ("zero logits", check_zero_logits),
+    ("nothing to score", check_nothing_to_score),
+    ("any split of a batch", check_any_split),
+    ("positions", check_positions),
+    ("planted: no positions", caught, without_positions, check_positions),
+    ("Newton-Schulz", check_newton_schulz),
+    ("optimizers", check_optimizers),
+    ("clipping and schedule", check_clip_and_schedule),
+    ("optimizer of each weight", check_who_takes_what),
+    ("width rule", check_width_rule),
+]
 
 
 def maths():
-    return [
-        ("mask counts", check_uniform_counts),
-        ("bound, true conditionals", check_bound_is_tight, (2, 0, 1, 1)),
-        ("bound, short row", check_bound_is_tight, (2, 0, 1, 3, 3)),
-        ("bound given, one band", check_bound_given, sized(diff_blocks_num=1)),
-        ("bound given, three bands", check_bound_given, SMALLEST),
-        ("bound given, blocks", check_bound_given, sized(diff_blocks_num=1, block_size=3)),
-        ("tilt", check_tilt, sized(diff_blocks_num=1)),
-        ("tilt, blocks", check_tilt, sized(diff_blocks_num=1, block_size=3)),
-        ("bell", check_bell, sized(diff_blocks_num=1)),
-        ("bell, weights", check_bell_weights),
-        ("bell, two bands", check_bell, sized(diff_blocks_num=2)),
-        ("bell, blocks", check_bell, sized(diff_blocks_num=1, block_size=3)),
-        ("bell, pairs", check_bell, sized(diff_blocks_num=2), np.arange(6) < 1),
-        ("zero logits", check_zero_logits),
-        ("nothing to score", check_nothing_to_score),
-        ("any split of a batch", check_any_split),
-        ("any split, with experts", check_any_split, sized(experts=3, conv_width=2)),
-        ("positions", check_positions),
-        ("planted: no positions", caught, without_positions, check_positions),
-        ("Newton-Schulz", check_newton_schulz),
-        ("optimizers", check_optimizers),
-        ("clipping and schedule", check_clip_and_schedule),
-        ("optimizer of each weight", check_who_takes_what),
-        ("to_fp8", check_fp8_keeps_its_precision),
-        ("fp8 beside float64", check_fp8_is_near),
-        ("fp8 beside float64, blocks", check_fp8_is_near, False, BLOCKS),
-        ("fp8 beside float64, conv", check_fp8_is_near, False, {"conv_width": 2}),
-        ("to_fp4", check_fp4_is_the_standards),
-        ("radix_select", check_select_is_a_sort),
-    ]
+    return MATHS
 
 
-# ---- The kernel contract -------------------------------------------------------------------------
+# ---- contract: each kernel against its twin, through four gates ----------------------------------
 #
 # Results are compared with the float64 twin on the same rounded inputs. Rounding to bfloat16 moves
 # a number by up to 2^-8 of itself, and no op rounds more than four times on the way to a result.
@@ -1537,8 +1075,13 @@ def maths():
 BFLOAT16_BOUND = 4 * 2.0**-8
 FLOAT32_BOUND = 1024 * 2.0**-24
 GUARD = 256
-WIDE = {"gate", "gain", "gains", "scale", "shift", "rope", "scores", "lses"}  # in float32
-WIDE |= {"taps", "router_logits"}
+WIDE = {"gate", "gain", "gains", "scale", "shift", "rope"}  # inputs that are float32
+
+# Tables for what only ops below the core need.
+STAND_INS = {}  # more names for `without_a_gpu` to replace: {name: a function of `narrow` first}
+MENDS = []  # more patches for `start_interpreter`: functions of Triton's module
+NAN_AT = {}  # {input: an element that the op reads}, where it does not read all
+ROW_COUNTS = set()  # inputs that count rows, and so grow when a case is repeated
 
 
 @functools.cache
@@ -1551,24 +1094,16 @@ def need(what, present):
         raise SkipTest(f"needs {what}")
 
 
-def decoded(x):
-    """The numbers that a kernel's `Fp8` stands for."""
-    return x.by_rows.view(x.kind.name).astype(np.float32) * x.scale
+def product_on_cpu(x, w, wide, add_to):
+    """In the place of cuBLAS."""
+    y = x.astype(np.float32) @ w.astype(np.float32)
+    if add_to is None:
+        return y.astype(np.float32 if wide else x.dtype)
+    return np.add(add_to, y, out=add_to)
 
 
 def without_a_gpu(chip, narrow, **more):
     """Sends NumPy arrays down the GPU path of kernels.py, with `narrow` standing for bfloat16."""
-
-    def product(x, w, wide, add_to):
-        y = x.astype(np.float32) @ w.astype(np.float32)
-        if add_to is None:
-            return y.astype(np.float32 if wide else x.dtype)
-        return np.add(add_to, y, out=add_to)
-
-    def fp8_product(x, w, wide, add_to):
-        y = product(decoded(x), decoded(w.T).T, wide, add_to)
-        return y if wide else y.astype(narrow)
-
     stand_ins = {
         "cp": np,
         "_empty": np.empty,
@@ -1577,9 +1112,9 @@ def without_a_gpu(chip, narrow, **more):
         "_chip": lambda: chip,
         "_driver": lambda: None,
         "_pointer": lambda x: SimpleNamespace(data_ptr=lambda: x.ctypes.data, dtype=x.dtype),
-        "_cublas_matmul": product,
-        "_cublas_fp8_matmul": fp8_product,
+        "_cublas_matmul": product_on_cpu,
     }
+    stand_ins |= {name: functools.partial(stand_in, narrow) for name, stand_in in STAND_INS.items()}
     return mock.patch.multiple(K, create=True, **stand_ins | more)
 
 
@@ -1624,25 +1159,8 @@ def start_interpreter():
         return result
 
     builder.binary_op = binary_op
-
-    def dot_of_fp4(x, x_scales, x_format, w, w_scales, w_format, total):
-        """3.6 cannot interpret `dot_scaled`. So here only the rest of that kernel is checked."""
-        x = K._from_fp4_numpy(x.handle.data, x_scales.handle.data)
-        w = K._from_fp4_numpy(w.handle.data.T, w_scales.handle.data)
-        y = (total.handle.data + x @ w.T).astype(np.float32)
-        return K.tl.tensor(interpreter.TensorHandle(y, K.tl.float32), total.type)
-
-    K.tl.dot_scaled = dot_of_fp4
-
-    def convert(x, source, target, rounding):
-        """Its own cast to FP8 neither carries nor saturates, and its way back loses NaN."""
-        kinds = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
-        if source.name in kinds:
-            return x.view(kinds[source.name]).astype(interpreter._get_np_dtype(target))
-        largest = float(ml_dtypes.finfo(kinds[target.name]).max)
-        return x.clip(-largest, largest).astype(kinds[target.name])
-
-    interpreter._convert_float = convert
+    for mend in MENDS:
+        mend(interpreter)
 
     # It would also spend most of its time on a table of types, on tests for overflow whose results
     # it then drops, and on its garbage.
@@ -1746,13 +1264,14 @@ class Device:
             results = both_ways(op, {n: change(n, self.put(n, x)) for n, x in args.items()})
             return {name: (get or self.get)(y) for name, y in results.items()}
 
-    def model_grads(self, config, weights, batch, narrow=mdlm.for_products):
+    def loss_and_grads(self, config, weights, batch, make_mix, narrow=mdlm.for_products):
         def put(x):
             return self.xp.asarray(x.astype(np.float32) if is_float(x) else x)
 
         with self.running():
             weights = {name: put(w) for name, w in weights.items()}
-            loss, grads = model_grads(config, weights, mdlm.Batch(*map(put, batch)), narrow=narrow)
+            batch = mdlm.Batch(*map(put, batch))
+            loss, grads = loss_and_grads(config, weights, batch, make_mix, narrow)
         return self.get(loss), {name: self.get(grad) for name, grad in grads.items()}
 
 
@@ -1788,16 +1307,15 @@ def gate_non_finite(op):
     device = Device()
     args = device.case(op, op.each_case()[-1])
     clean = device.run(op, args)
-    hides_keys = args.keys() & {"pattern", "spans", "lengths"}
     for name in floats(args):
         spoilt = args | {name: args[name].copy()}
-        spoilt[name].flat[0 if name == "pages" else 2 * args[name].size // 3 - 1] = np.nan
+        spoilt[name].flat[NAN_AT.get(name, 2 * args[name].size // 3 - 1)] = np.nan
         got = device.run(op, spoilt)
         want = both_ways(op, spoilt)
         for key, y in want.items():
             if not is_float(y):
                 agrees = got[key] == y
-            elif hides_keys:  # whose values the twin multiplies by zero, so it may spoil more
+            elif op.hides_keys:  # so the twin may spoil more
                 agrees = np.isfinite(got[key]) | ~np.isfinite(y)
             else:
                 agrees = np.isfinite(got[key]) == np.isfinite(y)
@@ -1817,19 +1335,6 @@ def gate_repeat(op):
         second = device.run(op, args, change)
         assert all(first[key].tobytes() == second[key].tobytes() for key in first), "bits differ"
     yield "the same bits twice", sum(y.size for y in first.values()), 0.0
-
-
-VIEWS = {  # inputs whose rows may lie apart
-    "matmul": ["dout0", "x", "w"],
-    "embed": ["table"],
-    "swiglu": ["dout0", "x", "w_gate_up", "w_down"],
-    "attention": ["dout0", "q", "k", "v"],
-    "masked attention": ["dout0", "q", "k", "v"],
-    "cross_entropy": ["logits"],
-    "radix_select": ["scores"],
-    "draw": ["scores"],
-    "grouped_matmul": ["dout0", "x", "w"],
-}
 
 
 def gate_shapes(op, chip=90):
@@ -1852,7 +1357,7 @@ def gate_shapes(op, chip=90):
         try:
             got = device.run(op, args, functools.partial(every_other, axis, name))
         except ValueError as error:
-            assert axis or name not in VIEWS.get(op.name, ()), f"strided {name} is refused"
+            assert axis or name not in op.views.split(), f"strided {name} is refused"
             assert re.search("contiguous|dense|strides", str(error)), f"not a refusal: {error}"
         else:
             yield agree(device.bound, f"strided {name}, axis {axis}", got, want)
@@ -1868,7 +1373,7 @@ def repeater(op, spec, times):
 
     def repeat(name, x):
         if name not in axes:
-            return x * times if name == "ends" else x
+            return x * times if name in ROW_COUNTS else x
         return np.tile(x, [times if axis == axes[name] else 1 for axis in range(x.ndim)])
 
     return repeat
@@ -1907,39 +1412,27 @@ def gate_huge(ops):
         K.cp.get_default_memory_pool().free_all_blocks()
 
 
-def check_model_kernels(band, kind=None):
+def with_ragged_tiles(**options):
+    return sized(vocab_size=258, seq_len=70, dim=72, head_dim=32, mlp_dim=136, **options)
+
+
+def check_on_kernels(config, weights, batch, make_mix=mdlm.full_mix):
     """Two layers chain some twenty ops, so the bound is that of four."""
     device = Device()
-    config = sized(vocab_size=258, seq_len=70, dim=72, head_dim=32, mlp_dim=136, **kind or {})
-    weights, batch = model_case(config, band)
-    if config.experts:  # so far apart that no rounding changes a choice
-        weights["router_bias"] += 2 * np.arange(config.experts)
-    loss, want = model_grads(config, weights, batch)
-    got_loss, got = device.model_grads(config, weights, batch)
+    loss, want = loss_and_grads(config, weights, batch, make_mix)
+    got_loss, got = device.loss_and_grads(config, weights, batch, make_mix)
     yield within(device.bound / 4, "loss", got_loss, loss)
     for name in want:
         yield within(4 * device.bound, name, got[name], want[name])
 
 
-def check_rows_alone():
-    """Given its routing, a row's bits depend on nothing else. The interpreter's products are
-    NumPy's, which promise no such thing."""
-    need("a GPU", has_gpu())
-    device = Device()
-    inputs = op_named("experts").make("N=4096 X=8 K=2 D=512 F=1064")
-    x, scores, chosen, *weights = (device.put(name, x) for name, x in [*inputs.items()][:5])
-    layouts = weights, [w.mT.copy().mT for w in weights]
-    for wide in (False, True):
-        whole = K.experts(x, scores, chosen, *weights, wide)[0].get()
-        parts = [slice(0, 4096), slice(2040, 2057), *(slice(n, n + 1) for n in (0, 2050, 4095))]
-        for part, layout, decode in itertools.product(parts, layouts, (False, True)):
-            y = K.experts(x[part], scores[part], chosen[part], *layout, wide, decode)[0]
-            assert y.get().tobytes() == whole[part].tobytes(), f"{part}, decode={decode}"
-        yield f"1, 17 and 4,096 rows, 2 forms, 2 layouts, {whole.dtype}", whole.size, 0.0
+def check_text_on_kernels(band):
+    config = with_ragged_tiles()
+    yield from check_on_kernels(config, *text_case(config, band))
 
 
 def check_stacks():
-    """A stack of one matrix serves a longer stack, on either side."""
+    """A stack of one matrix is used for a whole longer stack, on either side."""
     x, w = np.random.default_rng(0).normal(size=(2, 3, 16, 16)).astype(np.float32)
     need("a GPU", has_gpu())
     for a, b in [(x[:1], w), (x, w[:1]), (x[0], w), (x, w)]:
@@ -1952,7 +1445,7 @@ def check_optimizers_on_gpu():
     put = functools.partial(K.cp.asarray, dtype=np.float32)
     yield from check_optimizers(put, K.cp.asnumpy, (BFLOAT16_BOUND, FLOAT32_BOUND))
     flat = np.random.default_rng(0).normal(size=1_000_003)
-    norm = optim.clipping(put(flat), matmul=K.matmul)[0].get()
+    norm = optim.clipping(put(flat), squared_norm=K.squared_norm)[0].get()
     yield within(FLOAT32_BOUND, "norm", norm, [np.linalg.norm(flat)])
     for x in (np.zeros((8, 8)), np.eye(8, 16) * 1e-20, np.ones((16, 8))):
         assert abs(optim.newton_schulz(put(x[None]), K.matmul).get()).max() < 1.21
@@ -2022,9 +1515,14 @@ def planted_faults():
     ]
 
 
+CONTRACT = [
+    *((f"model on kernels, band {band}", check_text_on_kernels, band) for band in range(3)),
+    ("matmul, stacks", check_stacks),
+    ("optimizers on the GPU", check_optimizers_on_gpu),
+]
+
+
 def contract():
-    products = {"swiglu", "attention", "exp_logits", "grouped_matmul", "gram", "head_lse_fp8"}
-    tiled = [op for op in OPS if set(op.kernels.split()) & products]
     *planted, offsets = planted_faults()
     case = "N=1001 V=37 D=100 masks=100"
     all_masks = op_named("embed")._replace(cases=case, long=(case, {"ids": 0}))
@@ -2039,61 +1537,21 @@ def contract():
         *((f"2 repeat, {op.name}", gate_repeat, op) for op in OPS),
         ("2 repeat, all masks", gate_repeat, all_masks),
         *((f"3 shapes, {op.name}", gate_shapes, op) for op in OPS),
-        *((f"3 small tiles, {op.name}", gate_shapes, op, 120) for op in tiled),
+        *((f"3 small tiles, {op.name}", gate_shapes, op, 120) for op in OPS if op.tiled),
         *((f"4 sums, {op.name}", gate_sums, op, op.long, [1, 32, 1024]) for op in OPS),
-        *((f"model on kernels, band {band}", check_model_kernels, band) for band in range(3)),
-        ("model on kernels, window", check_model_kernels, 0, {"window": 9, "global_tokens": 2}),
-        ("model on kernels, blocks", check_model_kernels, 0, dict(block_size=7, diff_blocks_num=1)),
-        ("model on kernels, experts", check_model_kernels, 0, {"experts": 3, "conv_width": 4}),
-        ("model on kernels, Llama's settings", check_model_kernels, 0, LLAMA),
-        ("model on kernels, fp8", check_fp8_is_near, True),
-        ("experts, a row alone", check_rows_alone),
-        ("matmul, stacks", check_stacks),
-        ("optimizers on the GPU", check_optimizers_on_gpu),
+        *CONTRACT,
         *((f"planted: {name}", caught, *gate) for name, *gate in planted),
     ]
 
 
-# ---- The last gate: limits -----------------------------------------------------------------------
+# ---- limits: the fifth gate, which compiles each kernel for each chip ----------------------------
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 MATRIX_INSTRUCTION = {90: "wgmma", 100: "tcgen05"}
-SHIPPED = {  # the widths of `base`, and those that get the large tiles
-    "embed": ["N=64 V=64 D=512"],
-    "textbook_matmul": ["N=64 D=512 F=1408"],
-    "textbook_attention": ["B=2 L=128 H=8 E=64"],
-    "adaln_norm": ["B=2 L=64 D=512"],
-    "swiglu": ["N=64 D=512 F=1408", "N=64 D=1024 F=1408"],
-    "qk_norm_rope": ["B=2 L=64 H=8 G=8 E=64"],
-    "attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128"],
-    "chunked_linear_loss": ["N=16 V=49151 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"],
-    "masked attention": ["B=2 L=128 H=8 G=8 E=64 window=9", "B=2 L=100 H=4 G=2 E=128 window=9"],
-    "padded attention": ["B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128 window=9"],
-    "merge_attention": ["P=2 B=2 L=16 H=8 E=64"],
-    "decode_attention": ["B=2 L=16 H=4 G=2 E=128 page=16 keys=512"],
-    "cross_entropy": ["N=2 V=49151"],
-    "causal_conv": ["B=2 L=64 D=512 W=4"],
-    "route": ["N=64 X=8 K=2"],
-    "experts": ["N=128 X=8 K=2 D=512 F=1056", "N=16 X=8 K=2 D=512 F=1056 decode=1 wide=1"],
-    "swiglu_fp8": ["N=64 D=512 F=1408", "N=64 D=1024 F=1408"],
-    "head_fp8": ["N=16 V=4095 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"],
-    "to_fp4": ["N=64 D=512"],
-    "matmul_fp4": ["N=128 D=512 F=128"],
-    "squared_norm": ["N=16384"],
-    "gram": ["X=2 N=512 D=512"],
-    "draw": ["N=2 V=257", "N=2 V=2048 k=1"],
-    "radix_select": ["N=2 V=2048", "N=2 V=2048 wide=1"],
-}
 
-
-def has_a_shared_cast(ptx):
-    """CUDA 12's assembler folds the packing of two pairs of FP8 codes into their cast. Any other
-    reader of such a pair then gets garbage, which only a GPU would show."""
-    uses = Counter(re.findall(r"%rs\d+", ptx))
-    pairs = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\S*\s+(%rs\d+)", ptx))
-    lists = re.findall(r"\{(%rs\d+(?:, %rs\d+)+)\}", ptx)
-    packed = [names.split(", ") for names in lists]
-    return any(uses[pair] > 2 for pair in pairs.intersection(itertools.chain(*packed)))
+# Tables for what only ops below the core need.
+FEW_ROWS = {}  # {kernel: whether a launch, by its named arguments, has tiles of under 64 rows}
+PTX_RULES = []  # more to assert: functions of the chip, a kernel's name and its assembly
 
 
 def gate_limits(chip, ops):
@@ -2108,7 +1566,7 @@ def gate_limits(chip, ops):
     )
     triton.runtime.driver.set_active(driver)
     shared = {}
-    ops = [op for op in ops if chip >= 89 or "fp8" not in op.name]  # which older chips refuse
+    ops = [op for op in ops if chip >= op.oldest_chip]
 
     def as_argument(x):
         return K._pointer(x) if isinstance(x, np.ndarray) else x
@@ -2121,15 +1579,14 @@ def gate_limits(chip, ops):
         assert f".target sm_{chip}" in binary.asm["ptx"], f"{name} is for another chip"
         assert shared[name] <= SHARED_MEMORY[chip], f"{name} needs {shared[name]} bytes"
         wanted = MATRIX_INSTRUCTION.get(chip, "mma.sync")
-        if "decode" in name or ("grouped_matmul" in name and named["ROWS"] == 16):
+        if name in FEW_ROWS and FEW_ROWS[name](named):
             wanted = "mma.sync"  # the larger instructions need tiles of 64 rows
-        if "matmul_fp4" in name and chip >= 100:
-            assert "block_scale" in binary.asm["ptx"], f"{name} does not use the chip's FP4"
-        assert not has_a_shared_cast(binary.asm["ptx"]), f"{name} would give wrong FP8 codes"
+        for rule in PTX_RULES:
+            rule(chip, name, binary.asm["ptx"])
         assert "tt.dot" not in binary.asm["ttir"] or wanted in binary.asm["ptx"], f"no {wanted}"
 
     for op in ops:
-        for case in SHIPPED.get(op.name, []):
+        for case in op.shipped:
             device = SimpleNamespace(narrow=ml_dtypes.bfloat16)
             inputs = op.make(case)
             args = {f"dout{i}": dy for i, dy in enumerate(upstream(op, inputs))} | inputs
@@ -2147,23 +1604,14 @@ def with_tiles(tile, chip):
         yield from gate_limits(chip, [op_named("swiglu")])
 
 
-def check_shared_cast_is_seen():
-    need("Triton", find_spec("triton"))  # as does the gate that this is a control for
-    once = """cvt.rn.satfinite.e4m3x2.f32 %rs1, %r52, %r51;
-              cvt.rn.satfinite.e4m3x2.f32 %rs2, %r54, %r53;
-              mov.b32 %r9, {%rs1, %rs2};"""
-    assert not has_a_shared_cast(once)
-    assert has_a_shared_cast(once + "st.shared.b8 [%r149], %rs1;")
-    yield "caught: a second reader", 0, 0.0
+LIMITS = [
+    ("planted: a tile too large", caught, with_tiles, (128, 128, 64, 8, 4), 120),
+    ("planted: too few warps", caught, with_tiles, (64, 32, 64, 2, 2), 90),
+]
 
 
 def limits():
-    return [
-        *((f"5 limits, sm_{chip}", gate_limits, chip, OPS) for chip in SHARED_MEMORY),
-        ("planted: a tile too large", caught, with_tiles, (128, 128, 64, 8, 4), 120),
-        ("planted: a shared cast", check_shared_cast_is_seen),
-        ("planted: too few warps", caught, with_tiles, (64, 32, 64, 2, 2), 90),
-    ]
+    return [*((f"5 limits, sm_{chip}", gate_limits, chip, OPS) for chip in SHARED_MEMORY), *LIMITS]
 
 
 # ---- Running it all ------------------------------------------------------------------------------
@@ -2249,6 +1697,945 @@ def main(arguments):
         return 1
     return 1 if "failed" in outcomes else 0
 
+
+# ==== The core ends here. Below are the checks of the rest, which add rows to its tables. =========
+#
+#     The full sampler's ops       a log-probability, selecting and drawing
+#     Attention's other ops        masks, padding, merging and decoding
+#     The model with any config    `make_mix` and `micro_batches`, with each option
+#     Pairs, blocks and the tilt   their noise still gives the bound
+#     The ring                     its ranks add up to the whole
+#     The convolution and experts
+#     FP8, and FP4
+
+import queue
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+# ---- The full sampler's ops ----------------------------------------------------------------------
+#
+# This adds three rows to `OPS`, and holds `radix_select` to a sort.
+
+
+def select_inputs(draw, N, V, ties=0, wide=0, most=0):
+    scores = draw.normal(N, V)
+    k = [most or V, 0, *draw.ids(1, most or V, N).tolist()][:N]
+    if ties:
+        awkward = np.array([-np.inf, -1, -1e-42, -0.0, 0.0, 1e-42, 1, np.inf, np.nan, -np.nan])
+        scores = awkward[draw.ids(10, size=(N, V))]
+        k = [V * 3 // 5, V // 10, V - 1][:N]
+    return {"scores": scores, "k": k, "wide": bool(wide)}
+
+
+def draw_inputs(draw, N, V, heat=10, k=0, p=100, ties=0):
+    """The temperature is in tenths, and top_p in hundredths."""
+    scores = draw.ids(5, size=(N, V)).astype(float) if ties else 3 * draw.normal(N, V)
+    keys = draw.ids(2**64, size=N, dtype=np.uint64)
+    return {"scores": scores, "keys": keys, "heat": heat / 10, "top_k": k, "top_p": p / 100}
+
+
+def check_select_is_a_sort():
+    for case in op_named("radix_select").each_case():
+        scores, k, _ = op_named("radix_select").make(case).values()
+        for dtype in (np.float32, np.float64):
+            all_picks = K.radix_select(scores.astype(dtype), k)
+            for row, picks, n in zip(scores, all_picks, k, strict=True):
+                ranked = np.lexsort((-np.where(np.isnan(row), 0, row), ~np.isnan(row)))
+                assert picks.tolist() == sorted(ranked[:n]) + [-1] * (max(k) - n), case
+    yield "the picks of a stable sort", sum(k), 0.0
+
+
+SAMPLER_OPS = [
+    op_named("cross_entropy")._replace(
+        name="selective_log_softmax",
+        forward=lambda *inputs: (K.selective_log_softmax(*inputs),),
+        backward=lambda *args: (K.selective_log_softmax_backward(*args),),
+    ),
+    Op(
+        "radix_select",
+        select_inputs,
+        lambda scores, k, wide: (K.radix_select(scores, np.resize(k, len(scores)), wide),),
+        None,
+        kernels="radix_select",
+        cases="N=2 V=5 | N=1 V=2 | N=2 V=1024 | N=3 V=2500 ties=1 | N=2 V=9000 ties=1 wide=1"
+        "| N=3 V=8192 wide=1 most=512 | N=4 V=3000 most=40 | N=5 V=301",
+        long=("N=64 V=300", {"scores": 0}),
+        huge=("N=67 V=50257 most=50", {"scores": 0}, 67 * 50257),
+        shipped=("N=2 V=2048", "N=2 V=2048 wide=1"),
+        views="scores",
+    ),
+    Op(
+        "draw",
+        draw_inputs,
+        lambda *inputs: (K.draw(*inputs),),
+        None,
+        kernels="draw radix_select",
+        cases="N=4 V=5 | N=9 V=2 | N=3 V=2048 heat=0 ties=1 | N=2 V=9000 heat=7 | N=5 V=99 k=1"
+        "| N=9 V=300 p=50 ties=1 | N=6 V=3000 heat=30 p=5 | N=9 V=257 k=40 p=70",
+        long=("N=64 V=300 p=90", {"scores": 0, "keys": 0}),
+        huge=("N=67 V=50257", {"scores": 0, "keys": 0}, 67 * 50257),
+        shipped=("N=2 V=257", "N=2 V=2048 k=1"),
+        views="scores",
+    ),
+]
+OPS.extend(SAMPLER_OPS)
+WIDE.add("scores")
+MATHS.append(("radix_select", check_select_is_a_sort))
+
+# ---- Attention's other ops -----------------------------------------------------------------------
+#
+# This adds four rows to `OPS`: attention with a mask and with padding, merging, and decoding.
+
+
+def masked_inputs(draw, B, L, H, G, E, keys=0, tiles=0, **kind):
+    """A window or blocks as the model makes them. Or else ranges at random, some of them empty."""
+    inputs = attention_inputs(draw, B, L, H, G, E, keys, kind.pop("offset", 0))
+    ranges = draw.ids(-9, (keys or L) + 9, (L, 2, 2))
+    if kind:
+        doubled = "block_size" in kind
+        length = L // 2 if doubled else L
+        config = sized(seq_len=length, diff_blocks_num=1, **kind)
+        ranges = mdlm._key_ranges(config, length, doubled)
+    listed = [draw.ids(4, size=2) for _ in range(0, L, 64)] if tiles else None
+    return only("qkv", inputs) | {"pattern": (ranges, listed)}
+
+
+def masked_both_ways(dout, q, k, v, pattern):
+    mask = K.make_mask(pattern[0], k.shape[1], q, pattern[1])
+    out, lse = K.attention(q, k, v, mask=mask)
+    return (out,) if dout is None else K.attention_backward(dout, q, k, v, out, lse, mask=mask)
+
+
+def padded_inputs(draw, B, L, H, G, E, keys=0, groups=0, offset=0, window=0):
+    """Sequences that end early, are whole, are empty, and end at a tile's edge."""
+    inputs = attention_inputs(draw, B, L, H, G, E, keys, offset, groups)
+    keys = keys or L
+    lengths = np.resize([keys // 3 + 1, keys, 0, min(keys, 64)], B).astype(np.int32)
+    return inputs | {"window": window, "lengths": lengths}
+
+
+def padded_forward(q, k, v, owners, window, lengths):
+    ranges = np.arange(q.shape[1])[:, None, None] + np.array([[-window, window + 1], [0, 0]])
+    mask = K.make_mask(ranges, k.shape[1], q) if window else None
+    return K.attention(q, k, v, owners, mask, lengths)[:1]
+
+
+def merge_inputs(draw, P, B, L, H, E):
+    lses = 30 * draw.normal(P, B, H, L)
+    lses[1:][draw.ids(3, size=lses[1:].shape) == 0] = -np.inf
+    return {"outs": draw.normal(P, B, L, H, E), "lses": lses}
+
+
+def decode_inputs(draw, B, L, H, G, E, page, keys, eps=6, norm=1):
+    width = -(-keys // page)
+    stop = keys - draw.ids(min(keys, 9), size=L)
+    table = np.append(draw.ids(2 * width, size=B * width - 1), 0).reshape(B, width)
+    spans = np.stack([draw.ids(stop // 3 + 1), stop], axis=1).astype(np.int32)
+    arrays = {"query": draw.normal(B, L, H, E), "q_gain": 1 + draw.normal(E) / 4 if norm else None}
+    arrays |= {"rope": K.rope_table(np.arange(L) + keys, E)}
+    arrays |= {"pages": draw.normal(2 * width, page, 2 * G, E), "table": table.astype(np.int32)}
+    return arrays | {"spans": spans, "eps": 10.0**-eps}
+
+
+ATTENTION_OPS = [
+    Op(
+        "masked attention",
+        masked_inputs,
+        lambda *inputs: masked_both_ways(None, *inputs),
+        masked_both_ways,
+        kernels="attention attention_dq attention_dkv",
+        cases="B=1 L=9 H=2 G=1 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=30 window=9 global_tokens=20"
+        "| B=1 L=256 H=2 G=2 E=64 window=130 | B=1 L=300 H=2 G=1 E=32 window=5 global_tokens=3"
+        "| B=1 L=300 H=1 G=1 E=64 block_size=5 | B=1 L=256 H=1 G=1 E=128 block_size=16 window=40"
+        "| B=1 L=200 H=1 G=1 E=64 window=70 offset=100 | B=1 L=200 H=1 G=1 E=64 keys=250 tiles=1"
+        "| B=2 L=67 H=4 G=2 E=64 keys=131",
+        long=("B=1 L=64 H=2 G=2 E=64 window=9", {"q": 0, "k": 0, "v": 0}),
+        huge=("B=3 L=67 H=8 G=8 E=64 window=9", {"q": 0, "k": 0, "v": 0}, 3 * 67 * 8 * 64),
+        shipped=("B=2 L=128 H=8 G=8 E=64 window=9", "B=2 L=100 H=4 G=2 E=128 window=9"),
+        views="dout0 q k v",
+        tiled=True,
+        hides_keys=True,
+    ),
+    Op(
+        "padded attention",
+        padded_inputs,
+        padded_forward,
+        None,
+        kernels="attention",
+        cases="B=2 L=5 H=2 G=1 E=3 | B=1 L=1 H=1 G=1 E=16 | B=4 L=128 H=1 G=1 E=64"
+        "| B=4 L=9 H=2 G=1 E=128 keys=150 groups=7 | B=2 L=150 H=1 G=1 E=64 offset=100"
+        "| B=4 L=150 H=1 G=1 E=32 window=9 | B=3 L=67 H=2 G=2 E=64",
+        long=("B=2 L=64 H=2 G=2 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}),
+        huge=("B=3 L=67 H=8 G=8 E=64", {"q": 0, "k": 0, "v": 0, "lengths": 0}, 3 * 67 * 8 * 64),
+        shipped=("B=2 L=128 H=8 G=8 E=64", "B=2 L=100 H=4 G=2 E=128 window=9"),
+        tiled=True,
+        hides_keys=True,
+    ),
+    Op(
+        "merge_attention",
+        merge_inputs,
+        lambda outs, lses: K.merge_attention(outs, lses),
+        None,
+        kernels="merge_attention",
+        cases="P=2 B=1 L=3 H=2 E=4 | P=1 B=1 L=1 H=1 E=16 | P=2 B=1 L=8 H=2 E=128"
+        "| P=5 B=2 L=7 H=3 E=64",
+        long=("P=2 B=1 L=64 H=2 E=64", {"outs": 1, "lses": 1}),
+        huge=("P=2 B=1 L=67 H=8 E=128", {"outs": 1, "lses": 1}, 67 * 8 * 128),
+        shipped=("P=2 B=2 L=16 H=8 E=64",),
+    ),
+    Op(
+        "decode_attention",
+        decode_inputs,
+        lambda *inputs: (K.decode_attention(*inputs),),
+        None,
+        kernels="decode_attention merge_attention",
+        cases="B=1 L=2 H=2 G=1 E=4 page=2 keys=5 | B=1 L=1 H=1 G=1 E=16 page=1 keys=1"
+        "| B=2 L=16 H=2 G=2 E=64 page=16 keys=256 eps=0"
+        "| B=1 L=1 H=2 G=1 E=128 page=64 keys=900 norm=0"
+        "| B=2 L=19 H=4 G=2 E=32 page=5 keys=301",
+        long=("B=1 L=64 H=2 G=1 E=64 page=16 keys=4096", {"query": 0, "table": 0}),
+        huge=("B=1 L=67 H=8 G=8 E=128 page=8 keys=99", {"query": 0, "table": 0}, 67 * 8 * 128),
+        shipped=("B=2 L=16 H=4 G=2 E=128 page=16 keys=512",),
+        hides_keys=True,
+    ),
+]
+OPS.extend(ATTENTION_OPS)
+WIDE.add("lses")
+NAN_AT["pages"] = 0
+FEW_ROWS["_decode_attention_kernel"] = lambda named: True
+
+# ---- The model with any config -------------------------------------------------------------------
+#
+# This adds the core's checks of the model for each option, through `make_mix` and `micro_batches`.
+# On text, those must be the core's own.
+
+
+def in_float64(batch):
+    return mdlm.Batch(*(x.astype(float) if is_float(x) else x for x in batch))
+
+
+def one_batch(config, rows, band, bell=4, **options):
+    (batch,) = mdlm.micro_batches(config, rows, band, seed=0, step=0, bell=bell, **options)
+    return in_float64(batch)
+
+
+def model_case(config, band, batch_size=3, randomise=True, ring=None):
+    """`text_case` for any config."""
+    batch = one_batch(config, some_rows(config, batch_size), band, ring=ring)
+    return some_weights(config, band, randomise), batch
+
+
+def model_grads(config, weights, batch, ring=None, narrow=mdlm.for_products):
+    """`loss_and_grads` for any config."""
+    make_mix = functools.partial(mdlm.make_mix, ring=ring)
+    return loss_and_grads(config, weights, batch, make_mix, narrow)
+
+
+def some_pairs():
+    """Rows, and their prompts of 0, 1 and 3 tokens."""
+    return np.arange(18).reshape(3, 6) % 5, np.arange(6) < np.array([[0], [1], [3]])
+
+
+def without_rounding():
+    """FP8's steps have no useful slope. Its backward is the gradient of the op with no rounding."""
+    return mock.patch.object(K, "_round_numpy", lambda x, kind: x)
+
+
+def check_model(band, config=SMALLEST, pairs=False, narrow=mdlm.for_products):
+    weights, batch = model_case(config, band)
+    if pairs:
+        rows, given = some_pairs()
+        batch = one_batch(config, rows, band, given=given)
+    with without_rounding():
+        yield from check_slopes(config, weights, batch, mdlm.make_mix, narrow)
+
+
+def check_model_kernels(options):
+    config = with_ragged_tiles(**options)
+    weights, batch = model_case(config, 0)
+    if config.experts:  # so far apart that no rounding changes a choice
+        weights["router_bias"] += 2 * np.arange(config.experts)
+    yield from check_on_kernels(config, weights, batch, mdlm.make_mix)
+
+
+def check_text_is_the_cores(config):
+    """Bit for bit: the batch, the gradients and the validation's scores."""
+    rows = some_rows(config, 7)
+    for band in range(config.diff_blocks_num):
+        (batch,) = mdlm.micro_batches(config, rows, band, seed=0, step=5, bell=4)
+        cores = mdlm.hide(config, rows, some_noise(config, band, 7, number=5))
+        assert all(map(np.array_equal, batch, cores)), "the batches differ"
+        weights = some_weights(config, band)
+        _, got = model_grads(config, weights, batch)
+        _, want = loss_and_grads(config, weights, batch)
+        yield summary(f"band {band}", [within(0, name, got[name], want[name]) for name in want])
+
+    weights = mdlm.init_weights(config, 0, randomise=True)
+    got = mdlm.score_rows(weights, config, rows.__getitem__, 7, seed=3)
+    want = mdlm.score_text(weights, config, rows, np.arange(7), 7, seed=3)
+    yield within(0, "score_rows is score_text", got, want)
+
+
+def check_micro_batches_add_up(config, pairs=False):
+    """`check_any_split`, over ranks and over micro-batches."""
+    band = config.diff_blocks_num // 2
+    weights = some_weights(config, band)
+    rows = np.random.default_rng(0).integers(7, size=(7, 6))
+    given = np.arange(6) < np.arange(7)[:, None] % 4
+
+    def parts(start, stop, size):
+        where = dict(first=start, batch_size=7, micro_batch_size=size)
+        prompts = given[start:stop] if pairs else None
+        batches = mdlm.micro_batches(
+            config, rows[start:stop], band, 0, 0, bell=4, given=prompts, **where
+        )
+        return [model_grads(config, weights, in_float64(batch)) for batch in batches]
+
+    (whole,) = parts(0, 7, size=7)
+    yield add_up("7 rows as 1 + 3 + 3", parts(0, 1, size=1) + parts(1, 7, size=3), whole)
+
+
+LLAMA = {"rope_theta": 30.0, "norm_eps": 0.1, "qk_norm": False, "scale_embedding": False}
+BLOCKS = {"block_size": 10, "diff_blocks_num": 1}
+MODELS = {  # each option of `Config` must be on in one of these
+    "Llama's settings": sized(**LLAMA),
+    "experts and conv": sized(experts=3, conv_width=3),
+    "one expert a token": sized(experts=2, experts_per_token=1, layers_per_block=1),
+    "short rows": sized(seq_len=3, diff_blocks_num=1, conv_width=4),
+    "window": sized(window=1, global_tokens=1),
+    "blocks": sized(diff_blocks_num=1, block_size=2),
+    "window and blocks": sized(diff_blocks_num=1, block_size=3, window=1),
+}
+
+
+def check_every_option(models):
+    options = {name for name in vars(SMALLEST) if hasattr(mdlm.Config, name)}  # have a default
+    missing = options - {name for config in models for name in mdlm._options(config)}
+    assert not missing, f"no model case for {sorted(missing)}"
+    yield "options of Config", len(options), 0.0
+
+
+ON_KERNELS = {
+    "window": {"window": 9, "global_tokens": 2},
+    "blocks": {"block_size": 7, "diff_blocks_num": 1},
+    "experts": {"experts": 3, "conv_width": 4},
+    "Llama's settings": LLAMA,
+}
+GRADIENTS.extend((f"model, {name}", check_model, 0, config) for name, config in MODELS.items())
+GRADIENTS.append(("nothing unchecked", check_every_option, MODELS.values()))
+GRADIENTS.append(("planted: an option left out", caught, check_every_option, [MODELS["window"]]))
+MATHS.append(("text, as in the core", check_text_is_the_cores, SMALLEST))
+MATHS.append(("text, as in the core, Llama's", check_text_is_the_cores, sized(**LLAMA)))
+MATHS.append(("any split, micro-batches", check_micro_batches_add_up, SMALLEST))
+CONTRACT.extend((f"model on kernels, {n}", check_model_kernels, x) for n, x in ON_KERNELS.items())
+
+# ---- Pairs, blocks and the tilt ------------------------------------------------------------------
+#
+# This adds to `MATHS`. Each changes a step's noise, and the reported loss must still be the bound.
+
+
+def check_every_k_in_blocks(config, pairs=False):
+    """`check_every_k` at each block's position, and for pairs in each row too, since their rows
+    differ. A row with n free places has n (block, k)s, and over all bands each must get 1 / n."""
+    L = config.seq_len
+    size = config.block_size or L
+    blocks = L // size
+    bands = config.diff_blocks_num
+    for bell, B in itertools.product([1, 0.5, 4], [1, 2, 3, 5]):
+        prompts = np.resize([1, 0, 4, 2] if pairs else 0, B)
+        given = np.arange(L) < prompts[:, None]
+        options = {"bell": bell, "given": given if pairs else None}
+        shifts = range(B * blocks if pairs else blocks)  # as many as a shuffle has places
+        draws = all_draws(bell, B * blocks, size)
+        loss, gradient = np.zeros((2, B, blocks, size + 1))  # each k's share
+        for (number, chance), shift, band in itertools.product(draws, shifts, range(bands)):
+            with dealing(number, shift):
+                batch = one_batch(config, np.zeros((B, L), int), band, **options)
+            masked = (batch.tokens[:, :L] == config.mask_id).reshape(B, blocks, size)
+            row, block, _ = np.nonzero(masked)
+            at = row, block, masked.sum(2)[row, block]
+            weight = chance / len(shifts) / bands
+            np.add.at(loss, at, weight * batch.loss_shares[: len(row)])
+            np.add.at(gradient, at, weight * batch.shares[: len(row)])
+            by_row = masked.sum((1, 2))
+            assert pairs or set(by_row[:-1:2] + by_row[1::2]) <= {L + blocks}, "a couple's masks"
+
+        n = (~given).reshape(B, blocks, size).sum(2, keepdims=True)
+        k = np.arange(size + 1)
+        even = ((1 <= k) & (k <= n)) / n.sum(1, keepdims=True) / B
+        if not pairs:  # rows of text are alike, so only their sum counts
+            loss, gradient, even = loss.sum(0), gradient.sum(0), even.sum(0)
+        yield within(1e-6, f"each k's share of the loss, bell {bell}, {B} rows", loss, even)
+        keeps_the_bell = bell != 1 and min(B * blocks, size) > 2  # two halves hide any bell
+        uneven = abs(gradient - even).max() / even.max()
+        assert uneven > 0.05 if keeps_the_bell else uneven < 1e-6, "the gradient's shares"
+
+
+def exact_bound(weights, config, row, given):
+    """-log p(the rest | given) in every order of revealing, block by block, and their mean."""
+    L = len(row)
+    size = config.block_size or len(row)
+    total = 0
+    mix = mdlm._mix(config, mdlm._positions(config, weights, L))  # blocks have no clean copy here
+    for start in range(0, L, size):
+        orders = list(itertools.permutations(start + np.flatnonzero(~given[start : start + size])))
+        for order in orders:
+            for done, place in enumerate(order):
+                tokens = row.copy()
+                k = len(order) - done
+                tokens[list(order[done:])] = config.mask_id
+                w = mdlm.select_band(weights, (L - k) * config.diff_blocks_num // L)
+                t = np.array([1.0 if config.block_size else k / L])
+                x = mdlm.forward(w, config, tokens[None], t, mix)[:, place]
+                total += K.head_numpy(x, w["embedding"][:-1], row[[place]])[0] / len(orders)
+    return total
+
+
+def check_bound_given(config):
+    """Deal training and `log_likelihood` every draw that they could make. Float32 shares and noise
+    levels set the bound."""
+    weights = {name: w.astype(float) for name, w in mdlm.init_weights(config, 0, True).items()}
+    weights["embedding"] *= 20
+    row = np.array([3, 1, 4, 1, 5, 2])
+    given = np.array([1, 0, 1, 0, 0, 1], bool)
+    L = 6
+    want = exact_bound(weights, config, row, given)
+    mix = mdlm.make_mix(config, weights)
+    trained = []
+    scored = []
+    numbers = (np.arange(6) + 0.5) / 6  # as even over 1, 2 or 3 choices as all numbers are
+    shifts = range(L // (config.block_size or L))
+    for places, number, shift in itertools.product(
+        itertools.permutations([1, 3, 4]), numbers, shifts
+    ):
+        with dealing(number, shift), with_keys(np.argsort([0, 2, 5, *places])):
+            scored.append(mdlm.log_likelihood(weights, config, [row], [given], samples=2)[0])
+            for band in range(config.diff_blocks_num):
+                (batch,) = mdlm.micro_batches(config, row[None], band, 0, 0, given=given[None])
+                assert (batch.tokens[0, :L] == row)[given].all(), "a given token is masked"
+                assert not np.isin(batch.places, np.flatnonzero(given)).any(), "or scored"
+                w = mdlm.select_band(weights, band)
+                trained.append(3 * mdlm.loss_terms(w, config, batch, mix).sum())
+    yield within(1e-6, "n times the training loss", np.mean(trained), want)
+    yield within(1e-6, "minus log_likelihood", -np.mean(scored), want)
+
+
+def check_tilt(config):
+    """It weights each mask's gradient by its block's masked share, and leaves the loss alone."""
+    weights = some_weights(config, 0)
+    rows, given = some_pairs()
+    (plain,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given)
+    (tilted,) = mdlm.micro_batches(config, rows, 0, 0, 1, given=given, tilt=0.5)
+    size = config.block_size or 6
+    masked = (plain.tokens[:, :6] == config.mask_id).reshape(3, -1, size)
+    s = masked.sum(2, keepdims=True) / (~given).reshape(masked.shape).sum(2, keepdims=True).clip(1)
+    shares = plain.shares.copy()
+    shares[: masked.sum()] *= np.sqrt(2 * s * masked)[masked]
+    loss, grads = model_grads(config, weights, tilted)
+    want = model_grads(config, weights, plain._replace(shares=shares))[1]
+    yield within(1e-12, "the loss", loss, model_grads(config, weights, plain)[0])
+    yield summary("the gradients", [within(1e-6, name, grads[name], want[name]) for name in want])
+
+
+ONE_BAND = sized(diff_blocks_num=1)
+TWO_BLOCKS = sized(diff_blocks_num=1, block_size=3)
+NOISE_CHECKS = [
+    ("mask counts, two blocks", check_every_k_in_blocks, TWO_BLOCKS),
+    ("mask counts, three blocks", check_every_k_in_blocks, MODELS["blocks"]),
+    ("mask counts, pairs", check_every_k_in_blocks, ONE_BAND, True),
+    ("mask counts, pairs in two bands", check_every_k_in_blocks, sized(diff_blocks_num=2), True),
+    ("mask counts, pairs in blocks", check_every_k_in_blocks, TWO_BLOCKS, True),
+    ("bound given, one band", check_bound_given, ONE_BAND),
+    ("bound given, three bands", check_bound_given, SMALLEST),
+    ("bound given, blocks", check_bound_given, TWO_BLOCKS),
+    ("tilt", check_tilt, ONE_BAND),
+    ("tilt, blocks", check_tilt, TWO_BLOCKS),
+    ("any split, pairs", check_micro_batches_add_up, SMALLEST, True),
+    ("any split, blocks", check_micro_batches_add_up, TWO_BLOCKS),
+]
+MATHS.extend(NOISE_CHECKS)
+GRADIENTS.append(("model, pairs", check_model, 1, SMALLEST, True))
+GRADIENTS.append(("model, pairs in blocks", check_model, 0, MODELS["blocks"], True))
+
+# ---- The ring ------------------------------------------------------------------------------------
+#
+# This adds to `GRADIENTS`: its backward is held to the whole row's, which is checked above.
+
+
+def check_ring(config, size):
+    """Threads stand in for ranks. Their losses and gradients must add up to the whole row's."""
+    mail = [queue.Queue() for _ in range(size)]
+
+    def rank(r):
+        def shift(x):
+            mail[(r + 1) % size].put(x)
+            return mail[r].get(timeout=20)
+
+        ring = mdlm.Ring(r, size, shift)
+        return model_grads(config, *model_case(config, 0, ring=ring), ring)
+
+    with ThreadPoolExecutor(size) as pool:
+        others = pool.map(rank, range(1, size))
+        parts = [rank(0), *others]
+    whole = model_grads(config, *model_case(config, 0))
+    yield add_up(f"{size} ranks, window {config.window}", parts, whole)
+
+
+GRADIENTS.append(("model, ring", check_ring, SMALLEST, 2))
+GRADIENTS.append(("model, ring", check_ring, MODELS["window"], 3))
+WATCHED.append(lambda: list(check_ring(SMALLEST, 2)))
+
+# ---- The convolution and experts -----------------------------------------------------------------
+#
+# This adds four rows to `OPS`, and checks the experts' load and who trains their weights.
+
+
+def conv_inputs(draw, B, L, D, W, plain=0):
+    inputs = {"x": draw.normal(B, L, D), "taps": draw.normal(W, D)}
+    return inputs | {"bias": None if plain else draw.normal(D), "with_silu": not plain}
+
+
+def conv_backward(dy, x, taps, bias, with_silu):
+    dx, dtaps, dbias = K.causal_conv_backward(dy, x, taps, bias, with_silu)
+    return (dx, dtaps) if bias is None else (dx, dtaps, dbias)
+
+
+def grouped_inputs(draw, N, X, D, F, left=0):
+    """The first group is empty, if there are several. `left` rows belong to no group."""
+    cuts = np.sort(draw.ids(N - left + 1, size=X))
+    ends = np.array([0, *cuts[1:-1], N - left] if X > 1 else [N - left])
+    return {"x": draw.normal(N, D), "w": draw.normal(X, D, F), "ends": ends.astype(np.int32)}
+
+
+def route_inputs(draw, N, X, K):
+    return {"router_logits": draw.normal(N, X), "router_bias": draw.normal(X) / 9, "k": K}
+
+
+def route_backward(dscores, logits, bias, k):
+    scores, chosen = K.route(logits, bias, k)
+    return (K.route_backward(dscores, scores, chosen, len(bias)),)
+
+
+def experts_inputs(draw, N, X, K, D, F, used=0, padding=0, out_in=0, wide=0, decode=0):
+    """Only the last `used` experts get tokens."""
+    chosen = X - 1 - draw.ids(used or X, size=(N, K)).astype(np.int32)
+    chosen[1 : 1 + padding] = -1
+    inputs = {"x": draw.normal(N, D), "scores": draw.normal(N, K), "chosen": chosen}
+    up = draw.normal(X, D, F) / D**0.5
+    down = draw.normal(X, F, D) / F**0.5
+    up, down = (w.mT.copy() if out_in else w for w in (up, down))
+    return inputs | {"w_up": up, "w_down": down, "how": (out_in, bool(wide), bool(decode))}
+
+
+def experts_both_ways(dy, x, scores, chosen, w_up, w_down, how):
+    out_in, wide, decode = how
+    weights = [w.mT if out_in else w for w in (w_up, w_down)]
+    y, _, saved = K.experts(x, scores, chosen, *weights, wide, decode)
+    if dy is None:
+        return (y,)
+    dx, dscores, *dweights = K.experts_backward(dy, scores, *weights, saved)
+    return dx, dscores, *(dw.mT if out_in else dw for dw in dweights)
+
+
+EXPERT_OPS = [
+    Op(
+        "causal_conv",
+        conv_inputs,
+        lambda *inputs: (K.causal_conv(*inputs),),
+        conv_backward,
+        kernels="causal_conv conv_silu_backward causal_conv_backward sum_parts",
+        cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
+        "| B=1 L=9 D=600 W=1 plain=1 | B=2 L=133 D=130 W=3",
+        long=("B=1 L=64 D=128 W=4", {"x": 0}),
+        huge=("B=1 L=67 D=1024 W=4", {"x": 0}, 67 * 1024),
+        shipped=("B=2 L=64 D=512 W=4",),
+    ),
+    Op(
+        "grouped_matmul",
+        grouped_inputs,
+        lambda *inputs: (K.grouped_matmul(*inputs),),
+        lambda *args: K.grouped_matmul_backward(*args),
+        kernels="grouped_matmul grouped_dw sum_parts",
+        cases="N=7 X=4 D=3 F=2 left=1 | N=1 X=1 D=8 F=8 | N=256 X=2 D=64 F=128"
+        "| N=40 X=9 D=16 F=8 | N=301 X=4 D=72 F=136 left=9",
+        long=("N=64 X=1 D=64 F=72", {"x": 0}),
+        huge=("N=67 X=1 D=64 F=32768", {"x": 0}, 67 * 32768),
+        views="dout0 x w",
+        tiled=True,
+    ),
+    Op(
+        "route",
+        route_inputs,
+        lambda *inputs: K.route(*inputs),
+        route_backward,
+        kernels="",
+        cases="N=4 X=5 K=2 | N=9 X=2 K=2 | N=128 X=8 K=1 | N=9 X=300 K=8 | N=131 X=5 K=3",
+        long=("N=64 X=8 K=2", {"router_logits": 0}),
+        huge=("N=67 X=1024 K=2", {"router_logits": 0}, 67 * 1024),
+        shipped=("N=64 X=8 K=2",),
+    ),
+    Op(
+        "experts",
+        experts_inputs,
+        lambda *inputs: experts_both_ways(None, *inputs),
+        experts_both_ways,
+        kernels="embed grouped_matmul grouped_dw sum_parts combine combine_backward",
+        cases="N=5 X=3 K=2 D=3 F=4 padding=1 | N=1 X=1 K=1 D=8 F=8 decode=1"
+        "| N=128 X=4 K=1 D=64 F=128 used=1 | N=17 X=5 K=2 D=72 F=40 decode=1 out_in=1 wide=1"
+        "| N=70 X=3 K=3 D=16 F=136 out_in=1 | N=131 X=5 K=2 D=72 F=136 used=4 padding=9",
+        long=("N=64 X=4 K=2 D=64 F=72", {"x": 0, "scores": 0, "chosen": 0}),
+        huge=("N=67 X=3 K=2 D=2048 F=64", {"x": 0, "scores": 0, "chosen": 0}, 2 * 67 * 2048),
+        shipped=("N=128 X=8 K=2 D=512 F=1056", "N=16 X=8 K=2 D=512 F=1056 decode=1 wide=1"),
+        tiled=True,
+    ),
+]
+OPS.extend(EXPERT_OPS)
+CONSTANTS.add("router_bias")  # see `check_load`
+WIDE.update(["taps", "router_logits"])
+ROW_COUNTS.add("ends")
+FEW_ROWS["_grouped_matmul_kernel"] = lambda named: named["ROWS"] == 16
+
+
+def check_load(config):
+    """Every token counts once for each of its experts, and in the last layer only the masks do."""
+    weights, batch = model_case(config, 0)
+    grads = model_grads(config, weights, batch)[1]
+    before = weights["router_bias"].copy()
+    load = grads["router_bias"].copy()
+    tokens = [batch.tokens.size, (batch.places >= 0).sum()]
+    assert load.sum(1).tolist() == [config.experts_per_token * n for n in tokens], load
+    mean = load.mean(1, keepdims=True)
+    yield within(1e-15, "load over the mean", mdlm.balance_experts(weights, grads), load / mean)
+    yield within(1e-9, "bias", weights["router_bias"] - before, 1e-3 * np.sign(mean - load))
+    assert not grads["router_bias"].any()
+
+
+def check_who_takes_experts(config):
+    muon, matrices, vectors = mdlm.optimizer_groups(config, some_weights(config, 0))
+    assert (muon["up"].shape, muon["down"].shape) == ((2, 3, 6, 8), (2, 3, 8, 6))
+    assert "router" in matrices and "taps" in vectors and "router_bias" not in vectors
+    yield "each expert is a matrix for Muon", len(muon | matrices | vectors), 0.0
+
+
+def check_rows_alone():
+    """Given its routing, a row's bits depend on nothing else. The interpreter's products are
+    NumPy's, which promise no such thing."""
+    need("a GPU", has_gpu())
+    device = Device()
+    inputs = op_named("experts").make("N=4096 X=8 K=2 D=512 F=1064")
+    x, scores, chosen, *weights = (device.put(name, x) for name, x in [*inputs.items()][:5])
+    layouts = weights, [w.mT.copy().mT for w in weights]
+    for wide in (False, True):
+        whole = K.experts(x, scores, chosen, *weights, wide)[0].get()
+        parts = [slice(0, 4096), slice(2040, 2057), *(slice(n, n + 1) for n in (0, 2050, 4095))]
+        for part, layout, decode in itertools.product(parts, layouts, (False, True)):
+            y = K.experts(x[part], scores[part], chosen[part], *layout, wide, decode)[0]
+            assert y.get().tobytes() == whole[part].tobytes(), f"{part}, decode={decode}"
+        yield f"1, 17 and 4,096 rows, 2 forms, 2 layouts, {whole.dtype}", whole.size, 0.0
+
+
+WITH_EXPERTS = sized(experts=3, conv_width=2)
+EXPERT_GRADIENTS = [
+    ("experts, one empty", check_op, op_named("experts"), "N=5 X=3 K=2 D=3 F=4 used=2"),
+    ("experts, all on one", check_op, op_named("experts"), "N=5 X=3 K=1 D=3 F=4 used=1"),
+    ("causal_conv, short rows", check_op, op_named("causal_conv"), "B=2 L=2 D=3 W=4"),
+    ("model, load", check_load, sized(experts=3)),
+]
+GRADIENTS.extend(EXPERT_GRADIENTS)
+WATCHED.append(lambda: list(check_load(WITH_EXPERTS)))
+MATHS.append(("any split, with experts", check_micro_batches_add_up, WITH_EXPERTS))
+MATHS.append(("optimizer of each weight, experts", check_who_takes_experts, WITH_EXPERTS))
+MATHS.append(("width rule, experts", lambda: check_width_rule(experts=3, conv_width=2)))
+CONTRACT.append(("experts, a row alone", check_rows_alone))
+
+# ---- FP8 -----------------------------------------------------------------------------------------
+#
+# This adds three rows to `OPS`, holds the model in FP8 to the one in float64, and teaches the
+# interpreter and the fifth gate about 8-bit numbers.
+
+
+def fp8_inputs(draw, N, D, F, late=0, size=0, lone=None):
+    """The last row is 2^late times the rest, which no guess foresees. Row `lone` has one negative
+    number that is far larger than any other. All are times 2^size."""
+    x = draw.normal(N, D)
+    x[-1] *= 2.0**late
+    if lone is not None:
+        x[lone, 0] = -3 * 2.0**9
+    return {"x": x * 2.0**size, "w": draw.normal(D, F)}
+
+
+def fp8_backward(dy, x, w):
+    narrow = K.to_fp8(w)
+    return K.matmul_fp8_backward(dy, K.matmul_fp8(x, narrow)[1], narrow)
+
+
+def swiglu_fp8_inputs(draw, N, D, F, shut=0, late=0):
+    """Next to a midpoint, an error in a sum's last bit becomes a whole step of FP8. With numbers as
+    coarse as these the sums are exact, so the kernels and the twin round the same act."""
+    x = draw.ids(-2, 3, (N, D)).astype(float)
+    x[-1] *= 2.0**late
+    unit = 2.0 ** -round(math.log2(4 * D) / 2)
+    w_gate_up = draw.ids(-2, 3, (D, 2 * F)) * unit
+    w_gate_up[:, :shut] = 0
+    return {"x": x, "w_gate_up": w_gate_up, "w_down": draw.ids(-2, 3, (F, D)) * unit}
+
+
+def swiglu_fp8_both_ways(dy, x, *weights):
+    weights = [K.to_fp8(w) for w in weights]
+    y, saved = K.swiglu_fp8(x, *weights)
+    return (y,) if dy is None else K.swiglu_fp8_backward(dy, *weights, saved)
+
+
+def head_fp8_inputs(draw, N, V, D, chunk, spread=1):
+    """As coarse, for the same reason."""
+    inputs = head_inputs(draw, N, V, D, chunk)
+    table = draw.ids(-2, 3, (V, D)) * spread * 2.0 ** -round(math.log2(4 * D) / 2)
+    return inputs | {"x": draw.ids(-2, 3, (N, D)).astype(float), "table": table}
+
+
+def head_fp8(dloss, x, table, *rest):
+    if dloss is None:
+        dloss = np.ones_like(x, np.promote_types(x.dtype, "f"), shape=len(x))
+    return K.head_fp8_backward(dloss, x, K.to_fp8(table), *rest)
+
+
+FP8_OPS = [
+    Op(
+        "matmul_fp8",
+        fp8_inputs,
+        lambda x, w: K.matmul_fp8(x, K.to_fp8(w))[:1],
+        fp8_backward,
+        kernels="to_fp8",
+        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=256 D=128 F=128 | N=2200 D=16 F=32 late=9"
+        "| N=300 D=16 F=16 lone=-1 | N=9 D=16 F=16 size=-70 | N=9 D=16 F=16 size=70"
+        "| N=131 D=80 F=144",
+        long=("N=64 D=64 F=80", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+    ),
+    Op(
+        "swiglu_fp8",
+        swiglu_fp8_inputs,
+        lambda *inputs: swiglu_fp8_both_ways(None, *inputs),
+        swiglu_fp8_both_ways,
+        kernels="to_fp8 act_fp8 act_fp8_backward",
+        cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=128 D=128 F=128 shut=9 | N=9 D=1024 F=144"
+        "| N=300 D=16 F=32 late=14 | N=131 D=80 F=144",
+        long=("N=64 D=64 F=128", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        coarse=True,
+        shipped=("N=64 D=512 F=1408", "N=64 D=1024 F=1408"),
+    ),
+    Op(
+        "head_fp8",
+        head_fp8_inputs,
+        lambda *inputs: head_fp8(None, *inputs)[:1],
+        lambda *args: head_fp8(*args)[1:],
+        kernels="to_fp8 head_lse_fp8 merge_lses head_error_fp8",
+        cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=16 chunk=1 | N=128 V=256 D=128 chunk=128"
+        "| N=40 V=300 D=64 chunk=40 spread=32 | N=3 V=4500 D=16 chunk=3"
+        "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=80 chunk=100",
+        long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
+        huge=("N=67 V=50257 D=64 chunk=65536", {"x": 0, "targets": 0}, 67 * 50257),
+        shipped=("N=16 V=4095 D=512 chunk=16", "N=16 V=4095 D=1024 chunk=16"),
+        tiled=True,
+    ),
+]
+OPS.extend(op._replace(smooth=without_rounding, oldest_chip=89) for op in FP8_OPS)
+
+
+def check_fp8_keeps_its_precision():
+    """Wherever the peak lies, and whatever its size and sign, nothing overflows, and a number that
+    is no more than 256 times smaller is rounded as the format promises."""
+    peaks = ["late=0", "late=3", "late=9", "late=30", "lone=0", "lone=-1"]
+    for peak, size, is_gradient in itertools.product(peaks, [-90, 0, 90], [False, True]):
+        x = op_named("matmul_fp8").make(f"N=300 D=16 F=1 {peak} size={size}")["x"]
+        narrow = K.to_fp8(x.astype(np.float32), is_gradient)
+        sizes = np.maximum(np.abs(x), np.abs(x).max() / 256)
+        compare("x", narrow.by_rows * narrow.scale, x, sizes, 1 / 8 if is_gradient else 1 / 16)
+    yield "36 arrays", x.size, 0.0
+
+
+def with_norms_times(factor, weights):
+    """Each branch's input is that much larger."""
+    changed = {name: weights[name] * factor for name in ("mix_gain", "mlp_gain")}
+    for name in "ada", "ada_bias":
+        changed[name] = weights[name].copy()
+        changed[name][:, [0, 3]] *= factor  # the shifts
+    return weights | changed
+
+
+def hard_cases(config):
+    """Names, and weights and batches that stretch FP8's range."""
+    weights = some_weights(config, 0)
+    # FP8's error depends on the masks, so these are not left to the trainer's draw.
+    keys = [np.random.default_rng(row).permutation(config.seq_len).argsort() for row in range(3)]
+    masked = mdlm._lowest(np.array(keys), [72, 95, 84])
+    batch = one_batch(config, some_rows(config, 3), 0, masked=masked)
+    yield "usual", weights, batch
+    yield "zero gates", some_weights(config, 0, randomise=False), batch
+    yield "tiny activations", with_norms_times(1e-6, weights), batch
+    huge = with_norms_times(1e6, weights)
+    yield "huge activations", huge | {name: huge[name] / 1e6 for name in ("out", "gate_up")}, batch
+    yield "huge branches", huge, batch
+    rows = np.random.default_rng(0).integers(config.mask_id, size=(3, config.seq_len))
+    yield "all masks", weights, one_batch(config, rows, 0, masked=np.ones(rows.shape, bool))
+
+
+def check_fp8_is_near(on_kernels=False, kind=None):
+    """A cast moves a number by 3% or 5% on average, and a gradient has passed a dozen, whose
+    errors add as squares do: a fifth of its norm at most. Huge branches need only stay finite. They
+    make a kink of the SiLU, and the error then swings from 0.3 to 0.6 with any range."""
+    device = Device() if on_kernels else None
+    config = sized(vocab_size=258, seq_len=100, dim=80, head_dim=32, mlp_dim=144, **kind or {})
+    is_slow = on_kernels and not has_gpu()  # the interpreter takes the first case only
+    for case, weights, batch in itertools.islice(hard_cases(config), 1 if is_slow else None):
+        loss, want = model_grads(config, weights, batch)
+        if device:
+            got_loss, got = device.loss_and_grads(
+                config, weights, batch, mdlm.make_mix, mdlm.for_fp8
+            )
+        else:
+            got_loss, got = model_grads(config, weights, batch, narrow=mdlm.for_fp8)
+        rows = [within(1e-2, "loss", got_loss, loss)]
+        for name, grad in want.items():
+            is_idle = case == "all masks" and name == "qk_gain"  # all values are alike, so it is 0
+            size = np.linalg.norm(want["mix_gain"] if is_idle else grad)
+            error = np.linalg.norm(got[name] - grad) / max(size, 1e-300)
+            assert error < (np.inf if case == "huge branches" else 0.2), f"{case}: {name}, {error}"
+            rows.append((name, grad.size, error))
+        yield summary(case, rows)
+
+
+def decoded(x):
+    """The numbers that a kernel's `Fp8` stands for."""
+    return x.by_rows.view(x.kind.name).astype(np.float32) * x.scale
+
+
+def fp8_product_on_cpu(narrow, x, w, wide, add_to):
+    y = product_on_cpu(decoded(x), decoded(w.T).T, wide, add_to)
+    return y if wide else y.astype(narrow)
+
+
+def mend_fp8_casts(interpreter):
+    def convert(x, source, target, rounding):
+        """Its own cast to FP8 neither carries nor saturates, and its way back loses NaN."""
+        kinds = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+        if source.name in kinds:
+            return x.view(kinds[source.name]).astype(interpreter._get_np_dtype(target))
+        largest = float(ml_dtypes.finfo(kinds[target.name]).max)
+        return x.clip(-largest, largest).astype(kinds[target.name])
+
+    interpreter._convert_float = convert
+
+
+def has_a_shared_cast(ptx):
+    """CUDA 12's assembler folds the packing of two pairs of FP8 codes into their cast. Any other
+    reader of such a pair then gets garbage, which only a GPU would show."""
+    uses = Counter(re.findall(r"%rs\d+", ptx))
+    pairs = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\S*\s+(%rs\d+)", ptx))
+    lists = re.findall(r"\{(%rs\d+(?:, %rs\d+)+)\}", ptx)
+    packed = [names.split(", ") for names in lists]
+    return any(uses[pair] > 2 for pair in pairs.intersection(itertools.chain(*packed)))
+
+
+def no_shared_cast(chip, name, ptx):
+    assert not has_a_shared_cast(ptx), f"{name} would give wrong FP8 codes"
+
+
+def check_shared_cast_is_seen():
+    need("Triton", find_spec("triton"))  # as does the gate that this is a control for
+    once = """cvt.rn.satfinite.e4m3x2.f32 %rs1, %r52, %r51;
+              cvt.rn.satfinite.e4m3x2.f32 %rs2, %r54, %r53;
+              mov.b32 %r9, {%rs1, %rs2};"""
+    assert not has_a_shared_cast(once)
+    assert has_a_shared_cast(once + "st.shared.b8 [%r149], %rs1;")
+    yield "caught: a second reader", 0, 0.0
+
+
+STAND_INS["_cublas_fp8_matmul"] = fp8_product_on_cpu
+MENDS.append(mend_fp8_casts)
+PTX_RULES.append(no_shared_cast)
+GRADIENTS.append(("model, fp8", check_model, 0, SMALLEST, False, mdlm.for_fp8))
+WATCHED.append(lambda: model_grads(SMALLEST, *model_case(SMALLEST, 0), narrow=mdlm.for_fp8))
+MATHS.append(("to_fp8", check_fp8_keeps_its_precision))
+MATHS.append(("fp8 beside float64", check_fp8_is_near))
+MATHS.append(("fp8 beside float64, blocks", check_fp8_is_near, False, BLOCKS))
+MATHS.append(("fp8 beside float64, conv", check_fp8_is_near, False, {"conv_width": 2}))
+CONTRACT.append(("model on kernels, fp8", check_fp8_is_near, True))
+LIMITS.append(("planted: a shared cast", check_shared_cast_is_seen))
+
+# ---- FP4 -----------------------------------------------------------------------------------------
+#
+# This adds two rows to `OPS`, and holds the format to its standard.
+
+
+def fp4_inputs(draw, N, D, ties=0):
+    """Blocks of very different sizes, the last of them all zeros."""
+    x = draw.ids(-31, 32, (N, D // 32, 32)) / 4 if ties else draw.normal(N, D // 32, 32)
+    x *= 2.0 ** draw.ids(-60, 60, (N, D // 32, 1))
+    x[1:][-1:, -1] = 0
+    return {"x": x.reshape(N, D)}
+
+
+FP4_OPS = [
+    Op(
+        "to_fp4",
+        fp4_inputs,
+        lambda x: K.to_fp4(x),
+        None,
+        kernels="to_fp4",
+        cases="N=2 D=32 | N=1 D=32 | N=16 D=256 ties=1 | N=131 D=96",
+        long=("N=64 D=64", {"x": 0}),
+        huge=("N=67 D=2048", {"x": 0}, 67 * 2048),
+        shipped=("N=64 D=512",),
+    ),
+    Op(
+        "matmul_fp4",
+        lambda draw, N, D, F: {"x": draw.normal(N, D), "w": draw.normal(F, D)},
+        lambda x, w: (K.matmul_fp4(*K.to_fp4(x), *K.to_fp4(w)),),
+        None,
+        kernels="to_fp4 matmul_fp4",
+        cases="N=2 D=32 F=3 | N=1 D=32 F=1 | N=128 D=256 F=128 | N=131 D=160 F=129",
+        long=("N=64 D=4096 F=72", {"x": 0}),
+        huge=("N=67 D=64 F=32768", {"x": 0}, 67 * 32768),
+        shipped=("N=128 D=512 F=128",),
+    ),
+]
+OPS.extend(FP4_OPS)
+
+
+def check_fp4_is_the_standards():
+    """ml_dtypes has both of its types. Beyond 6 the standard saturates."""
+    x = op_named("to_fp4").make("N=64 D=256 ties=1")["x"]
+    codes, scales = K.to_fp4(x)
+    scale = scales.view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
+    largest = np.abs(x / scale).reshape(-1, 32).max(1)
+    assert ((4 <= largest) & (largest < 8) | (largest == 0)).all()
+    halves = np.stack([codes & 15, codes >> 4], axis=2).reshape(x.shape)
+    want = (x / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float)
+    yield within(0, "the codes", halves.view(ml_dtypes.float4_e2m1fn), want)
+    yield within(0, "and back", K._from_fp4_numpy(codes, scales) / scale, want)
+
+
+def mend_fp4_products(interpreter):
+    def dot_of_fp4(x, x_scales, x_format, w, w_scales, w_format, total):
+        """3.6 cannot interpret `dot_scaled`. So here only the rest of that kernel is checked."""
+        x = K._from_fp4_numpy(x.handle.data, x_scales.handle.data)
+        w = K._from_fp4_numpy(w.handle.data.T, w_scales.handle.data)
+        y = (total.handle.data + x @ w.T).astype(np.float32)
+        return K.tl.tensor(interpreter.TensorHandle(y, K.tl.float32), total.type)
+
+    K.tl.dot_scaled = dot_of_fp4
+
+
+def uses_the_chips_fp4(chip, name, ptx):
+    if "matmul_fp4" in name and chip >= 100:
+        assert "block_scale" in ptx, f"{name} does not use the chip's FP4"
+
+
+MENDS.append(mend_fp4_products)
+PTX_RULES.append(uses_the_chips_fp4)
+MATHS.append(("to_fp4", check_fp4_is_the_standards))
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

@@ -114,19 +114,21 @@ def test_cublas_is_never_handed_a_size_that_it_would_cut(monkeypatch):
         with pytest.raises(ValueError, match="below 2"):
             kernels._cublas_matrix(SimpleNamespace(shape=shape, strides=strides, **about))
 
-    def short_products(a, b):
-        assert a.size <= 4
-        return a @ b
+    def short_sums(x):
+        assert x.size <= 4
+        return kernels.squared_norm(x)
 
     monkeypatch.setattr(optim, "_LONGEST_SUM", 4)
-    assert optim.clipping(np.ones(9), matmul=short_products)[0] == 3
+    assert optim.clipping(np.ones(9), squared_norm=short_sums)[0] == 3
 
 
-def test_a_weight_must_say_how_it_starts_moves_and_is_rounded():
-    with pytest.raises(TypeError, match="precision"):
-        mdlm._Weight("D", "ones", "adamw")
-    with pytest.raises(ValueError, match="optimizer"):
-        mdlm._Weight("D", "ones", "sgd", "float32")
+def test_a_weight_must_say_how_it_starts_and_moves():
+    with pytest.raises(TypeError, match="optimizer"):
+        mdlm._Weight((4,), "ones")
+    with pytest.raises(ValueError, match="'sgd'.*muon"):
+        mdlm._Weight((4,), "ones", "sgd")
+    with pytest.raises(ValueError, match="'twos'.*ones"):
+        mdlm._Weight((4,), "twos", "adamw")
 
 
 def test_the_bytes_ids_can_hold_the_mask():

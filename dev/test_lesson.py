@@ -49,13 +49,29 @@ def test_the_lessons_masks_are_uniform():
 
 
 @pytest.mark.parametrize("kind", [{}, {"block_size": 2}])
-def test_all_masks_come_from_corrupt(kind, monkeypatch):
+def test_all_masks_are_chosen_in_one_place(kind, monkeypatch):
     config, rows = checks.sized(diff_blocks_num=1, **kind), np.zeros((2, 6), int)
-    monkeypatch.setattr(mdlm, "corrupt", lambda *args, **options: sys.exit("an idea"))
-    with pytest.raises(SystemExit):
-        next(mdlm.micro_batches(config, rows, 0, 0, 0))
-    with pytest.raises(SystemExit):
-        mdlm.score_rows(mdlm.init_weights(config, 0), config, rows.__getitem__, 2)
+    weights = mdlm.init_weights(config, 0)
+    monkeypatch.setattr(mdlm, "_lowest", lambda keys, counts: sys.exit("an idea"))
+    for attempt in [
+        lambda: next(mdlm.micro_batches(config, rows, 0, 0, 0)),
+        lambda: next(mdlm.micro_batches(config, rows, 0, 0, 0, given=rows > 0)),
+        lambda: mdlm.corrupt(config, rows, [1, 2], [0, 1], 2),
+        lambda: mdlm.score_rows(weights, config, rows.__getitem__, 2),
+        lambda: mdlm.score_text(weights, config, rows, np.arange(2), 2, 0),
+    ]:
+        with pytest.raises(SystemExit):
+            attempt()
+
+
+def test_corrupt_is_the_lessons_objective_with_your_own_counts():
+    config, counts = checks.SMALLEST, [1, 6, 3]
+    weights, rows = checks.some_weights(config, 0), np.arange(18).reshape(3, 6) % 5
+    batch = mdlm.corrupt(config, rows, counts, range(3), 3, float)
+    masked = batch.tokens == config.mask_id
+    assert masked.sum(1).tolist() == counts
+    want, _ = mdlm.plain_loss_and_grads(weights, config, rows, masked)
+    checks.within(1e-12, "loss", checks.model_grads(config, weights, batch)[0], want)
 
 
 @pytest.mark.parametrize("bad", [-1, 7, 2**32])
@@ -69,6 +85,7 @@ def test_an_id_outside_the_vocabulary_is_refused(bad):
         lambda: mdlm.forward(w, config, rows, np.ones(1), mdlm.full_mix(config, w)),
         lambda: mdlm.corrupt(config, rows, [6], [0], 1),
         lambda: mdlm.score_rows(weights, config, rows.__getitem__, 1),
+        lambda: mdlm.score_text(weights, config, rows, np.arange(1), 1, 0),
         lambda: mdlm.sample(weights, config, rows[0], 0),
         lambda: next(mdlm.generate(weights, config, rows)),
     ]:

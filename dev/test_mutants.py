@@ -11,14 +11,12 @@ import mdlm
 import test_gradcheck as checks
 
 MODEL = dataclasses.replace(checks.SMALLEST, dim=4, heads=2, kv_heads=1, head_dim=2, mlp_dim=2)
-ADD_TO = {  # the places of the arguments that these add to
-    "backward": [2],
-    "embed_backward": [2],
-    "_mlp_backward": [2],
-    "_fp8_mlp_backward": [2],
-    "_experts_backward": [2],
-    "_loose_ends_backward": [2, 4],
+ADDS_TO_ITS_THIRD = {  # argument: an array, or a dictionary of gradients
+    *("backward", "embed_backward", "_layer_backward", "_head", "_any_head"),
+    *("_mlp_backward", "_any_mlp_backward", "_experts_backward"),
 }
+MAKE_A_PART = {"_attention", "_whole_rows", "_with_conv"}  # whose backward is inside them
+ADDS_TO_ITS_THIRD |= MAKE_A_PART
 NAMES = sorted(
     {
         (module.__name__, name)
@@ -26,9 +24,7 @@ NAMES = sorted(
         for name, _ in checks.defined(module)
         if "backward" in name and not name.endswith("_kernel")
     }
-    | {
-        ("mdlm", name) for name in ("_attention_mix", "_whole_rows", "_with_conv")
-    }  # have one inside
+    | {("mdlm", name) for name in [*MAKE_A_PART, "_head", "_any_head"]}
 )
 
 
@@ -61,7 +57,7 @@ def verdict():
     cases, slopes = [], {}
     for op in checks.OPS:
         cases += [functools.partial(checks.check_op, op)] * bool(op.backward)
-    cases.append(functools.partial(checks.check_model, 0, MODEL))
+    cases.append(functools.partial(checks.check_text_model, 0, MODEL))
     cases.append(functools.partial(checks.check_model, 0, MODEL, narrow=mdlm.for_fp8))
     extended = dataclasses.replace(MODEL, experts=3, conv_width=2)
     cases.append(functools.partial(checks.check_model, 0, extended))
@@ -95,12 +91,13 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
     real, widths = getattr(globals()[module], name), []
 
     def mutant(function, index, *args, **options):
-        sums = leaves([args[place] for place in ADD_TO.get(name, [])])
+        sums = leaves(args[2]) if name in ADDS_TO_ITS_THIRD else leaves(options.get("add_to"))
         before = [x.copy() for x in sums]
         result = function(*args, **options)
         changed = [x for x, old in zip(sums, before, strict=True) if (x != old).any()]
         written = changed + leaves(options.get("into")) + leaves(options.get("out"))
-        arrays = written + [x for x in leaves(result) if not any(x is y for y in written)]
+        new = [x for x in leaves(result) if not any(np.shares_memory(x, y) for y in written)]
+        arrays = written + new
         widths.append(len(arrays))
         if index >= len(arrays):  # some calls return fewer
             return result
@@ -109,14 +106,21 @@ def test_every_mutant_is_caught(module, name, verdict, monkeypatch):
             return result
         return rebuilt(result, arrays[index])
 
-    def mix(index, *args, **options):
+    def with_a_mutant_inside(index, *args, **options):
         plain = real(*args, **options)
         return plain._replace(backward=functools.partial(mutant, plain.backward, index))
 
+    parts = {holder: x for holder, x in vars(mdlm).items() if isinstance(x, mdlm.Part)}
+    holders = [holder for holder, part in parts.items() if part.backward is real]
     index = 0
     while index < max(widths, default=1):
-        change = (mix, index) if "backward" not in name else (mutant, real, index)
-        monkeypatch.setattr(globals()[module], name, functools.partial(*change))
+        if name in MAKE_A_PART:
+            changed = functools.partial(with_a_mutant_inside, index)
+        else:
+            changed = functools.partial(mutant, real, index)
+        monkeypatch.setattr(globals()[module], name, changed)
+        for holder in holders:
+            monkeypatch.setattr(mdlm, holder, getattr(mdlm, holder)._replace(backward=changed))
         assert not verdict(), f"result {index} of {name} can be wrong unnoticed"
         index += 1
     print(f"{index} mutants of {name} caught")

@@ -58,6 +58,7 @@ def cases(name, on_kernels):
     sizes["matmul_fp4"] = sizes["to_fp4"] | {"F": upto(4, 150)}
     sizes["textbook_matmul"] = sizes["matmul"]
     sizes["textbook_attention"] = {"B": upto(2, 2), "L": upto(4, 150), "H": upto(2, 2), "E": head}
+    sizes["selective_log_softmax"] = sizes["cross_entropy"]
     sizes["padded attention"] = sizes["attention"]
     sizes["head with its own loss"] = sizes["chunked_linear_loss"]
     return st.fixed_dictionaries(sizes[name]).map(lambda d: " ".join(f"{k}={d[k]}" for k in d))
@@ -78,8 +79,60 @@ def test_twins(name, data):
 @given(st.data())
 def kernels_agree(op, data):
     device, case = checks.Device(), data.draw(cases(op.name, on_kernels=True))
-    args = device.case(op, case)
-    checks.agree(device.bound, case, device.run(op, args), checks.both_ways(op, args))
+    agrees(device, op, case, device.case(op, case))
+
+
+# A wrong index can be right for as long as there is one program along an axis, or one iteration of
+# a loop. These cases go just past what those in `OPS` reach, in all of a kernel's loops at once.
+PAST_THE_TILES = {
+    "embed": ["N=2400 V=2 D=100 masks=100"],  # a run of more pieces than a tile has rows
+    "adaln_norm": ["B=3 L=65 D=700"],  # more parts than the wide tile of their sum
+    "squared_norm": [f"N={257 * 8192 + 1}"],  # and than the tall one
+    "swiglu": ["N=129 D=1024 F=136"],  # the large tiles
+    "attention": ["B=2 L=129 H=2 G=1 E=128 groups=3"],
+    "chunked_linear_loss": [
+        "N=129 V=257 D=72 chunk=129",
+        "N=257 V=2049 D=1024 chunk=257",  # a second patch of tiles
+    ],
+    "gram": ["X=2 N=264 D=72"],
+    "decode_attention": ["B=1 L=17 H=1 G=1 E=16 page=16 keys=2100"],  # past the most splits
+    "causal_conv": ["B=2 L=65 D=520 W=2"],
+    "grouped_matmul": ["N=4300 X=1 D=8 F=8", "N=150 X=2 D=136 F=136"],  # dw: two parts, four tiles
+    "matmul_fp8": ["N=2200 D=144 F=16 late=9"],  # the third run has two programs each way
+    "swiglu_fp8": ["N=2200 D=16 F=16 late=14"],
+    "head_fp8": ["N=129 V=2049 D=16 chunk=129"],  # more tiles than splits
+}
+# An array's size is not its maximum. Here all numbers are far below zero,
+FAR_BELOW_ZERO = {
+    "chunked_linear_loss": ["N=9 V=300 D=64 chunk=9 offset=-100"],
+    "cross_entropy": ["N=3 V=4100 offset=-200"],
+}
+# and these ops take a scale from the number that is largest in size, which may be negative.
+SCALED = ["matmul_fp8", "head_fp8", "to_fp4", "matmul_fp4"]
+
+
+def agrees(device, op, name, args):
+    checks.agree(
+        device.bound, f"{op.name}, {name}", device.run(op, args), checks.both_ways(op, args)
+    )
+
+
+def chosen_cases_agree():
+    device = checks.Device()
+    for name, chosen in [*PAST_THE_TILES.items(), *FAR_BELOW_ZERO.items()]:
+        op = checks.op_named(name)
+        for case in chosen:
+            agrees(device, op, case, device.case(op, case))
+
+
+def a_lone_negative_number_agrees(op):
+    """In the last place of the first input, and of the first output's gradient."""
+    device = checks.Device()
+    args = device.case(op, op.each_case()[-1])
+    first_input = next(name for name in checks.floats(args) if not name.startswith("dout"))
+    for name in args.keys() & {first_input, "dout0"}:
+        args[name].flat[-1] = -512
+    agrees(device, op, "a lone negative number", args)
 
 
 def test_kernels():
@@ -103,5 +156,8 @@ def test_a_kernel_that_fails_is_never_replaced_by_its_twin(op):
 
 
 if __name__ == "__main__":
+    chosen_cases_agree()
+    for name in SCALED:
+        a_lone_negative_number_agrees(checks.op_named(name))
     for op in checks.OPS:
         kernels_agree(op)
