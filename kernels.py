@@ -34,7 +34,7 @@ Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width  
          H query heads   G key/value heads   E elements in a head
 """
 
-# Below the core, unless this copy was cut there: selective log-softmax, radix select, drawing a
+# Below the core, unless this copy was cut there: cross-entropy of logits, radix select, drawing a
 # token, masks, merging attention, decode attention, convolution, experts, FP8, FP4 and streams.
 
 from __future__ import annotations
@@ -53,7 +53,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 _HAS_CUPY = find_spec("cupy") is not None
 _HAS_TRITON = find_spec("triton") is not None
@@ -1027,8 +1026,6 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 #     lengths   how many keys of each sequence are real
 #     mask      which keys each query sees. `make_mask`, below the core, makes one
 
-_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of 64 queries, some tiles of 64 keys
-
 
 class Mask(NamedTuple):
     """A query sees two ranges of keys. The kernels get a list for each program, of the tiles that
@@ -1039,7 +1036,7 @@ class Mask(NamedTuple):
 
     shape: tuple[int, int]  # queries, keys
     ranges: np.ndarray  # (queries, 2, 2): a start and a stop, twice
-    tiles: _TileLists | None  # if given, keys in other tiles are hidden too
+    seen: Callable[[], np.ndarray]  # for the twin: whether each query sees each key
     by_query: Array  # that int32 array, for programs that each hold a tile of queries
     by_key: Array  # and for those that each hold a tile of keys
 
@@ -1058,15 +1055,7 @@ def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
     """(B, H, queries, keys), with minus infinity where the mask hides a key."""
     q, k = _by_head(q.shape[2], q, k)
     scores = q @ k.mT / math.sqrt(q.shape[-1])
-    if mask is None:
-        return scores
-    key = np.arange(k.shape[2])
-    starts, stops = np.split(mask.ranges, 2, axis=2)
-    seen: Array = ((starts <= key) & (key < stops)).any(1)  # (queries, keys)
-    if mask.tiles is not None:
-        for own, listed in enumerate(mask.tiles):
-            seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
-    return np.where(seen, scores, -np.inf)
+    return scores if mask is None else np.where(mask.seen(), scores, -np.inf)
 
 
 def _of_owners(x: Array, owners: Array | None) -> Array:
@@ -1394,52 +1383,11 @@ def _cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -
     return (softmax(logits) - one_hot) * dloss[:, None]
 
 
-# The twins pass over the logits a dozen times. Here a program reads its row once for the loss, by
-# the online softmax, and if there is a dloss once more, from the cache, for the gradient.
-@_jit
-def _cross_entropy_kernel(
-    all_logits: _Pointer, stride: int, targets: _Pointer, losses: _Pointer,
-    dlosses: _Pointer, dlogits: _Pointer, V: int, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    logits = all_logits + row * stride
-    target = tl.load(targets + row)
-    peak = -1e30
-    total = 0.0
-    for first in range(0, V, COLS):
-        col = first + tl.arange(0, COLS)
-        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
-        new_peak = tl.maximum(peak, tl.max(x))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
-        peak = new_peak
-    own = tl.load(logits + target, (target >= 0) & (target < V), other=float("nan"))
-    tl.store(losses + row, peak - own.to(tl.float32) + tl.log(total))
-
-    if dlosses is not None:
-        for first in range(0, V, COLS):
-            col = first + tl.arange(0, COLS)
-            p = tl.exp(_load(logits + col, col < V) - peak) / total
-            error = p - (col == target)
-            tl.store(dlogits + row * V + col, error * tl.load(dlosses + row), col < V)
-
-
-def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[Array, Array]:
-    """The losses and, if there is a dloss, the gradient of the logits."""
-    N, V = _sizes("NV N N", logits, targets, dloss)
-    if not _on_gpu(logits):
-        dlogits = None if dloss is None else _cross_entropy_backward_numpy(dloss, logits, targets)
-        return _cross_entropy_numpy(logits, targets), dlogits
-    loss = _empty((N,), np.float32)
-    dlogits = None if dloss is None else _empty((N, V), logits.dtype)
-    cols = min(triton.next_power_of_2(V), 4096)
-    launch(_cross_entropy_kernel, [N], *_view(logits), targets, loss, dloss, dlogits, V, cols)
-    return loss, dlogits
-
-
-def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
-    """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V). No target
-    means "ignore": one outside 0..V-1 has a loss of NaN. Give such a row target 0 and no weight."""
-    return _cross_entropy(logits, targets, array_module(logits).ones(len(logits), np.float32))
+def _softmax_error_numpy(logits: Array, targets: Array) -> tuple[Array, Array]:
+    ones = np.ones(len(logits), logits.dtype)
+    return _cross_entropy_numpy(logits, targets), _cross_entropy_backward_numpy(
+        ones, logits, targets
+    )
 
 
 # ---- The head: loss[n] = cross_entropy(x[n] @ table.T, targets[n]), or any other loss ------------
@@ -1478,7 +1426,8 @@ def head_backward_numpy(dloss: Array, x: Array, table: Array, targets: Array) ->
 # A tile whose exp would leave the safe range subtracts its peak first. Only the rows where that
 # happened are passed over a second time, to bring all their tiles to one peak.
 
-_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # a function like cross_entropy
+# Any other `loss` is a function from logits (N, V) and targets (N,) to the losses and the error.
+_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
 @_jit
@@ -1573,16 +1522,19 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
     return loss, error, inv_total
 
 
-def _own_error(x: Array, padded: Array, V: int, targets: Array, loss: _Loss) -> tuple[Array, Array]:
-    """The losses and the error, by any function of the logits."""
-    logits = matmul(x, padded.T, wide=True)[:, :V]
-    losses, dlogits = loss(logits, targets)
+def _error(x: Array, table: Array, targets: Array, loss: _Loss | None) -> tuple[Array, ...]:
+    """`_softmax_error`, on any device and for any loss."""
+    if loss is None and _on_gpu(x):
+        return _softmax_error(x, table, targets)
+    padded = _padded(table)
+    logits = matmul(x, padded.T, wide=True)[:, : len(table)]
+    losses, dlogits = (loss or _softmax_error_numpy)(logits, targets)
     if losses is None or dlogits is None:
         raise ValueError("`loss` must return each row's loss, and its gradient by the logits")
     _sizes("NV N NV", logits, losses, dlogits)
     error = np.zeros_like(x, shape=(len(x), len(padded)))
-    error[:, :V] = dlogits
-    return losses, error
+    error[:, : len(table)] = dlogits
+    return losses, error, 1
 
 
 def _padded(table: Array) -> Array:
@@ -1600,24 +1552,18 @@ def _chunks(x: Array, targets: Array, most: int) -> list[slice]:
 
 
 def chunked_linear_loss(
-    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
+    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss | None = None
 ) -> Array:
-    """The head's losses without their gradients. The logits are float32, so half of `chunk` rows
-    fit in the memory that training used."""
-    _, _, V = _sizes("ND VD", x, table)
-    padded = _padded(table)
-
-    def losses_of(part: slice) -> Array:
-        logits = matmul(x[part], padded.T, wide=True)[:, :V]
-        if loss is cross_entropy:  # which can skip its gradient
-            return _cross_entropy(logits, targets[part], None)[0]
-        return loss(logits, targets[part])[0]
-
-    return np.concatenate([losses_of(part) for part in _chunks(x, targets, _cdiv(chunk, 2))])
+    """The head's losses without their gradients, `chunk` rows at a time."""
+    _sizes("ND VD", x, table)
+    parts = _chunks(x, targets, chunk)
+    if loss is None and not _on_gpu(x):
+        return np.concatenate([head_numpy(x[part], table, targets[part]) for part in parts])
+    return np.concatenate([_error(x[part], table, targets[part], loss)[0] for part in parts])
 
 
 def chunked_linear_loss_backward(
-    dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss = cross_entropy
+    dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss | None = None
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table, with at most `chunk` rows of logits in
     memory at a time."""
@@ -1628,12 +1574,8 @@ def chunked_linear_loss_backward(
     dx = np.empty_like(x, order="C")
     dtable = np.zeros_like(padded, wide, order="C")
     for part in _chunks(x, targets, chunk):
-        if loss is cross_entropy and _on_gpu(x):
-            losses[part], error, factor = _softmax_error(x[part], table, targets[part])
-            factor *= dloss[part]  # so each row's factor is dloss / total
-        else:
-            losses[part], error = _own_error(x[part], padded, V, targets[part], loss)
-            factor = dloss[part]
+        losses[part], error, factor = _error(x[part], table, targets[part], loss)
+        factor = factor * dloss[part]
         np.multiply(factor[:, None], matmul(error, padded), out=dx[part], casting="unsafe")
         scaled_x = np.empty_like(x[part])
         np.multiply(factor[:, None], x[part], out=scaled_x, casting="unsafe")
@@ -2060,20 +2002,71 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-# ---- Selective log-softmax: logp[n] = log softmax(logits[n])[targets[n]] -------------------------
+from numpy.typing import ArrayLike
+
+# ---- The cross-entropy of logits that exist already, and selective log-softmax -------------------
 #
-# This adds a token's log-probability, by calling the core's `_cross_entropy`: it is minus that
-# loss, whose kernel writes no table of probabilities unless it is asked.
+# The head never writes its logits out. This adds a kernel for whoever has them: a loss of your own,
+# which goes into the head as `loss=`, and the sampler, which wants a drawn token's log-probability.
+
+
+# The twins pass over the logits a dozen times. Here a program reads its row once for the loss, by
+# the online softmax, and if there is a dloss once more, from the cache, for the gradient.
+@_jit
+def _cross_entropy_kernel(
+    all_logits: _Pointer, stride: int, targets: _Pointer, losses: _Pointer,
+    dlosses: _Pointer, dlogits: _Pointer, V: int, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    logits = all_logits + row * stride
+    target = tl.load(targets + row)
+    peak = -1e30
+    total = 0.0
+    for first in range(0, V, COLS):
+        col = first + tl.arange(0, COLS)
+        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+        new_peak = tl.maximum(peak, tl.max(x))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
+        peak = new_peak
+    own = tl.load(logits + target, (target >= 0) & (target < V), other=float("nan"))
+    tl.store(losses + row, peak - own.to(tl.float32) + tl.log(total))
+
+    if dlosses is not None:
+        for first in range(0, V, COLS):
+            col = first + tl.arange(0, COLS)
+            p = tl.exp(_load(logits + col, col < V) - peak) / total
+            error = p - (col == target)
+            tl.store(dlogits + row * V + col, error * tl.load(dlosses + row), col < V)
+
+
+def _cross_entropy(logits: Array, targets: Array, dloss: Array | None) -> tuple[Array, Array]:
+    """The losses and, if there is a dloss, the gradient of the logits."""
+    N, V = _sizes("NV N N", logits, targets, dloss)
+    if not _on_gpu(logits):
+        dlogits = None if dloss is None else _cross_entropy_backward_numpy(dloss, logits, targets)
+        return _cross_entropy_numpy(logits, targets), dlogits
+    loss = _empty((N,), np.float32)
+    dlogits = None if dloss is None else _empty((N, V), logits.dtype)
+    cols = min(triton.next_power_of_2(V), 4096)
+    launch(_cross_entropy_kernel, [N], *_view(logits), targets, loss, dloss, dlogits, V, cols)
+    return loss, dlogits
+
+
+def cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """Returns each row's loss (N,), and that loss's gradient by the row's logits (N, V). No target
+    means "ignore": one outside 0..V-1 has a loss of NaN. Give such a row target 0 and no weight."""
+    return _cross_entropy(logits, targets, array_module(logits).ones(len(logits), np.float32))
 
 
 def selective_log_softmax(logits: Array, targets: Array) -> Array:
-    """From (N, V) and (N,) to (N,)."""
+    """logp[n] = log softmax(logits[n])[targets[n]], with no table of probabilities written."""
     losses, _ = _cross_entropy(logits, targets, None)
     return -losses
 
 
 def selective_log_softmax_backward(dlogp: Array, logits: Array, targets: Array) -> Array:
     """The logits' gradient, for a loss that is built on logp, such as a policy gradient's."""
+    _check_types(dlogp)
     _, dlogits = _cross_entropy(logits, targets, -dlogp)
     return dlogits
 
@@ -2370,6 +2363,9 @@ def draw(
 _TILES["masked"] = [(64, 0, 64, 4, 2), (64, 0, 64, 4, 3), (64, 0, 64, 4, 2)]  # all three kernels
 
 
+_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of 64 queries, some tiles of 64 keys
+
+
 def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: _TileLists | None = None) -> Mask:
     """ranges is (queries, 2, 2): query i sees start <= j < stop for both ranges in ranges[i].
     If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
@@ -2388,7 +2384,18 @@ def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: _TileLists | No
     by_query = _pack(query_tiles, 2 * key_tiles + tests, len(meetings), ranges)
     by_key = _pack(key_tiles, 2 * query_tiles + tests, _cdiv(keys, 64), ranges)
     xp = array_module(like)
-    return Mask((len(ranges), keys), ranges, tiles, xp.asarray(by_query), xp.asarray(by_key))
+    seen = functools.partial(_seen_numpy, ranges, keys, tiles)
+    return Mask((len(ranges), keys), ranges, seen, xp.asarray(by_query), xp.asarray(by_key))
+
+
+def _seen_numpy(ranges: np.ndarray, keys: int, tiles: _TileLists | None) -> np.ndarray:
+    key = np.arange(keys)
+    starts, stops = np.split(ranges, 2, axis=2)
+    seen: Array = ((starts <= key) & (key < stops)).any(1)  # (queries, keys)
+    if tiles is not None:
+        for own, listed in enumerate(tiles):
+            seen[64 * own : 64 * own + 64] &= np.isin(key // 64, listed)
+    return seen
 
 
 def _tiles_met(spans: np.ndarray, keys: int) -> np.ndarray:

@@ -918,11 +918,11 @@ class Trainer(PlainTrainer):
         for_now = self._settings_for(self._said, small, is_pairs=False)
         super().__init__(model.config, dict(model.weights), for_now, ranks or _Ranks())
 
-        self._loss_function = loss
+        self._own_loss = None if loss is kernels.cross_entropy else loss  # the head has that fused
         self._mix = functools.lru_cache(16)(self._make_mix)
         self._run_info: _Values = {"flags": {}}  # what the command adds to a checkpoint
         self._expert_load = self._xp.zeros((self.config.layers_per_block, self.config.experts), "f")
-        if loss is not kernels.cross_entropy or self.ranks.ring:
+        if self._own_loss or self.ranks.ring:
             self._graphs = None  # a user's loss may need its Python to run, and a ring talks
         if model._graphs:
             model._graphs.clear()  # so that an earlier trainer's memory is free
@@ -969,7 +969,7 @@ class Trainer(PlainTrainer):
             batches = self._mask_any(clean, is_pairs)
             self._find_gradients(batches, self._mix(clean.config))
             self._sum_gradients()
-            if row_weights is not None or self._loss_function is not kernels.cross_entropy:
+            if row_weights is not None or self._own_loss:
                 norm, _ = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
                 is_finite = math.isfinite(float(norm[0]) + float(self.loss))
                 _require(is_finite, "the gradient is not finite: check `row_weights` and `loss`")
@@ -1028,7 +1028,7 @@ class Trainer(PlainTrainer):
         narrow = mdlm.for_fp8(weights) if self.settings.fp8 else mdlm.for_products(weights)
         chunk = self.settings.cce_chunk_size
         return mdlm.loss_and_grads(
-            narrow, grads, self.config, batch, mix, chunk, layer_done, self._loss_function
+            narrow, grads, self.config, batch, mix, chunk, layer_done, self._own_loss
         )
 
     def _clip_and_move(self, band: int, rates: _Array) -> None:
@@ -1061,7 +1061,7 @@ class Trainer(PlainTrainer):
 
     def _threads_worth_having(self, ids: np.ndarray) -> int:
         is_lone_cpu = self._xp is np and self.ranks.size == 1
-        if not is_lone_cpu or self._loss_function is not kernels.cross_entropy:
+        if not is_lone_cpu or self._own_loss:
             return 1  # a user's loss may not expect threads
         rows = self._rows_at_a_time(ids)
         if self.settings.threads:

@@ -589,7 +589,7 @@ def full_mix(config: Config, weights: Weights) -> Mix:
     lacking = set(_options(config)) - {"rope_theta", "norm_eps", "qk_norm", "scale_embedding"}
     _require(not lacking, f"the plain model has no {sorted(lacking)}: use `make_mix`")
     rope = _rope(config, weights, np.arange(config.seq_len))
-    return Mix(_attention(config, rope, _ALL_TO_ALL, _PRODUCT), _MLP, _head)
+    return Mix(_attention(config, rope, _ALL_TO_ALL, _PRODUCT), _MLP, _head_backward)
 
 
 # ---- An addition and the norm after it are one op, which saves a pass over x ---------------------
@@ -740,14 +740,16 @@ class Batch(NamedTuple):
     loss_shares: Array  # (M,) and in the loss that is reported
 
 
-_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]  # like `kernels.cross_entropy`
+_Loss: TypeAlias = (
+    Callable[[Array, Array], tuple[Array, Array]] | None
+)  # see the head in kernels.py
 CHUNK = 16_384  # rows of logits at a time
 
 
-def _head(
+def _head_backward(
     x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
 ) -> tuple[Array, Array]:
-    """Both ways at once: from the masks' states (M, D) to their losses, and the gradient of x."""
+    """With its forward: from the masks' states (M, D) to their losses, and the gradient of x."""
     losses, dx, dtable = kernels.chunked_linear_loss_backward(
         batch.shares, x, weights["embedding"][:-1], batch.targets, chunk, loss
     )
@@ -763,7 +765,7 @@ def loss_and_grads(
     mix: Mix,
     chunk: int = CHUNK,
     layer_done: Callable[[int], object] | None = None,
-    loss: _Loss = kernels.cross_entropy,
+    loss: _Loss = None,
 ) -> Array:
     """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
     _check_grads(weights, grads)
@@ -820,7 +822,9 @@ def _counts_in(config: Config, band: int) -> np.ndarray:
 
 
 def _step_rng(seed: int, step: int) -> np.random.Generator:
-    return np.random.default_rng([seed, 1, step])  # 1 names this use of the seed
+    """The number after a seed keeps its uses apart: 1 for a step's counts, 2 for the order of the
+    rows, 3 for a row's places, and 4 and 5 for the validation's counts and places."""
+    return np.random.default_rng([seed, 1, step])
 
 
 @functools.lru_cache(16)
@@ -836,11 +840,13 @@ def _bell_edges(bell: float, slices: int) -> np.ndarray:
 def _draw(rng: np.random.Generator, count: int, bell: float) -> tuple[np.ndarray, np.ndarray]:
     """`count` fractions between 0 and 1, couple by couple, and their weights, whose mean is 1."""
     edges = _bell_edges(bell, count)
-    lower = np.append(rng.permutation(count // 2), count // 2)  # an odd one takes the middle slice
-    widths = np.diff(edges)[lower]
-    fractions = edges[lower] + rng.random() * widths
-    couples = np.stack([fractions, 1 - fractions], axis=1).clip(max=1 - 1e-15)
-    return couples.ravel()[:count], count * widths.repeat(2)[:count]
+    # A couple's first takes a slice of the lower half. The middle slice is for an odd one out.
+    slices = np.append(rng.permutation(count // 2), count // 2)
+    widths = np.diff(edges)[slices]
+    firsts = edges[slices] + rng.random() * widths  # all are equally far into their slices
+    seconds = 1 - firsts  # the bell is symmetric, so these lie in slices of the same widths
+    fractions = np.stack([firsts, seconds], axis=1).ravel().clip(max=1 - 1e-15)
+    return fractions[:count], count * widths.repeat(2)[:count]
 
 
 def _keys(seeds: ArrayLike, length: int) -> np.ndarray:
@@ -921,9 +927,11 @@ def _grouped(masked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     W = min(128, math.ceil(L / 2))
     counts = masked.sum(1)
     groups = np.maximum(1, (counts + W - 1) // W)
-    # A couple gets as many groups as any two rows with its total could need, so shapes recur.
-    most = (counts[:-1:2] + counts[1::2] + 2 * (W - 1)) // W
-    groups[1::2] = np.maximum(groups[1::2], most - groups[:-1:2])
+    # With W = 4, a couple's 10 masks may need 3 groups (4 + 6), or 4 (5 + 5). So that the shapes
+    # recur, it always gets the most that it could need. Its second row owns the spare one.
+    firsts, seconds = slice(0, -1, 2), slice(1, None, 2)
+    most = (counts[firsts] + counts[seconds] + 2 * (W - 1)) // W
+    groups[seconds] = np.maximum(groups[seconds], most - groups[firsts])
 
     padding = groups * W - counts
     padding_before = padding.cumsum() - padding
@@ -944,7 +952,7 @@ def loss_terms(
     batch: Batch,
     mix: Mix,
     chunk: int = CHUNK,
-    loss: _Loss = kernels.cross_entropy,
+    loss: _Loss = None,
 ) -> Array:
     """The terms (M,) whose sum is the loss."""
     wanted = Wanted(batch.places, batch.owners)
@@ -960,7 +968,7 @@ def _row_losses(
     noise: Noise,
     mix: Mix,
     chunk: int = CHUNK,
-    hide: Callable[..., Batch] = hide,
+    make_batch: Callable[..., Batch] = hide,
 ) -> np.ndarray:
     """Each row's loss, in the band that its noise belongs to."""
     xp = kernels.array_module(weights["embedding"])
@@ -968,11 +976,11 @@ def _row_losses(
     losses = np.zeros(len(rows))
     for band in np.unique(bands).tolist():
         some = bands == band
-        batch = hide(config, rows[some], Noise(*(x[some] for x in noise)))
+        batch = make_batch(config, rows[some], Noise(*(x[some] for x in noise)))
         w = for_products(select_band(weights, band))
         terms = loss_terms(w, config, Batch(*map(xp.asarray, batch)), mix, chunk)
-        owners = batch.owners[batch.scored.clip(0) // batch.places.shape[1]]  # of the terms
-        losses[some] = np.bincount(owners, kernels.to_host(terms), some.sum())
+        row_of_place = batch.owners.repeat(batch.places.shape[1])
+        losses[some] = np.bincount(row_of_place[batch.scored], kernels.to_host(terms), some.sum())
     return losses
 
 
@@ -1495,7 +1503,7 @@ def _mix(config: Config, positions: _Positions, lengths: Array = None) -> Mix:
 
 def _around(config: Config, attention: Part) -> Mix:
     """With the MLP and the head for this config, whether its weights are in FP8 or not."""
-    return Mix(attention, _experts(config) if config.experts else _ANY_MLP, _any_head)
+    return Mix(attention, _experts(config) if config.experts else _ANY_MLP, _any_head_backward)
 
 
 def make_mix(config: Config, weights: Weights, ring: Ring | None = None) -> Mix:
@@ -1705,11 +1713,11 @@ def _any_mlp_backward(
     return dh.reshape(dy.shape)
 
 
-def _any_head(
+def _any_head_backward(
     x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
 ) -> tuple[Array, Array]:
-    if "fp8_table" not in weights or loss is not kernels.cross_entropy:
-        return _head(x, weights, grads, batch, chunk, loss)
+    if "fp8_table" not in weights or loss:
+        return _head_backward(x, weights, grads, batch, chunk, loss)
     losses, dx, _ = kernels.head_fp8_backward(
         batch.shares, x, weights["fp8_table"], batch.targets, chunk, grads["embedding"][:-1]
     )

@@ -369,17 +369,6 @@ def head_forward(x, *rest):
     return K.chunked_linear_loss_backward(unused, x, *rest)[0], K.chunked_linear_loss(x, *rest)
 
 
-def logits_inputs(draw, N, V, spread=1, offset=0):
-    logits = draw.normal(N, V) * spread + offset
-    return {"logits": logits, "targets": head_inputs(draw, N, V, 1, 1)["targets"]}
-
-
-def cross_entropy_backward(dloss, *inputs):
-    dlogits = K.cross_entropy(*inputs)[1]
-    dlogits *= dloss[:, None].astype(dlogits.dtype)
-    return (dlogits,)
-
-
 def squared_error(logits, targets):
     """A user's own loss: the squared distance from the target's one-hot row."""
     miss = logits - (targets[:, None] == K.array_module(logits).arange(logits.shape[1]))
@@ -491,7 +480,7 @@ OPS = [
         head_inputs,
         head_forward,
         lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
-        kernels="exp_logits softmax_error embed cross_entropy",
+        kernels="exp_logits softmax_error embed",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3"
         "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=72 chunk=100",
@@ -509,18 +498,6 @@ OPS = [
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=131 V=257 D=72 chunk=100",
         long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
         huge=("N=67 V=50257 D=64 chunk=16384", {"x": 0, "targets": 0}, 67 * 50257),
-    ),
-    Op(
-        "cross_entropy",
-        logits_inputs,
-        lambda *inputs: K.cross_entropy(*inputs)[:1],
-        cross_entropy_backward,
-        kernels="cross_entropy",
-        cases="N=3 V=7 | N=1 V=2 | N=2 V=4096 | N=5 V=300 spread=60 | N=3 V=50257 | N=9 V=257",
-        long=("N=64 V=257", {"logits": 0, "targets": 0}),
-        huge=("N=67 V=50257", {"logits": 0, "targets": 0}, 67 * 50257),
-        shipped=("N=2 V=49151",),
-        views="logits",
     ),
     Op(
         "gram",
@@ -1745,8 +1722,32 @@ def check_select_is_a_sort():
     yield "the picks of a stable sort", sum(k), 0.0
 
 
+def logits_inputs(draw, N, V, spread=1, offset=0):
+    logits = draw.normal(N, V) * spread + offset
+    return {"logits": logits, "targets": head_inputs(draw, N, V, 1, 1)["targets"]}
+
+
+def cross_entropy_backward(dloss, *inputs):
+    dlogits = K.cross_entropy(*inputs)[1]
+    dlogits *= dloss[:, None].astype(dlogits.dtype)
+    return (dlogits,)
+
+
+CROSS_ENTROPY = Op(
+    "cross_entropy",
+    logits_inputs,
+    lambda *inputs: K.cross_entropy(*inputs)[:1],
+    cross_entropy_backward,
+    kernels="cross_entropy",
+    cases="N=3 V=7 | N=1 V=2 | N=2 V=4096 | N=5 V=300 spread=60 | N=3 V=50257 | N=9 V=257",
+    long=("N=64 V=257", {"logits": 0, "targets": 0}),
+    huge=("N=67 V=50257", {"logits": 0, "targets": 0}, 67 * 50257),
+    shipped=("N=2 V=49151",),
+    views="logits",
+)
 SAMPLER_OPS = [
-    op_named("cross_entropy")._replace(
+    CROSS_ENTROPY,
+    CROSS_ENTROPY._replace(
         name="selective_log_softmax",
         forward=lambda *inputs: (K.selective_log_softmax(*inputs),),
         backward=lambda *args: (K.selective_log_softmax_backward(*args),),

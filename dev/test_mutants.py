@@ -12,7 +12,7 @@ import test_gradcheck as checks
 
 MODEL = dataclasses.replace(checks.SMALLEST, dim=4, heads=2, kv_heads=1, head_dim=2, mlp_dim=2)
 ADDS_TO_ITS_THIRD = {  # argument: an array, or a dictionary of gradients
-    *("backward", "embed_backward", "_layer_backward", "_head", "_any_head"),
+    *("backward", "embed_backward", "_layer_backward", "_head_backward", "_any_head_backward"),
     *("_mlp_backward", "_any_mlp_backward", "_experts_backward"),
 }
 MAKE_A_PART = {"_attention", "_whole_rows", "_with_conv"}  # whose backward is inside them
@@ -24,7 +24,7 @@ NAMES = sorted(
         for name, _ in checks.defined(module)
         if "backward" in name and not name.endswith("_kernel")
     }
-    | {("mdlm", name) for name in [*MAKE_A_PART, "_head", "_any_head"]}
+    | {("mdlm", name) for name in MAKE_A_PART}
 )
 
 

@@ -67,7 +67,11 @@ def test_a_task_is_learnt_scored_and_answered(capitals):
     assert (longer["left_out"], longer["exact_match"]) == (1, sum(right) / 51)
     records("wrong.jsonl", [{"prompt": word, "completion": word} for word in words * 20])
     hot = ok(*flags, "--mode eval --data wrong.jsonl --temperature 9 --span 2")
-    assert hot["pairs"] % 20 == 0 < hot["pairs"] <= 200 and hot["exact_match"] == 0 and hot["val_nelbo"] > 3
+    assert (
+        hot["pairs"] % 20 == 0 < hot["pairs"] <= 200
+        and hot["exact_match"] == 0
+        and hot["val_nelbo"] > 3
+    )
 
 
 def test_prompts_with_no_mark_of_their_own_get_the_end_token(capitals):

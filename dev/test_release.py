@@ -56,7 +56,9 @@ def test_every_flag_in_the_docs_exists():
     sources = "".join(file.read_text("utf-8") for file in ROOT.glob("[ed]*/*.py"))
     known = set(re.findall(r"--\w[\w-]*", help_text + " ".join(re.findall(r'"--\w+"', sources))))
     text = re.sub(
-        r"(?m)^(srun|torchrun|hf jobs|/usr/games).*|--shm-size|--dry-run", "", "".join(PAGES.values())
+        r"(?m)^(srun|torchrun|hf jobs|/usr/games).*|--shm-size|--dry-run",
+        "",
+        "".join(PAGES.values()),
     )
     named = set(re.findall(r"(?<![\w-])--\w[\w-]*", text))
     assert len(named) > 50 and named - known == set()
