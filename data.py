@@ -453,6 +453,10 @@ def _read_json(file: Path) -> _Json:
     return content
 
 
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
 def _hash(content: bytes) -> int:
     """48 bits, which are the same on every machine."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=6).digest())
@@ -1301,10 +1305,13 @@ class _Reader:
     def __init__(self, tokenizer: Tokenizer, how: Reading) -> None:
         self.tokenizer = tokenizer
         self.kind = ""  # "text", "pairs", "lone responses" or "chats", once that is known
-        self.last_tokens: set[int] = set()  # of the plain prompts
-        self._dtype = _id_type(tokenizer.vocab_size)
+        self.prompt_ends: set[bytes] = set()  # the last token of each plain prompt
         self._how = how
-        self._pairs = array("q")
+        self._dtype = _id_type(tokenizer.vocab_size)
+        self._end = np.array([tokenizer.end], self._dtype)
+        self._separator = np.array([tokenizer.vocab_size - 1], self._dtype)
+        self._ids = bytearray()  # of the shard that is being read,
+        self._pairs = array("q")  # and what is noted of its pairs
         self._characters_checked = 0
         # By subject, so that each is said once. An argument that does nothing is likely mistyped,
         # so each has a note until it is met.
@@ -1318,102 +1325,111 @@ class _Reader:
             self.notes["a separator"] = f"`separator` {how.separator!r} never occurs"
 
     def shard(self, files: list[Path]) -> _Encoded:
-        content = bytearray()
         text_bytes = 0
-        self._pairs = array("q")
         try:
             for piece in self.pieces(files):
-                content += piece.ids.data
+                self._ids += piece.ids.data
                 text_bytes += piece.text_bytes
         except MemoryError:
             raise InputError(f"{files[0]} fills the memory: run `mode` prepare") from None
-        _require(content, f"the tokenizer leaves nothing of {files[0]}: take another")
-        ids = np.frombuffer(content, self._dtype)
-        return _in_memory(str(files[0]), ids, text_bytes, np.frombuffer(self._pairs, _PAIR))
+        _require(self._ids, f"the tokenizer leaves nothing of {files[0]}: take another")
+        ids = np.frombuffer(self._ids, self._dtype)
+        pairs = np.frombuffer(self._pairs, _PAIR)
+        self._ids = bytearray()
+        self._pairs = array("q")
+        return _in_memory(str(files[0]), ids, text_bytes, pairs)
 
     def pieces(self, files: list[Path]) -> Iterator[_Piece]:
-        """The ids of all documents or pairs, with an end between each two."""
-        end = _Piece(np.array([self.tokenizer.end], self._dtype), 0)
-        runs = groupby(chain.from_iterable(map(self._pieces_of, files)), bool)
+        """The ids of all documents, with an end between each two. Pairs go to `shard` instead."""
+        texts = chain.from_iterable(map(self._texts, files))
+        runs = groupby((text for text in texts if text != ""), bool)
         documents = (pieces for is_document, pieces in runs if is_document)
         number = 0
-        for number, pieces in enumerate(documents, 1):
+        for number, document in enumerate(documents, 1):
             if number > 1:
-                yield end
-            yield from filter(None, pieces)
-        _require(number, f"{files[0]} is empty: `data` takes text, records, or shards")
+                yield _Piece(self._end, 0)
+            for text in filter(None, document):
+                yield _Piece(self._encode(text), len(text.encode()))
+        _require(number or self._ids, f"{files[0]} is empty: `data` takes text, records, or shards")
 
-    def _pieces_of(self, file: Path) -> Iterator[_Piece | None]:
-        """Pairs, or text a piece at a time. None follows each pair or document."""
+    def _texts(self, file: Path) -> Iterator[str | None]:
+        """A piece at a time. None follows each document."""
         with _reading(file):
-            if _kind(file) in _RECORDS:
-                for where, record in _records(file, self._how):
-                    with _at(where):
-                        yield from self._record(record)
+            if _kind(file) not in _RECORDS:
+                with _at(file):
+                    self._is_of_kind("text")
+                most = -1 if self.tokenizer.special_tokens else _PIECE  # cut through no spelling
+                yield from self._documents(_lines(file, _PIECE, most))
                 return
-            with _at(file):
-                self._is_of_kind("text")
-            most = -1 if self.tokenizer.special_tokens else _PIECE  # cut through no spelling
-            yield from self._documents(_lines(file, _PIECE, most))
+            for where, record in _records(file, self._how):
+                try:
+                    text = self._record(record)
+                except InputError:
+                    with _at(where):
+                        raise
+                if text:
+                    yield from self._documents([text])
 
-    def _record(self, record: _Json) -> Iterator[_Piece | None]:
+    def _documents(self, pieces: Iterable[str]) -> Iterator[str | None]:
+        for text in _separated(pieces, self._how.separator) if self._how.separator else pieces:
+            if text is None:
+                self.notes.pop("a separator", None)
+            yield text
+        yield None
+
+    def _record(self, record: _Json) -> str | None:
+        """Returns its text, or adds its pairs."""
         how = self._how
         parts = _parts(record, how)
         columns = _columns(tuple(record), how)
-        for _, field in columns if self.notes else []:
-            self.notes.pop(_fold(field), None)
-        is_unused = columns and "text" not in parts and _is_blank(parts.values())
-        if is_unused or _is_blank(record.values()):
-            return  # such as a sheet's row that has only its number
+        if self.notes:
+            for _, field in columns:
+                self.notes.pop(_fold(field), None)
+        # A sheet's row that has only its number is as good as empty.
+        if _is_blank(parts.values() if columns and "text" not in parts else record.values()):
+            return None
 
         if "text" in parts:
             choose = "pass `text_field` text, or `prompt_field` and `response_field`"
             is_clear = how.text_field or not any(map(parts.get, ["prompt", "response", "chat"]))
             _require(is_clear, f"it has a text, and a pair or a chat too: {choose}")
             self._is_of_kind("text")
-            yield from self._documents([_text(parts["text"], "the text")])
-        elif not _is_whole(parts) and "chat" not in parts:
-            raise _lacking(record, how)
-        elif _is_plain_pair(parts, how):
+            return _text(parts["text"], "the text")
+        if _is_plain_pair(parts, how):
             self._is_of_kind("pairs" if "prompt" in dict(columns) else "lone responses")
             sides = _text(parts["prompt"], "the prompt"), _text(parts["response"], "the response")
             prompt, response = map(self._encode, sides)
-            self.last_tokens.update(prompt[-1:])
-            yield from self._pair(prompt, self._before_end(response), sides, is_first=True)
-        else:
+            self.prompt_ends.add(prompt[-1:].tobytes())
+            self._add(prompt, self._before_end(response), sides, is_first=True)
+        elif _is_whole(parts) or "chat" in parts:
             self._is_of_kind("chats")
             turns, places = _answers(parts)
+            self._look_for_spellings(str(turns))
             # A chat is held out whole, so all its pairs go by its first question and first answer.
             question = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
             sides = question, str(turns[places[0]].get("content"))
-            self._look_for_spellings(str(turns))
             for place in places:
                 ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
-                yield from self._pair(*ids, sides, is_first=place == places[0])
+                prompt, response = (np.array(side, self._dtype) for side in ids)
+                self._add(prompt, response, sides, is_first=place == places[0])
+        else:
+            raise _lacking(record, how)
+        return None
 
     def _is_of_kind(self, kind: str) -> None:
-        if self.kind and kind != self.kind:
-            raise InputError(f"the data mixes {self.kind} with {kind}: give one")
-        if kind != "text" and self._how.separator:
-            raise InputError("`separator` has no effect on pairs: leave it out")
-        self.kind = kind
-
-    def _documents(self, pieces: Iterable[str]) -> Iterator[_Piece | None]:
-        for text in _separated(pieces, self._how.separator) if self._how.separator else pieces:
-            if text is None:
-                self.notes.pop("a separator", None)
-                yield None
-            elif text:
-                yield _Piece(self._encode(text).astype(self._dtype, copy=False), len(text.encode()))
-        yield None
+        if kind != self.kind:
+            _require(not self.kind, f"the data mixes {self.kind} with {kind}: give one")
+            is_used = kind == "text" or not self._how.separator
+            _require(is_used, "`separator` has no effect on pairs: leave it out")
+            self.kind = kind
 
     def _encode(self, text: str) -> np.ndarray:
         tokenizer = self.tokenizer
-        ids = tokenizer.encode(text)
-        if self._characters_checked < _PIECE and tokenizer.end not in ids:  # an end has no text
-            if tokenizer.decode(ids) != text:
+        ids = tokenizer.encode(text).astype(self._dtype, copy=False)
+        if self._characters_checked < _PIECE and isinstance(tokenizer, _Subwords):
+            self._characters_checked += len(text)
+            if tokenizer.end not in ids and tokenizer.decode(ids) != text:  # an end has no text
                 self.notes["a loss"] = "the text does not survive this tokenizer unchanged"
-        self._characters_checked += len(text)
         self._look_for_spellings(text)
         return ids
 
@@ -1436,16 +1452,17 @@ class _Reader:
         _require(not goes_on, "its response goes on after its end token: mend it")
         return response[:place]
 
-    def _pair(
-        self, prompt: Any, response: Any, sides: tuple[str, str], is_first: bool
-    ) -> tuple[_Piece, None]:
-        """The prompt, the separator and the response. The texts in `sides` decide its split."""
-        separator = [self.tokenizer.vocab_size - 1]
-        ids = np.concatenate([prompt, separator, response]).astype(self._dtype)
-        question, answer = map(str.encode, sides)
-        hashes = map(_hash, [question or answer, answer, ids.tobytes()])
+    def _add(
+        self, prompt: np.ndarray, response: np.ndarray, sides: tuple[str, str], is_first: bool
+    ) -> None:
+        """One pair. The texts in `sides` decide whether it is held out."""
+        ids = prompt.tobytes() + self._separator.tobytes() + response.tobytes()
+        if self._ids:
+            self._ids += self._end.tobytes()
+        self._ids += ids
+        question, answer = sides
+        hashes = _crc(question or answer), _crc(answer), _hash(ids)
         self._pairs.extend([len(prompt), len(response) + 1, is_first, *hashes])
-        return _Piece(ids, 0), None
 
 
 def _in_memory(name: str, ids: np.ndarray, text_bytes: int, pairs: np.ndarray) -> _Encoded:
@@ -1612,10 +1629,6 @@ def _read_header(file: Path) -> _Header:
     return _Header(*np.frombuffer(_head(file).ljust(32), "<u4", 8).tolist())
 
 
-def _crc(text: str) -> int:
-    return zlib.crc32(text.encode())
-
-
 def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
     """The type of a shard's ids, and the bytes before the first."""
     header = _read_header(file)
@@ -1725,7 +1738,6 @@ def prepare(
     reader = _Reader(tokenizer, how)
 
     def watched(piece: _Piece) -> _Piece:
-        _require(reader.kind == "text", "pairs need no `mode` prepare: train on them as they are")
         progress(len(piece.ids))
         return piece
 
@@ -1743,6 +1755,7 @@ def prepare(
             for number, first in enumerate(pieces):  # a shard takes its other pieces itself
                 file = Path(work, f"{name}_{number:06}.bin")
                 total += _write_shard(file, chain([first], pieces), shard_size, tokenizer)
+        _require(reader.kind == "text", "pairs need no `mode` prepare: train on them as they are")
         if isinstance(tokenizer, _Subwords):  # for `load_tokenizer` to find
             Path(work, "tokenizer.json").write_text(tokenizer.spec, "utf-8")
             settings = {"chat_template": tokenizer.chat_template, **tokenizer.token_names}
@@ -1902,7 +1915,7 @@ def open_corpus(
         source="; ".join([*found.notes, *reader.notes.values()]),
         longest_pair=int(_spans(pairs).max(initial=1)) - 1,
         is_chat=reader.kind == "chats",
-        needs_mark=len(reader.last_tokens) > 1,
+        needs_mark=len(reader.prompt_ends - {b""}) > 1,
         _stored=stored,
     )
 
@@ -1939,7 +1952,7 @@ def _split_pairs(
     val = splits.get(held_out, [])
     pairs = _noted(train)
     in_named = _noted(splits.get("val", []) + splits.get("test", []))["whole"]
-    stored["trained_on"] += np.intersect1d(pairs["whole"], in_named).tolist()
+    stored["trained_on"] += in_named[np.isin(in_named, pairs["whole"])].tolist()
     if train and not val:
         is_held = _hashed_tenth(pairs) if "hashed" in stored else _last_tenth(pairs)
         val = _some(train, is_held, end)
@@ -2175,8 +2188,12 @@ def open_run(
     if lock:
         import filelock
 
-        try:  # a file of its own, since on an SMB share a lock would block our own writes
-            lock.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        # The lock has a file of its own, since on an SMB share it would block our own writes.
+        # A soft one, which is that file's existence, would outlast a run that is killed.
+        try:
+            lock.enter_context(
+                filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False)
+            )
         except filelock.Timeout:
             raise InputError(
                 f"{folder} is in use by a run: take another `checkpoint_dir`"

@@ -1,8 +1,11 @@
 """Text and shards are read right or refused, and rows come as promised."""
 
+import ast
 import json
+import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -97,13 +100,40 @@ def test_documents_are_parted_by_an_end_token():
 
 
 def test_only_the_word_marks_a_shard():
-    names = "val val_01 x/validation/y fineweb-valid3 interval eval medieval msft sft_1 x/smoltalk2"
-    for name in names.split():
+    held_out = "val val_01 x/validation/y fineweb-valid3 eval myDev Held-Out"
+    instructions = "sft_1 x/smoltalk2 SmolTalk openmathinstruct/z"
+    for name in f"{held_out} {instructions} interval medieval msft latest test".split():
         shard(f"instruct/val/{name}.bin", IDS)  # words above the data folder do not count
     corpus = data.open_corpus("instruct/val")
-    train, instruct, val = ({Path(part.name).stem for part in parts} for parts in corpus[:3])
-    assert train == {"interval", "eval", "medieval", "msft"}
-    assert instruct == {"sft_1", "smoltalk2"} and val == {"val", "val_01", "y", "fineweb-valid3"}
+    for shards, names in [
+        (corpus.train, "interval medieval msft latest"),
+        (corpus.instruct, instructions),
+        (corpus.val, held_out),
+    ]:
+        assert {x.name for x in shards} == {f"instruct/val/{name}.bin" for name in names.split()}
+
+
+@pytest.mark.parametrize(
+    "names, is_read",
+    [
+        ("labels.npy a.txt", False),
+        ("x/weights.bin y.bin a.jsonl", False),
+        ("table.npy main.py", False),
+        ("0.bin README.md LICENSE.txt meta.json", True),
+        ("0.bin 1.bin tokenize.py", True),
+        ("train.bin val.bin input.txt prepare.py", True),  # as nanoGPT leaves it
+    ],
+)
+def test_an_array_beside_text_is_not_taken_for_the_data(names, is_read):
+    for name in names.split():
+        file = shard(f"in/{name}", IDS)
+        if file.suffix not in (".bin", ".npy"):
+            file.write_text('{"text": "a"}' if file.suffix == ".jsonl" else "{}")
+    if is_read:
+        assert not data.open_corpus("in").is_text
+    else:
+        with pytest.raises(data.InputError, match=f"(bin|npy) or in/{names.split()[-1]}"):
+            data.open_corpus("in")
 
 
 def test_the_last_tenth_is_held_out():
@@ -168,7 +198,9 @@ def test_bytes_are_counted_exactly(tokenizer_file):
     text = "🦊日" * 100_000  # long enough to be decoded in pieces
     for tokenizer in map(data.load_tokenizer, ("bytes", tokenizer_file)):
         ids = np.append(tokenizer.encode(text), tokenizer.end)
-        assert tokenizer.count_bytes(ids) == len(text.encode())
+        corpus = data.open_corpus("text.txt", tokenizer)
+        whole = data.Shard("ids", lambda start, stop, ids=ids: ids[start:stop], 0, len(ids), 0)
+        assert corpus.count_bytes([whole]) == len(text.encode())
 
 
 def test_prepare_cuts_shards_and_leaves_nothing_after_a_failure():
@@ -207,14 +239,13 @@ def test_huge_shards_open_at_once(files, gigabytes):
     assert seconds < 5 and own < 300
 
 
-def test_rows_are_copies_and_only_a_long_stretch_is_mapped():
+def test_rows_are_copies():
     """A map of a file that has shrunk would end the process with SIGBUS."""
     ids = random_ids(3_000_000)
     shard("s/train.bin", ids, "<i8"), shard("s/val.bin", ids[:99], "<i8")
     (train,) = data.open_corpus("s", token_dtype="int64").train
     assert (train.read(5, len(ids) - 7) == ids[5:-7]).all()
     row = train.read(2_000_000, 2_002_048)
-    assert type(row.base) is bytes and type(train.tokens().base) is np.memmap
     with open("s/train.bin", "r+b") as file:
         file.truncate(800)
     assert (row == ids[2_000_000:2_002_048]).all()
@@ -250,3 +281,114 @@ def test_prepare_streams():
         return memory
 
     assert peak(500) < 1.2 * peak(50)
+
+
+def test_pairs_take_time_and_memory_as_their_tokens_do():
+    def cost(count):
+        lines = (f'{{"prompt": "{n}+{n}=", "response": "{2 * n}"}}\n' for n in range(count))
+        Path("many.jsonl").write_text("".join(lines))
+        code = "began = time.process_time(); corpus = data.open_corpus('many.jsonl')\n"
+        code += "data.Pairs(corpus.train, corpus.tokenizer); figure = time.process_time() - began"
+        seconds, _, peak = measured(code)
+        return seconds, peak
+
+    (_, least), (short, _), (long, peak) = map(cost, (10, 10_000, 80_000))
+    assert long < 20 * short and peak - least < 80_000 * 500 / 1e6
+
+
+def test_a_canvas_that_is_a_list_stops_at_its_end():
+    for canvas in [97, 256, 98, 256, 99], np.array([97, 256, 98, 256, 99]):
+        assert data.to_text(canvas, data.Tokenizer(), 257) == "a"
+        assert data.to_text(canvas, data.Tokenizer(), 257, given=2) == "ab"
+
+
+# ---- The core ------------------------------------------------------------------------------------
+
+
+def core_source():
+    top, line, _ = (ROOT / "data.py").read_text("utf-8").partition("# ==== The core ends here")
+    assert line
+    return top
+
+
+def test_the_headers_example_runs_on_the_core_alone():
+    Path("data.py").write_text(core_source(), "utf-8")
+    header = ast.get_docstring(ast.parse(core_source()))
+    example = textwrap.dedent(re.search(r"^    import .*\n(    .*\n)+", header, re.M)[0])
+    check = "\nassert not hasattr(data, 'open_corpus')\ndata.save_checkpoint('a', {}, {})"
+    alone = subprocess.check_output([sys.executable, "-E", "-c", example + check], text=True)
+    Path("data.py").write_text((ROOT / "data.py").read_text("utf-8"), "utf-8")
+    whole = subprocess.check_output([sys.executable, "-E", "-c", example], text=True)
+    assert alone == whole and len(alone) > 30 and data.load_checkpoint("a") == ({}, {"format": 1})
+
+
+def test_nothing_below_the_line_rebinds_a_name_of_the_cores():
+    def names(statements):
+        for x in statements:
+            if isinstance(x, ast.FunctionDef | ast.ClassDef):
+                yield x.name
+            elif isinstance(x, ast.Import | ast.ImportFrom):
+                yield from (alias.name for alias in x.names)
+            else:
+                stored = (y for y in ast.walk(x) if isinstance(y, ast.Name))
+                yield from (y.id for y in stored if isinstance(y.ctx, ast.Store))
+
+    core = ast.parse(core_source()).body
+    rest = ast.parse((ROOT / "data.py").read_text("utf-8")).body[len(core) :]
+    assert "Rows" in set(names(core)) and not set(names(core)) & set(names(rest))
+
+
+@pytest.mark.parametrize(
+    "path", [None, "text.txt", "windows", "test.md", "one/val.bin", "plain", "named", "tested", "~"]
+)
+def test_the_core_opens_what_the_command_does(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("named").resolve()))
+    Path("windows").write_text(PROSE, "utf-8-sig", newline="\r\n")
+    Path("test.md").write_text(PROSE * 30, "utf-8")
+    names = "one/val plain/b plain/a plain/c named/x named/Dev_1 named/test tested/a tested/test_0"
+    for seed, name in enumerate(names.split()):
+        shard(f"{name}.bin", random_ids(999 * 3 ** (seed % 5), seed=seed))
+    Path("named/README.md").write_text("Shards.")
+    plain, full = data.open_plain(path), data.open_corpus(path)
+    assert (plain.fingerprint(), plain.vocab_size) == (full.fingerprint(), full.vocab_size)
+    assert type(plain.tokenizer) is type(full.tokenizer)
+    for ours, theirs in (plain.train, full.train), (plain.val, full.val):
+        assert [x.tokens().tobytes() for x in ours] == [x.tokens().tobytes() for x in theirs]
+    steps = data.Curriculum(full, 16, full.vocab_size, 3, 8, 100, 0.08, 100)
+    rows = data.Rows(plain.train, 16, plain.vocab_size, 3)
+    assert (rows.take(range(56, 64)) == steps.take(7)).all()
+
+
+NOT_PLAIN = {
+    "llm.bin": lambda f: shard(f, IDS, header=(20240520, 1, 999)),
+    "ours.bin": lambda f: shard(f, IDS, header=(0x4D4C444D, 1, 999, 258)),
+    "numpy.bin": lambda f: (np.save("x.npy", IDS.astype("<u2")), Path("x.npy").rename(f)),
+    "a.npy": lambda f: np.save(f, IDS),
+    "a.jsonl": lambda f: f.write_text('{"text": "a"}\n' * 99),
+    **{name: BROKEN[name][0] for name in "wide.bin widest.bin odd.bin none.bin lfs.bin".split()},
+}
+
+
+@pytest.mark.parametrize("name", NOT_PLAIN)
+def test_the_core_refuses_what_it_cannot_read_alone_or_among_shards(name):
+    shard("in/0.bin", IDS)
+    NOT_PLAIN[name](Path("in", name))
+    for path in "in", f"in/{name}":
+        with pytest.raises(data.InputError, match=name):
+            data.open_plain(path)
+
+
+def test_the_core_refuses_records_folders_of_text_and_instructions():
+    for name in "a.csv A.TSV a.json a.txt.gz texts/a.txt code/a.py".split():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("text\nSome.\n")
+    for name in "mixed/web mixed/sft_0 deep/0 deep/val/0 held/val".split():
+        shard(f"{name}.bin", IDS)
+    for name in "utf16.txt", "latin.txt", "lfs.txt":
+        BROKEN[name][0](Path(name))
+    paths = (
+        "a.csv A.TSV a.json a.txt.gz texts code mixed deep held utf16.txt latin.txt lfs.txt gone"
+    )
+    for path in paths.split():
+        with pytest.raises(data.InputError, match=f"^{path}[^\n]*$"):
+            data.open_plain(path)

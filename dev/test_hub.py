@@ -49,13 +49,18 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        size, body = int(self.headers.get("Content-Length", 0)), b""
+        while len(body) < size and (more := self.rfile.read(min(size - len(body), 2**20))):
+            body += more
+            time.sleep(hub.seconds_per_mib * len(more) / 2**20)
         hub.requests.append(request := f"{self.command} {path}")
         fault = hub.fault(request)
         if fault == "drop":
             return
         if isinstance(fault, dict):
             return self.reply(429, {}, **fault)
+        if isinstance(fault, tuple):
+            return self.reply(fault[0], {"error": fault[1]})
         if fault or self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply(fault or 401, {"error": f"no: {self.headers.get('Authorization')}"})
         if path == "/api/validate-yaml":
@@ -78,6 +83,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(
                 200, {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
             )
+        elif verb == "auth-check":
+            self.reply(200, {})
         elif verb == "tree":
             entries = [{"path": n, "size": len(files[n]), "oid": digest(n)} for n in files]
             self.reply(200, [entry | {"type": "file"} for entry in entries])
@@ -104,11 +111,12 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path):
-    """`hub.fault(request)` may wait, or return a status or "drop". `hub.client` has the options
-    for a run against this server, with short pauses between its tries."""
+    """`hub.fault(request)` may wait, or return a status, one with its message, or "drop".
+    `hub.client` has the options for a run against this server, with short pauses between tries."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.requests, server.created, server.fault = [], [], lambda request: None
+    server.seconds_per_mib = 0
     ids = {f"x/{n}.bin": random_ids(1280, seed=n).astype("<u2").tobytes() for n in range(8)}
     server.repos = {"me/corpus": ids | {"val.bin": ids["x/0.bin"], "README.md": b"Noise."}}
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
@@ -208,7 +216,7 @@ def test_uploads_do_not_stall_training_and_can_be_sampled(hub, tokenizer_file):
 
 @pytest.mark.parametrize("fault", [401, 503, "drop"])
 def test_a_failed_upload_loses_nothing_and_shows_in_the_status(hub, fault):
-    hub.fault = lambda request: fault
+    hub.fault = lambda request: fault if fault != 401 or "/commit/" in request else None
     done = run(UPLOAD, "--json", **hub.client)
     assert done.returncode == 3 and json.loads(done.stdout)["step"] == 3
     assert "step_2.safetensors" in done.stderr.splitlines()[-1] and TOKEN not in done.stderr
@@ -315,3 +323,89 @@ def test_a_config_is_refused_before_any_weight_is_fetched(hub):
     hub.repos["me/gemma"] = {"config.json": b'{"model_type": "gemma"}', "model.safetensors": b"0"}
     refused("--mode sample --checkpoint me/gemma", naming="model_type", **hub.client)
     assert not [request for request in hub.requests if "model.safetensors" in request]
+
+
+def with_data(hub, code):
+    """Runs code that uses data.py against the server, and gives up on a request after a second."""
+    start = "import data; from pathlib import Path; data._PAUSES = 0.01, 0.01; data._PATIENCE = 1\n"
+    done = run([start + code], env=hub.client["env"], program=[sys.executable, "-c"])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+SEND = """
+uploader = data.Uploader("me/model", Path("."), print)
+for file in sorted(Path().glob("step_*")):
+    uploader.send(file)
+print("failed:", *uploader.finish())"""
+
+
+def test_a_token_that_cannot_write_is_refused_before_the_first_step(hub):
+    hub.repos["me/model"] = {}
+    hub.fault = lambda request: 403 if "POST" in request or "/write" in request else None
+    refused(UPLOAD, naming="me/model 403 HF_TOKEN write", **hub.client)
+    assert not list(Path("a").glob("step_*")) and not metrics("a")
+    hub.fault = lambda request: None
+    ok(UPLOAD, **hub.client)
+
+
+@pytest.mark.parametrize(
+    "fault, cause",
+    [
+        ((402, "Payment required"), "allowance is spent"),
+        ((403, "Private repository storage limit reached"), "storage is full"),
+        ((403, "Forbidden"), "the token lacks the right"),
+    ],
+)
+def test_a_refusal_gets_its_true_cause(hub, fault, cause):
+    Path("step_1.safetensors").write_bytes(b"1")
+    hub.fault = lambda request: fault if "/commit/" in request else None
+    said = with_data(hub, SEND)
+    assert cause in said and "check the name" not in said and "failed: step_1" in said
+
+
+@pytest.mark.parametrize("call", ["/commit/", "/repos/create"])
+def test_a_stalled_call_is_given_up_and_blocks_nothing(hub, call):
+    for step in 1, 2:
+        Path(f"step_{step}.safetensors").write_bytes(b"%d" % step)
+    gate = threading.Event()
+    stalls = 2 if call == "/commit/" else 4  # two tries of the first file, and of the first look
+
+    def stall(request):
+        if call in request and sum(call in x for x in hub.requests) <= stalls:
+            gate.wait(60)
+            return "drop"
+
+    hub.fault = stall
+    began = time.monotonic()
+    said = with_data(hub, SEND)
+    assert time.monotonic() - began < 40
+    gate.set()
+    assert "cannot upload step_1" in said and "Timeout" in said
+    assert said.endswith("failed: step_1.safetensors\n")
+    assert set(hub.repos["me/model"]) == {"README.md", "checkpoints/step_2.safetensors"}
+
+
+def test_a_stalled_listing_is_given_up(hub):
+    """The library asks by itself for no time-out on this call."""
+    gate = threading.Event()
+    hub.fault = lambda request: not gate.wait(60)
+    code = "try: data.open_corpus(None, hf_dataset='me/corpus')\nexcept ValueError as e: print(e)"
+    assert "out of reach on the Hub (ReadTimeout)" in with_data(hub, code)
+    gate.set()
+
+
+def test_a_slow_upload_is_not_cut_off(hub):
+    Path("step_1.safetensors").write_bytes(bytes(30 * 2**20))
+    hub.seconds_per_mib = 0.1  # four seconds in base64, and each wait is far below one
+    assert with_data(hub, SEND.replace("\n", "\ndata._PATIENCE = 2\n", 1)) == "failed:\n"
+    assert sum("/commit/" in request for request in hub.requests) == 1
+
+
+def test_an_empty_shard_an_odd_byte_and_an_index_change_nothing(hub):
+    flags = STREAM, "--total_steps 80"
+    clean = ok(*flags, **hub.client)
+    files = hub.repos["me/corpus"]
+    files |= {"x/3.bin": files["x/3.bin"] + b"\1", "x/00.bin": b"", "x/4.npy": b"\x93NUMPY index"}
+    odd = ok(*flags, "--data_dir other --checkpoint_dir b", **hub.client)
+    assert odd["val_nelbo"] == clean["val_nelbo"]

@@ -87,9 +87,9 @@ def test_the_sample_inputs():
     [
         ("a.txt", b"a\n" * 200_000 + b"b\xff", "line 200001: the byte 0xff"),
         ("a.txt", "no mark".encode("utf-16-le"), "line 1: the byte 0x00"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83e"}', "line 2 .* half of a surrogate pair"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83e"}', "line 2: .* half of a surrogate pair"),
         ("a.jsonl", b'{"text": "a"}\n' + b"[" * 99_999, "line 2 is not JSON"),
-        ("a.json", b'[{"text": "a"}, {"body": "b"}]', r"record 2 .*\['body'\]"),
+        ("a.json", b'[{"text": "a"}, {"body": "b"}]', r"record 2: .*\['body'\]"),
         ("a.json", b'[{"text": "a"}, {"te', "a.json is not JSON"),
         ("a.csv", b"id,text\n1,one\n2,two, unquoted\n", "line 3 has more fields"),
         ("a.csv", b'id,text\n1,one\n2,"never closed\n', "a.csv is cut short"),
@@ -111,13 +111,13 @@ def test_a_programs_settings_change_no_corpus():
 
 
 def test_a_folder_that_cannot_be_read_is_an_error(monkeypatch):
-    def scan(path, real=os.scandir):
-        if path.endswith("closed"):
-            raise PermissionError(13, "Permission denied", path)
+    def scan(path, real=os.listdir):
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied", str(path))
         return real(path)
 
     write("in/a.txt", PROSE), write("in/closed/b.txt", PROSE)
-    monkeypatch.setattr(os, "scandir", scan)
+    monkeypatch.setattr(os, "listdir", scan)
     with pytest.raises(data.InputError, match="in/closed"):
         tokens("in")
 
@@ -148,7 +148,7 @@ def test_a_text_field_may_have_a_comma_in_its_name():
 
 
 def test_named_splits(trained):
-    names = "train.txt x/valid-1.txt test/a.md train.py test_x.py val.py latest.txt".split()
+    names = "train.txt x/valid-1.txt test/a.txt train.py test_x.py val.md latest.txt".split()
     for letter, name in zip("abcdefg", names, strict=True):
         write(f"in/{name}", letter * 50)
 
@@ -160,10 +160,11 @@ def test_named_splits(trained):
         assert [letters(path, "train"), letters(path, "val")] == ["adefg", "b"]
         assert letters(path, "val", None, "test") == "c"
     told = run(MICRO, "--data in").stderr
-    assert "x/valid-1.txt held out" in told and "test/a.md kept for --split test" in told
+    assert "x/valid-1.txt held out" in told and "test/a.txt kept for --split test" in told
     assert ok("--mode eval --split test --data in --checkpoint", trained)["tokens"] == 50
-    Path("in/train.txt").unlink()  # and train.py has no say
-    assert letters("in", "train") == "bcdefg" and len(tokens("in", "val")) == 30
+    Path("in/train.txt").unlink()  # the others' names count without it
+    assert [letters("in", "train"), letters("in", "val")] == ["defg", "b"]
+    Path("in/test/a.txt").unlink()
     refused("--mode eval --split test --data in --checkpoint", trained, naming="test")
 
 
@@ -202,10 +203,12 @@ def test_the_end_is_the_models_own_and_what_was_stored_keeps_its_id(tokenizer_fi
     special = [usual | {"id": 261 + n, "content": x} for n, x in enumerate(["</s>", "<a>", "<b>"])]
     folder = edited(tokenizer_file, added_tokens=special)  # <|endoftext|> is now an ordinary token
     tokenizer = data.load_tokenizer(folder)
-    assert (tokenizer.end, data.Tokenizer(tokenizer.spec).end) == (261, 260)
-    write("model/tokenizer_config.json", '{"eos_token": {"content": "<a>"}}')
+    assert (tokenizer.end, data.stored_tokenizer({"tokenizer": tokenizer.spec}).end) == (261, 260)
+    write("model/config.json", '{"eos_token_id": 2}')  # a default that nobody changed: it spells #
+    assert data.load_tokenizer(folder).end == 261
+    write("model/config.json", '{"eos_token_id": [262, 261]}')
     assert data.load_tokenizer(folder).end == 262
-    write("model/config.json", '{"eos_token_id": [263, 261]}')
+    write("model/tokenizer_config.json", '{"eos_token": {"content": "<b>"}}')
     ok("--mode prepare --data text.txt --out s --tokenizer", folder)
     arrays, info = data.load_checkpoint(file := ok(MICRO, "--data s")["checkpoint"])
     assert info["end"] == data.open_corpus("s").tokenizer.end == 263
@@ -245,3 +248,12 @@ def test_bytes_are_the_sources_where_a_tokenizer_loses_some(tokenizer_file):
         assert corpus.count_bytes(corpus.train + corpus.val) == pytest.approx(size, rel=1e-3)
         assert corpus.count_bytes(corpus.val) == pytest.approx(size / 10, rel=0.02)
     assert "survive" not in data.open_corpus("text.txt", data.load_tokenizer(tokenizer_file)).source
+
+
+def test_a_missing_package_is_not_taken_for_a_damaged_file(tokenizer_file, monkeypatch):
+    stored = data.load_tokenizer(tokenizer_file).stored()
+    monkeypatch.setattr(data, "find_spec", lambda name: None)
+    with pytest.raises(data.MissingExtra, match="^this needs tokenizers"):
+        data.load_tokenizer(tokenizer_file)
+    with pytest.raises(data.MissingExtra, match="^this needs tokenizers"):
+        data.stored_tokenizer(stored)

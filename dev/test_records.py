@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import MICRO, PROSE, ok, refused, run, shared_file, tensors, write_pairs
 from test_reading import tokens, write
@@ -11,12 +12,29 @@ from test_reading import tokens, write
 import data
 
 SUMS = [(f"{n}+{n}=", str(2 * n)) for n in range(20)]
-WANTED = [token for a, b in SUMS for token in [256, *a.encode(), 257, *b.encode()]][1:]
+WANTED = sorted(SUMS)
+
+
+def sides(shards, tokenizer):
+    """The prompt and the response of each pair, as ids."""
+    if not shards:
+        return []
+    rows = data.Pairs(shards, tokenizer)
+    found = zip(rows.which(range(len(rows))), rows.take(range(len(rows)))[0].tolist(), strict=True)
+    return [
+        (row[: rows.prompts[n]], row[rows.prompts[n] :][: rows.answers[n] - 1])
+        for n, row in sorted(found)
+    ]
+
+
+def texts(shards, tokenizer=None):
+    tokenizer = tokenizer or data.Tokenizer()
+    return [tuple(map(tokenizer.decode, pair)) for pair in sides(shards, tokenizer)]
 
 
 def pairs(path, **how):
-    """The ids of all pairs, with the end between the two splits put back."""
-    return [*tokens(path, "train", **how), 256, *tokens(path, "val", **how)]
+    corpus = data.open_corpus(str(path), how=data.Reading(**how))
+    return sorted(texts(corpus.train + corpus.val))
 
 
 def table(header, row):
@@ -34,6 +52,7 @@ def lines(records):
 def test_the_sample_records(trained):
     folder = shared_file("records")
     clean = pairs(folder / "clean.jsonl")
+    assert len(clean) == 40
     same = "blank_rows.csv semicolons.csv header.csv title.csv wrapped.json array.jsonl"
     for name in [*same.split(), "numbers.jsonl", "with_readme"]:
         assert pairs(folder / name) == clean, name
@@ -42,7 +61,7 @@ def test_the_sample_records(trained):
 
     chats = [pairs(folder / name) for name in ("chat.jsonl", "chat_sides.jsonl", "sharegpt.json")]
     assert chats[0] == chats[1] == chats[2]
-    assert chats[0][:26] == [*b"user:\n16+20=\nassistant:\n", 257, ord("3")]
+    assert ("user:\n16+20=\nassistant:\n", "36") in chats[0]
 
     def counts(name, **how):
         parts = tokens(folder / name, "train", **how), tokens(folder / name, "val", **how)
@@ -70,6 +89,10 @@ SPELLINGS = {
     "wrapped.jsonl": json.dumps({"data": objects()}, indent=1),
     "array.ndjson": "\n" + json.dumps(objects("Prompt", "Completion ")),
     "nulls.jsonl": lines([*objects(), {"prompt": None, "response": float("nan")}, {}]),
+    "spaces.csv": table("prompt, response\n", '{}, "{}"\n'),
+    "quoted_spaces.csv": table('"id"; "prompt"; "response"\n', '1; "{}"; {}\n'),
+    "trailing.csv": table("prompt,response\n", "{},{},, \n"),
+    "trailing.tsv": table("prompt\tresponse\n", "{}\t{}\t\n"),
     "numbers.json": table("", '{{"prompt": "{}", "response": {}}}\n\n'),
 }
 
@@ -105,7 +128,7 @@ def test_only_the_wanted_columns_of_parquet_are_read():
         ("a.json", b'[{"prompt": "caf\xe9", "response": "b"}]', "a.json, line 1: .* UTF-8"),
         ("a.tsv", b'prompt\tresponse\na\t"b\nc\td"\n', "line 2 opens a quote"),
         ("a.tsv", b'prompt\tresponse\na\tb\n"Hi," he said\td\n', "line 3 has a stray quote"),
-        ("a.jsonl", b'{"prompt": "a", "response": null}\n', "line 1 has no text in .*'response'"),
+        ("a.jsonl", b'{"prompt": "a", "response": null}\n', "no field 'response' with a value"),
         ("a.tsv", b'prompt\tresponse\tnote\na\t"b\nc\td"\n', "line 2 opens a quote"),
         ("a.csv", b"question,answer\na,b\n", r"only \['question', 'answer'\]"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", "too long a window"),
@@ -125,12 +148,84 @@ def test_a_spreadsheets_quoted_lines_stay_one_field():
     assert tokens("a.tsv") == [*b'if x:\n\treturn "y"', 256, *b"a\nb"]
 
 
-def test_common_words_name_splits_only_in_a_data_files_own_name():
-    names = "sums_training.txt Dev-1.txt testing.txt dev/a.txt testing.md device.txt".split()
-    for letter, name in zip("abcdef", names, strict=True):
-        write(f"in/{name}", letter * 9)
-    found = tokens("in", "train"), tokens("in", "val"), tokens("in", "val", held_out="test")
-    assert [bytes(sorted(set(ids) - {256})) for ids in found] == [b"adef", b"b", b"c"]
+def test_a_space_after_a_comma_is_kept_unless_the_header_has_one():
+    write("a.csv", table("prompt,response\n", "{}, {}\n"))
+    assert pairs("a.csv") == sorted((a, f" {b}") for a, b in SUMS)
+
+
+@pytest.mark.parametrize(
+    "more", [{"prompt": "a", "response": "b"}, {"Prompt": "a"}, {"messages": [{"role": "user"}]}]
+)
+def test_a_text_beside_a_pair_or_a_chat_needs_a_choice(more):
+    write("in/a.json", json.dumps([{"text": "t", **more}] * 3))
+    write("in/b.txt", "t")
+    for path in "in", "in/a.json":
+        with pytest.raises(data.InputError, match="record 1: .*`text_field`.*`prompt_field`"):
+            tokens(path)
+    assert tokens("in/a.json", text_field="text") == [116, 256, 116, 256, 116]
+    assert pairs("in/a.json", prompt_field="text", response_field="text") == [("t", "t")] * 3
+
+
+def test_the_command_lets_either_flag_choose():
+    write("a.csv", table("text,prompt,response\n", "Some text.,{},{}\n"))
+    refused(MICRO, "--data a.csv", naming="--text_field --prompt_field")
+    for flag, has_pairs in ("--text_field text", False), ("--prompt_field prompt", True):
+        file = ok(MICRO, "--data a.csv", flag)["checkpoint"]
+        assert data.read_info(file)["pairs"] == has_pairs
+
+
+def test_empty_answers_are_counted():
+    write("a.csv", table("prompt,response\n", "{},{}\n") + "a=,\nb=,\n")
+    assert "2 of the answers are empty" in data.open_corpus("a.csv").source
+
+
+@pytest.mark.parametrize(
+    "name, content, line",
+    [
+        ("a.csv", "id,prompt\n1,a\n2,\n3,c\n", 3),
+        ("a.tsv", "prompt\tid\na\t1\n \t2\n", 3),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": ""}\n', 2),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": null}\n', 2),
+    ],
+)
+def test_a_missing_prompt_is_refused_since_answers_would_not_line_up(name, content, line):
+    write(name, content)
+    for field in None, "prompt":
+        with pytest.raises(data.InputError, match=f"{name}, line {line}: "):
+            data.read_prompts(name, field)
+
+
+def test_prompts_that_do_not_end_alike_need_a_mark():
+    def corpus_of(records):
+        write("a.jsonl", lines(records))
+        return data.open_corpus("a.jsonl")
+
+    assert not corpus_of(objects()).needs_mark and not data.open_corpus("text.txt").needs_mark
+    assert not corpus_of({"prompt": "", "response": b} for _, b in SUMS).needs_mark
+    assert not corpus_of({"system": "", "prompt": b, "response": a} for a, b in SUMS).needs_mark
+    corpus = corpus_of([{"prompt": "ab", "response": "c"}, {"prompt": "d", "response": ""}])
+    assert corpus.needs_mark and corpus.longest_pair == 4
+
+    both = corpus.train + corpus.val
+    marked = data.Pairs(both, corpus.tokenizer, marked=True)
+    rows, given = marked.take(range(2))
+    assert sorted(zip(rows.tolist(), given.tolist(), strict=True)) == [
+        ([97, 98, 256, 99, 256], [1, 1, 1, 0, 0]),
+        ([100, 256, 256, 256, 256], [1, 1, 0, 0, 0]),
+    ]
+    assert (marked.questions(range(2), 257) == np.where(given, rows, 257)).all()
+    assert [data.Pairs(both, corpus.tokenizer, 4, marked=x).left_out for x in (0, 1)] == [0, 1]
+
+
+def test_the_sample_sheets_to_tune_on():
+    folder = shared_file("tuning")
+    assert len(pairs(folder / "trailing.csv")) == len(pairs(folder / "spaces.csv")) == 20
+    assert ("3=", "it is, 3") in pairs(folder / "spaces.csv")
+    assert "5 of the answers are empty" in data.open_corpus(f"{folder}/unanswered.csv").source
+    refused(MICRO, "--data stray_array", naming="labels.npy a.txt", cwd=folder)
+    refused(MICRO, "--data text_and_pair.csv", naming="--text_field --prompt_field", cwd=folder)
+    with pytest.raises(data.InputError, match="line 3"):
+        data.read_prompts(f"{folder}/prompts.csv")
 
 
 def test_an_argument_that_does_nothing_is_reported():
@@ -139,20 +234,20 @@ def test_an_argument_that_does_nothing_is_reported():
     def said(path, **how):
         return data.open_corpus(path, how=data.Reading(**how)).source
 
-    assert "`text_field` has no effect" in said("text.txt", text_field="body")
+    assert "field 'body' is never read" in said("text.txt", text_field="body")
     assert "'\\\\n' never occurs" in said("text.txt", separator="\\n")
     assert "field 'inptu'" in said("pairs.jsonl", prompt_field="prompt,inptu")
     assert said("text.txt", separator="\n") == "text.txt"
-    with pytest.raises(data.InputError, match="mixes lone responses with pairs"):
+    with pytest.raises(data.InputError, match="mixes pairs with lone responses"):
         write("pairs.jsonl", lines([*objects(), {"response": "a"}]))
         said("pairs.jsonl", response_field="response")
 
 
 def test_pairs_that_do_not_fit_are_counted_and_another_length_is_reported():
-    write("pairs.jsonl", lines([*objects(), {"prompt": "x" * 30, "response": "y"}] * 2))
+    write("pairs.jsonl", lines([*objects(), {"prompt": "x" * 30 + "=", "response": "y"}]))
     model = "--device cpu --checkpoint", ok(MICRO, "--data pairs.jsonl")["checkpoint"]
-    scored = ok(*model, "--mode eval --data pairs.jsonl")
-    assert (scored["pairs"], scored["left_out"]) == (3, 1)
+    scored = ok(*model, "--mode eval --data pairs.jsonl --split all")
+    assert (scored["pairs"], scored["left_out"]) == (20, 1)
     assert "learnt pairs at --seq_len 16" in run(*model, "--mode sample --seq_len 8").stderr
 
 
