@@ -237,7 +237,7 @@ def _read_text(files: list[Path]) -> Shard:
         text = file.read_text("utf-8-sig", "surrogateescape")
         _require(not _NOT_TEXT.search(text), f"{file} is not UTF-8 text: save it as UTF-8")
         documents.append(text)
-    ids = Tokenizer().encode("\0".join(documents))
+    ids = Tokenizer().encode("\0".join(documents))  # no text has a NUL, so it can stand for the end
     ids[ids == 0] = Tokenizer.end
     return Shard(str(files[0]), lambda i, j: ids[i:j], 0, len(ids), zlib.crc32(ids.data))
 
@@ -288,6 +288,7 @@ def _has_word(name: str | Path, words: str) -> bool:
 
 
 def _split_of(name: str | Path) -> str:
+    """By the words in a path below the data's folder."""
     if _has_word(name, _VALIDATION):
         return "val"
     return "test" if _has_word(name, _TEST) else "train"
@@ -356,7 +357,9 @@ def open_plain(path: str | None) -> PlainCorpus:
     return PlainCorpus(train, val, _BARE_VOCAB_SIZE, None)
 
 
-# ---- Checkpoints: one safetensors file, with one JSON entry of metadata --------------------------
+# ---- Checkpoints ---------------------------------------------------------------------------------
+#
+# A checkpoint is one safetensors file: named arrays, and one entry of metadata, which is JSON.
 
 
 @contextlib.contextmanager
@@ -501,12 +504,10 @@ class _Subwords(Tokenizer):
         ids: dict[str, int] = self._library.get_vocab()
         self.vocab_size = max(ids.values(), default=0) + 2
         self.joins_spaces = any(re.match(r"[Ġ▁ ][a-z]", token) for token in ids)  # to their words
-        ends = [info.get("end"), *map(ids.get, _ENDS), -1]
-        self.end = next(end for end in ends if end is not None)
+        self.end = _first_known([info.get("end"), *map(ids.get, _ENDS)])
         _require(self.end in ids.values(), f"it has no token to end a document, such as {_ENDS[0]}")
 
-        added = settings.get("added_tokens", [])
-        self.special = {token["content"]: token["id"] for token in added if token["special"]}
+        self.special = _special_ids(settings)
         longest_first = sorted(self.special, key=len, reverse=True)
         never = "(?!)"
         self.spelling = re.compile("|".join(map(re.escape, longest_first)) or never)
@@ -551,6 +552,15 @@ class _Subwords(Tokenizer):
         return _Subwords(self.stored() | {"special_tokens": True})
 
 
+def _special_ids(settings: _Json) -> dict[str, int]:
+    """The special tokens of a tokenizer.json, by their spellings."""
+    return {x["content"]: x["id"] for x in settings.get("added_tokens", []) if x["special"]}
+
+
+def _first_known(ids: list[Any]) -> Any:
+    return next((x for x in ids if x is not None), None)
+
+
 def stored_tokenizer(info: _Json) -> Tokenizer | None:
     """The tokenizer in a checkpoint's `info`, if it has one."""
     if not info.get("tokenizer"):
@@ -564,6 +574,7 @@ def load_tokenizer(name: str, special_tokens: bool = False) -> Tokenizer:
     if name != "bytes":
         path = _download(name, _TOKENIZER_FILES) if _is_hub_name(name) else _path(name)
         file = path / "tokenizer.json" if path.is_dir() else path
+        _require(file.exists(), f"there is no {file}: `tokenizer` is a file, owner/name, or bytes")
         _head(file)
         _require(file.stat().st_size <= 2**26, f"{file} is over a checkpoint's 64 MiB")
         try:
@@ -593,15 +604,15 @@ def _read_tokenizer(file: Path) -> _Json:
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
 
     # The end is the token that the tokenizer names. The model's id for it is often a default that
-    # nobody changed, so it comes second. Last comes a token that is spelt like an end.
+    # nobody changed, so it comes second, and only if that token is special. Last comes a special
+    # token that is spelt like an end.
     spec = file.read_text("utf-8-sig")
-    added = {x["content"]: x["id"] for x in _parse(spec, "it").get("added_tokens", [])}
-    by_id = {number: spelling for spelling, number in added.items()}
-    stated = map(by_id.get, np.ravel(about.get("eos_token_id", [])))
-    likely = filter(re.compile("end|eos", re.IGNORECASE).search, added)
-    ends = (added[x] for x in [names.get("eos_token"), *stated, *_ENDS, *likely] if x in added)
+    special = _special_ids(_parse(spec, "it"))
+    stated = [x for x in np.ravel(about.get("eos_token_id", [])).tolist() if x in special.values()]
+    likely = filter(re.compile("end|eos", re.IGNORECASE).search, special)
+    ends = [special.get(names.get("eos_token", "")), *stated, *map(special.get, [*_ENDS, *likely])]
     chat = {"chat_template": template, "token_names": names} if template else {}
-    return {"tokenizer": spec, "end": next(ends, None), **chat}
+    return {"tokenizer": spec, "end": _first_known(ends), **chat}
 
 
 def _encode_after(before: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
@@ -687,6 +698,12 @@ def to_text(ids: ArrayLike, tokenizer: Tokenizer | None, mask_id: int, given: in
 _Turn: TypeAlias = dict[str, Any]  # a "role", a "content", and whatever else the template may read
 
 _ROLES = {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"}
+_SYNONYMS = {
+    "from": "role",
+    "value": "content",
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+}
 _TOOLS = "chat's tools"  # the key under which a chat's first turn carries those of its record
 # What a turn may have beside its content, and how a template that shows it names it.
 _BESIDE = {
@@ -714,27 +731,26 @@ def _text(value: object, what: str) -> str:
 
 
 def _turns(listed: object) -> list[_Turn]:
-    """Turns that have a "role" and a "content", or a "from" and a "value", in the first form."""
+    """Turns that have a "role" and a "content", or a "from" and a "value", in the first form. As in
+    transformers, a field that is null is dropped, and reasoning goes by both its usual names."""
     if not isinstance(listed, list | tuple) or not all(isinstance(x, dict) for x in listed):
         raise InputError("the chat is no list of turns, each with a role and a content: mend it")
     turns = []
     for given in listed:
-        # A table's turns have null in each field that only other turns use.
-        turn = {name: x for name, x in given.items() if x is not None or name == "content"}
-        role = _fold(str(turn.pop("from", turn.get("role"))))
+        turn = {_SYNONYMS.get(name, name): x for name, x in given.items() if x is not None}
+        role = _fold(str(turn.get("role")))
         turn["role"] = _ROLES.get(role, role)
         is_known = turn["role"] in ("system", "user", "assistant", "tool")
         _require(is_known, f"a turn has the unknown role {role!r}: use system, user or assistant")
 
-        content = turn.pop("value", turn.get("content"))
+        content = turn.get("content")
         if isinstance(content, list):  # of parts, such as {"type": "text", "text": "Hello"}
             parts = (x.get("text") if isinstance(x, dict) else x for x in content)
             content = "".join(_text(part, "a part of a turn's content") for part in parts)
         if content is not None or not turn.get("tool_calls"):
             turn["content"] = _text(content, "a turn's content")
-        for name in "reasoning", "thinking", "reasoning_content":  # as transformers does
-            if name in given and name in turn:
-                turn = {"thinking": given[name], **turn, "reasoning_content": given[name]}
+        if "reasoning_content" in turn:
+            turn["thinking"] = turn["reasoning_content"]
         turns.append(turn)
     return turns
 
@@ -816,7 +832,9 @@ def _encode_chat(
 
     prompt = _render(turns, tokenizer, is_prompt=True)
     for role in "system", "tool":  # a template that skips these writes the same for other words
-        others = [x | {"content": f"{x['content']}?"} if x["role"] == role else x for x in turns]
+        others = [
+            x | {"content": f"{x.get('content')}?"} if x["role"] == role else x for x in turns
+        ]
         is_shown = others == turns or _render(others, tokenizer, is_prompt=True) != prompt
         _require(is_shown, f"the model cannot see the {role} turn: {unshown}")
     encode = functools.partial(_encode_rendered, tokenizer)
@@ -924,8 +942,10 @@ def _is_plain_pair(parts: _Json, how: Reading) -> bool:
 def _lacking(record: _Json, how: Reading) -> InputError:
     filled = [name for name, value in record.items() if value is not None]
     wanted = _wanted(how)
-    names = wanted["response"] if "prompt" in _parts(record, how) else next(iter(wanted.values()))
-    return InputError(f"it has no field {names[0]!r} with a value, only {filled}: name the field")
+    parts = _parts(record, how)
+    lacks = "response" if "prompt" in parts else "prompt" if "response" in parts else "text"
+    name = wanted.get(lacks, wanted["prompt"])[0]
+    return InputError(f"it has no field {name!r} with a value, only {filled}: name the field")
 
 
 def _is_blank(values: Iterable[object]) -> bool:
@@ -1364,7 +1384,7 @@ class _Reader:
             for where, record in _records(file, self._how):
                 try:
                     text = self._record(record)
-                except InputError:
+                except InputError:  # entering `_at` for each record would be slow
                     with _at(where):
                         raise
                 if text:
@@ -1406,7 +1426,9 @@ class _Reader:
             turns, places = _answers(parts)
             self._look_for_spellings(str(turns))
             # A chat is held out whole, so all its pairs go by its first question and first answer.
-            question = next((turn["content"] for turn in turns if turn["role"] == "user"), "")
+            question = next(
+                (turn.get("content", "") for turn in turns if turn["role"] == "user"), ""
+            )
             sides = question, str(turns[places[0]].get("content"))
             for place in places:
                 ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
@@ -1785,7 +1807,7 @@ class Corpus(PlainCorpus):
     """A shard has a `size` and `tokens()`. Text and pairs, too, are held as shards."""
 
     instruct: list[Shard]  # shards that the curriculum mixes in
-    is_text: bool
+    is_text: bool  # whether it was read from text or records, and not from shards
     source: str  # where it comes from, in words, and what a user should know of it
     longest_pair: int  # in tokens, with its end and without a mark. For text it is 0
     is_chat: bool  # whether its pairs came from chats
@@ -1856,7 +1878,7 @@ def open_corpus(
     has_split = held_out == "val" or held_out in found.splits
     _require(has_split, f"{found.notes[0]} has no files named {held_out}")
 
-    # The shards of each split.
+    # 1. The shards of each split.
     files = list(chain(*found.splits.values()))
     reader = _Reader(tokenizer or Tokenizer(), how)
     splits: dict[str, list[Shard]] = {"train": []}
@@ -1869,40 +1891,39 @@ def open_corpus(
         tokenizer, vocab_size = _tokenizer_of(filter(Path.exists, files), tokenizer)
     else:
         _require(not token_dtype, "`token_dtype` has no effect on text: leave it out")
-        for split, named in found.splits.items():
-            splits[split] = [reader.shard(named)]
+        splits |= {split: [reader.shard(named)] for split, named in found.splits.items()}
         tokenizer = reader.tokenizer
         vocab_size = tokenizer.vocab_size
     pairs = _noted(chain(*splits.values()))
+    empty = np.count_nonzero(pairs["answer"] == 1)
+    if empty:
+        found.notes.append(f"{empty:,} of the answers are empty")
 
-    # What is held out. The fingerprint is of the last tenth even for pairs, which are split anew.
+    # 2. The named split, or else the last tenth. The fingerprint is of this, even for pairs.
     train = splits["train"]
-    if held_out in splits or not train:
-        val = splits.get(held_out, [])
-    else:
+    val = splits.get(held_out, [])
+    if train and not val:
         train, val = _cut_at_record(train) if len(pairs) else _hold_out(train)
     signs = {} if found.remote else {x: _hash(_head(x)) for x in files if x.stat().st_size}
-    trained_on = list(filter(None, map(signs.get, found.splits.get("train", []))))
+    train_files = found.splits.get("train", [])
+    trained_on = list(filter(None, map(signs.get, train_files)))
     stored: _Json = {"data": _fingerprint(train, instruct, val), "trained_on": trained_on}
 
+    # 3. A checkpoint is scored on what it held out. On other data, on nothing that it knows.
     is_other_data = scoring and stored["data"] != learnt.get("data")
     known = set(learnt.get("trained_on", []) if is_other_data else [])
     if is_other_data and is_named:
         found.notes.append("held out whole, by its name")
         train, val = [], splits["train"]
         splits = {"train": train, "val": val}
-    empty = np.count_nonzero(pairs["answer"] == 1)
-    if empty:
-        found.notes.append(f"{empty:,} of the answers are empty")
     if len(pairs):
         if learnt.get("hashed") or not (learnt.get("pairs") and "data" in learnt):
             stored["hashed"] = True
         is_resumed = bool(learnt) and not scoring
         train, val = _split_pairs(splits, held_out, reader, stored, known, is_resumed)
-    scored = found.splits.get(held_out) or found.splits.get("train", [])
-    seen = [file for file in scored if signs.get(file) in known]
+    seen = [file for file in found.splits.get(held_out, train_files) if signs.get(file) in known]
     if seen:
-        found.notes.append(f"but the checkpoint trained on {seen[0]}, so nothing is held out")
+        found.notes.append(f"but the checkpoint trained on {seen[0]}")
         train, val = train + val, []
 
     return Corpus(
@@ -1946,7 +1967,8 @@ def _split_pairs(
     known: set[int],
     is_resumed: bool,
 ) -> tuple[list[Shard], list[Shard]]:
-    """The pairs to train on, and those to score, which are not among them nor `known` by hash."""
+    """The pairs to train on, and those to score, which are neither among them nor `known` by their
+    hashes. `stored` gains the hashes of those that a held-out file repeats."""
     end = reader.tokenizer.end
     train = splits["train"]
     val = splits.get(held_out, [])
@@ -2263,7 +2285,7 @@ def check_room(folder: str | Path, size: int) -> None:
 _Result = TypeVar("_Result")
 
 _PAUSES = 1, 2, 4, 8  # seconds between the tries of one call
-_PATIENCE = 60  # seconds in which no byte moves, after which a request has stalled
+_PATIENCE = 60  # seconds with no byte moving, after which a request has stalled. hf_xet has its own
 
 
 class _OutOfReach(InputError):
@@ -2301,13 +2323,15 @@ def _hub(repo: str, call: Callable[["HfApi"], _Result]) -> _Result:
     _limit_waits()
     pauses = [] if constants.HF_HUB_OFFLINE else list(_PAUSES)
     while True:
+        began = time.monotonic()
         try:
             return call(HfApi())
         except errors.HFValidationError:
             raise InputError(f"{repo} is no name of a repository: write it as owner/name") from None
         except (utils.httpx.HTTPError, OSError, RuntimeError) as error:  # the last is hf_xet's
             response = getattr(error, "response", getattr(error.__cause__, "response", None))
-            status = response.status_code if response else 0
+            in_words = re.findall(r"client error \((\d+)", str(error))  # as hf_xet says it
+            status = response.status_code if response else max(map(int, in_words), default=0)
             if 400 <= status < 500 and status not in (408, 429):  # a time-out, a rate limit
                 raise InputError(
                     f"{repo} gets {status} from the Hub: {_cause(error, status)}"
@@ -2315,7 +2339,7 @@ def _hub(repo: str, call: Callable[["HfApi"], _Result]) -> _Result:
             if not pauses:
                 why = status or getattr(error, "strerror", None) or type(error).__name__
                 raise _OutOfReach(f"{repo} is out of reach on the Hub ({why}): try later") from None
-            if isinstance(error, utils.httpx.TimeoutException):  # that was long: one more try
+            if time.monotonic() - began >= _PATIENCE:  # a call that has stalled gets one more try
                 del pauses[1:]
             pause = pauses.pop(0)
             if response and status == 429:  # one of two headers says how long to wait
@@ -2325,13 +2349,16 @@ def _hub(repo: str, call: Callable[["HfApi"], _Result]) -> _Result:
 
 
 def _cause(error: Exception, status: int) -> str:
-    if re.search("storage|quota", getattr(error, "server_message", None) or "", re.IGNORECASE):
-        return "the account's storage is full: free some, or buy more"
+    said = getattr(error, "server_message", None)
     if status == 402:
         return "the account's allowance is spent: see its billing page"
-    if status == 403:
-        return "the token lacks the right: give HF_TOKEN one that may write, or that has access"
-    return "check the name, and that HF_TOKEN or `hf auth login` gives access"
+    if status != 403:
+        return "check the name, and that HF_TOKEN or `hf auth login` gives access"
+    if not said:  # hf_xet, which moves large files, does not pass the Hub's words on
+        return "the account's storage is full, or else HF_TOKEN has lost its access"
+    if re.search("storage|quota", said, re.IGNORECASE):
+        return "the account's storage is full: free some, or buy more"
+    return "the token lacks the right: give HF_TOKEN one that may write, or that has access"
 
 
 class _HubFile(NamedTuple):
@@ -2478,6 +2505,7 @@ def _find_on_hub(repo: str, path: str | None, token_dtype: str | None) -> _Found
     remote: dict[Path, Shard] = {}
     for file in taken:
         size = (files[file].size - header) // dtype.itemsize
+        _require(size > 0, f"{file.name} in {repo} is cut short: remove it")
         stamp = _crc(files[file].git_hash)
         remote[file] = _HubShard(str(file), functools.partial(read, file), 0, size, stamp)
     return _by_split(root, list(files), taken, repo)._replace(remote=remote)

@@ -91,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
         elif verb == "resolve" and name in files:
             self.reply(200, files[name], ETag=f'"{digest(name)}"', X_Repo_Commit=COMMIT)
         elif verb == "preupload":
-            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            mode = {"uploadMode": self.server.upload_mode, "shouldIgnore": False}
             self.reply(200, {"files": [file | mode for file in json.loads(body)["files"]]})
         elif verb == "commit":
             added = [x["value"] for x in map(json.loads, body.splitlines()) if x["key"] == "file"]
@@ -116,7 +116,7 @@ def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.requests, server.created, server.fault = [], [], lambda request: None
-    server.seconds_per_mib = 0
+    server.seconds_per_mib, server.upload_mode = 0, "regular"
     ids = {f"x/{n}.bin": random_ids(1280, seed=n).astype("<u2").tobytes() for n in range(8)}
     server.repos = {"me/corpus": ids | {"val.bin": ids["x/0.bin"], "README.md": b"Noise."}}
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
@@ -362,6 +362,15 @@ def test_a_refusal_gets_its_true_cause(hub, fault, cause):
     hub.fault = lambda request: fault if "/commit/" in request else None
     said = with_data(hub, SEND)
     assert cause in said and "check the name" not in said and "failed: step_1" in said
+
+
+@pytest.mark.parametrize("status, cause", [(402, "allowance is spent"), (403, "storage is full")])
+def test_so_does_a_refusal_of_a_large_file_which_hf_xet_sends(hub, status, cause):
+    pytest.importorskip("hf_xet")
+    Path("step_1.safetensors").write_bytes(b"1")
+    hub.client["env"]["HF_HUB_DISABLE_XET"], hub.upload_mode = "0", "lfs"
+    hub.fault = lambda request: status if "/xet-write-token/" in request else None
+    assert cause in with_data(hub, SEND)
 
 
 @pytest.mark.parametrize("call", ["/commit/", "/repos/create"])

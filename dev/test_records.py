@@ -130,10 +130,11 @@ def test_only_the_wanted_columns_of_parquet_are_read():
         ("a.tsv", b'prompt\tresponse\na\tb\n"Hi," he said\td\n', "line 3 has a stray quote"),
         ("a.jsonl", b'{"prompt": "a", "response": null}\n', "no field 'response' with a value"),
         ("a.tsv", b'prompt\tresponse\tnote\na\t"b\nc\td"\n', "line 2 opens a quote"),
+        ("a.csv", b"id,response\n1,b\n", "no field 'prompt'"),
         ("a.csv", b"question,answer\na,b\n", r"only \['question', 'answer'\]"),
         ("a.txt.zst", b"\x28\xb5\x2f\xfd\x00\xa8\x09\x00\x00a", "too long a window"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_data_that_cannot_be_read_is_never_skipped(name, content, naming):
     pytest.importorskip("pyarrow")
