@@ -173,7 +173,7 @@ class Rows:
         others = 1 + rng.permutation(len(self._shards) - 1)
         shards = [self._shards[index] for index in [0, *others]]  # a run starts on the first
         edges = [0, *accumulate(map(self._rows_in, shards))]
-        return _Epoch(shards, edges, keys, shift if number > 0 else 0)
+        return _Epoch(shards, edges, keys, shift if number else 0)
 
     def _row(self, number: int) -> np.ndarray:
         epoch_number, place = divmod(number, self._size)
@@ -194,12 +194,12 @@ class Rows:
         ids = shard.read(start, min(start + size, shard.stop))
         if len(ids) < size:  # the rest has wrapped around
             ids = np.append(ids, shard.read(shard.start, shard.start + size - len(ids)))
-        strays = ids[(ids < 0) | (ids >= self._vocab_size)]
-        if len(strays):
-            raise InputError(f"{shard.name} holds the id {strays[0]}: check `vocab_size`")
-        row = np.full(self._length, self._vocab_size - 1, np.int32)
-        row[:size] = ids
-        return row
+        worst = ids[ids.astype("u8").argmax()]  # an id below zero counts as huge
+        if not 0 <= worst < self._vocab_size:
+            raise InputError(f"{shard.name} holds the id {worst}: check `vocab_size`")
+        if size < self._length:
+            ids = np.append(ids, [self._vocab_size - 1] * (self._length - size))
+        return ids
 
 
 # ---- Files ---------------------------------------------------------------------------------------
@@ -244,8 +244,11 @@ def _read_text(files: list[Path]) -> Shard:
 
 def _read_ids(file: Path, dtype: np.dtype, header: int, start: int, stop: int) -> np.ndarray:
     """A copy. A map of the file would crash the process if that shrank."""
-    ids = np.fromfile(file, dtype, stop - start, offset=header + start * dtype.itemsize)
-    _require(len(ids) == stop - start, f"{file} has shrunk since it was opened: put it back")
+    ids = np.empty(stop - start, dtype)
+    with file.open("rb") as stream:
+        stream.seek(header + start * dtype.itemsize)
+        if stream.readinto(ids.data) < ids.nbytes:
+            raise InputError(f"{file} has shrunk since it was opened: put it back as it was")
     return ids
 
 

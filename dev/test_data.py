@@ -254,6 +254,14 @@ def test_rows_are_copies():
             train.read(0, stop)
 
 
+@pytest.mark.parametrize("stray", [-1, 50, 2**32 + 1])
+def test_each_row_is_checked_for_ids_outside_the_vocabulary(stray):
+    shard("a.bin", [1, 49, stray, 0] * 9, "<i8")
+    rows = data.Rows(data.open_corpus("a.bin", token_dtype="int64").train, 8, 50, seed=0)
+    with pytest.raises(data.InputError, match=f"a.bin holds the id {stray}:"):
+        rows.take(range(len(rows)))
+
+
 def test_the_loader_feeds_eight_gpus():
     for number in range(4):
         shard(f"s/{number}.bin", random_ids(10_000_000))
