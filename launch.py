@@ -841,7 +841,8 @@ class _AllSettings(Settings):
 
 
 # Full rates would undo trained weights. These are for steps of 8,192 tokens. A smaller step has a
-# noisier gradient, so they follow the root of its tokens.
+# noisier gradient, so they follow the root of its tokens, up to twice these. A short pair teaches a
+# new task in few tokens, and counts as 512.
 _RECIPES["trained"] = dict(muon_lr=0.004, adamw_lr=0.0006, weight_decay=0)
 
 
@@ -856,7 +857,8 @@ def _settings(
     held = config.seq_len // ring * (2 if config.block_size else 1)  # tokens of a row, on a rank
     values["micro_batch_size"] = _rows_that_fit(config, model.device, held)
     if is_trained:
-        root = min(math.sqrt(said["batch_size"] * length / 8_192), 2)
+        tokens = said["batch_size"] * (max(length, 512) if is_pairs else length)
+        root = min(math.sqrt(tokens / 8_192), 2)
         values |= {name: root * x for name, x in _RECIPES["trained"].items()}
 
     # The bell and the tilt are two ways to one end, so by default only one is in use. On pairs the
@@ -977,7 +979,9 @@ class Trainer(PlainTrainer):
 
         self._is_settled = True
         self.model._is_trained = True
-        self.model.pairs |= is_pairs
+        if is_pairs and not self.model.pairs:
+            self.model.pairs = True
+            _forget_corpus(self.model)  # or its checksum would be taken for these pairs'
         self.model._history["step"] = self.steps_taken
         return self.loss.copy()
 
@@ -1403,6 +1407,11 @@ def _info(model: Model) -> _Values:
     info |= model.tokenizer.stored() if model.tokenizer else {}
     info |= {name: getattr(model, name) for name in _HABITS}
     return info | {"trained": model._is_trained} | model._history
+
+
+def _forget_corpus(model: Model) -> None:
+    for key in data.CORPUS_KEYS:
+        model._history.pop(key, None)
 
 
 def _check_tensors(
@@ -2187,8 +2196,8 @@ def _learns(model: Model, corpus: data.Corpus, resumed: _Saved | None) -> None:
     model.chat = corpus.is_chat
     if not (resumed and resumed.info.get("data") == corpus.fingerprint()):
         model.marks_prompts = corpus.needs_mark
-    history = {key: x for key, x in model._history.items() if key not in data.CORPUS_KEYS}
-    model._history = history | corpus.stored()
+    _forget_corpus(model)
+    model._history |= corpus.stored()
 
 
 def _describe(model: Model, ranks: _Ranks) -> str:
@@ -2336,7 +2345,7 @@ def _eval(run: _Run, ranks: _Ranks) -> _Values:
     _require(known, "--mode eval needs --data: this model did not learn the built-in corpus")
     everything = corpus.train + corpus.instruct + corpus.val
     shards = everything if run.split == "all" else corpus.val
-    _require(shards, f"{run.data} is too short to hold anything out: pass --split all")
+    _require(shards, f"{corpus.source}: nothing is held out, so pass --split all")
 
     part = _Part(model, corpus, shards, settings.seed)
     whole = _Part(model, corpus, everything, settings.seed)
