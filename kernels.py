@@ -12,7 +12,7 @@ bfloat16 with float32 sums. The type of the arrays picks the path: NumPy or CuPy
 Every op reads in the same order: the twin, the twin's backward, the kernels, and the public
 functions that pick between them. A backward takes dy, the gradient of the loss with respect to the
 op's output y, and returns the gradients with respect to its inputs. For the mathematics alone,
-read the twins, whose names end in `_numpy`. The lesson in mdlm.py is built from the public ones.
+read the twins, whose names end in `_numpy`. The lesson in mdlm.py is built from those twins.
 
 A Triton kernel is a function that runs once for each point of a grid. One run, a *program*, asks
 where it is (`tl.program_id`), loads a *tile* of each input into the chip, computes on whole tiles

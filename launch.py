@@ -2,12 +2,16 @@
 
     python launch.py --data input.txt --nproc 8
 
-The core is a whole trainer, in four sections:
+Read the lesson at the top of mdlm.py first. The core of this file is a whole trainer:
 
     The recipe      the defaults of a run
     A step          mask, find the gradients, sum them over the ranks, clip, update
     Ranks           how several processes share a step, and how they are started
     `plain_main`    the training loop, and its command line
+
+A run goes through them from the bottom: `plain_main`, `fork_ranks`, `_plain_run`, and then
+`PlainTrainer.step`. It needs numpy, safetensors, ml_dtypes and threadpoolctl. On GPUs it also needs
+CuPy 14.2, Triton 3.6 or later, and NCCL.
 
 Below the core's line, unless this copy was cut there, are the library and the full command.
 """
@@ -62,9 +66,7 @@ _Array: TypeAlias = kernels.Array
 _Values: TypeAlias = dict[str, Any]  # settings by name, or what goes into JSON
 
 
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise data.InputError(message)  # which is a ValueError
+_require = data._require  # or it raises an InputError, which is a ValueError
 
 
 # ---- The recipe ----------------------------------------------------------------------------------
@@ -108,7 +110,7 @@ def recipe(config: mdlm.Config, device: str, total_steps: int, batch_size: int) 
     """The `Settings` of a run from fresh weights."""
     values: _Values = dict(_RECIPES["one band" if config.diff_blocks_num == 1 else "bands"])
     # Weight decay forgets old steps, and a long run should remember more of them.
-    values["weight_decay"] *= min(1, math.sqrt(3_180 / total_steps))
+    values["weight_decay"] *= math.sqrt(3_180 / max(total_steps, 3_180))
     return values | {
         "total_steps": total_steps,
         "batch_size": batch_size,
@@ -119,7 +121,7 @@ def recipe(config: mdlm.Config, device: str, total_steps: int, batch_size: int) 
 
 def _rows_that_fit(config: mdlm.Config, device: str, length: int) -> int:
     """A micro-batch is 131,072 tokens on a GPU and 8,192 on a CPU, and fewer in a large model."""
-    cost = max(length, length * config.layers_per_block * config.dim // 6144)
+    cost = max(length, length * config.layers_per_block * config.dim // 6144)  # 6 layers of 1024
     rows = (131_072 if device == "cuda" else 8_192) // cost
     return max(1, rows - rows % 2)  # rows are masked in couples
 
@@ -136,6 +138,15 @@ def _default_preset(is_text: bool, device: str) -> str:
 # A *rank* is one of the processes of a job, with a GPU of its own. Each takes a slice of a step's
 # rows. Until their section, two calls are all there is to know: `ranks.sum(x)` starts to add an
 # array up over the ranks, and `ranks.wait()` waits for such sums. With one rank both do nothing.
+#
+# A GPU runs a small kernel faster than Python can launch it. So it records a function's launches
+# once, as a *CUDA graph*, and replays them. But a graph of ours holds no sum over ranks. That
+# leaves two ways to take a step, and `_overlaps` says which:
+#
+#     The usual way    Replay the graphs, and sum all gradients at once, between them.
+#     Overlapping      With several ranks and large micro-batches, as in `base`, kernels are long
+#                      enough to need no graph. Then a layer's gradients travel while the backward
+#                      goes on, and the ranks share out Muon's work.
 
 
 class PlainTrainer:
@@ -152,9 +163,9 @@ class PlainTrainer:
         self.state = _fresh_state(config, weights, settings)  # the optimizers'
         self._xp = xp = kernels.array_module(weights["embedding"])
         self._graphs = None if xp is np else kernels.Graphs()
-        self._overlaps = False  # see `_find_gradients`
+        self._overlaps = False
 
-        # What a step finds. Only reading one of these waits for the GPU.
+        # What a step finds. Python waits for the GPU only when it reads one of these.
         self._buffer = _GradientBuffer(config, weights)
         self.grads = self._buffer.by_name  # named as `mdlm.select_band` names
         self.loss = xp.zeros((), np.float32)  # this rank's part of it
@@ -175,6 +186,7 @@ class PlainTrainer:
 
     @functools.cached_property
     def _full_mix(self) -> mdlm.Mix:
+        """The model's attention, MLP and head."""
         return mdlm.full_mix(self.config, self.weights)
 
     def _mask(self, rows: np.ndarray) -> list[mdlm.Batch]:
@@ -192,11 +204,8 @@ class PlainTrainer:
         return batches
 
     def _find_gradients(self, batches: list[mdlm.Batch], mix: mdlm.Mix) -> None:
-        """The micro-batches' gradients add up in the buffer.
-
-        In the last one's backward, a finished layer's gradients can travel to the other ranks while
-        the earlier layers are still at work. But a CUDA graph of ours holds no communication. So
-        a step *overlaps* the two only if its kernels are long enough to need no graph."""
+        """The micro-batches' gradients add up in the buffer. They are complete in the last one's
+        backward, layer by layer, so only that one may send any."""
         self._buffer.flat.fill(0)
         self.loss.fill(0)
         self._overlaps = self.ranks.size > 1 and batches[0].tokens.size >= 32_768
@@ -224,7 +233,7 @@ class PlainTrainer:
         self.ranks.sum(self._buffer.layers[index])
 
     def _sum_gradients(self) -> None:
-        """A row's loss was divided by the whole step's rows, so this sum is the step's mean."""
+        """`mdlm.plain_noise` has divided by all ranks' rows, so this sum is the step's mean."""
         unsent = self._buffer.shared if self._overlaps else self._buffer.flat
         self.ranks.sum(unsent)
         self.ranks.wait()
@@ -258,7 +267,7 @@ class PlainTrainer:
         optim.adamw_step(vectors, grads, self.state, adamw_lr, 0.0, scale)
 
     def _orthogonalise(self, stack: _Array) -> _Array:
-        """All ranks have the same matrices for Muon. Where no graph is in the way, each does only
+        """All ranks have the same matrices for Muon. In an overlapping step each does only
         its share and leaves the rest zero, and a sum over the ranks gives them all the whole."""
         if not self._overlaps:
             return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
@@ -271,8 +280,7 @@ class PlainTrainer:
         return whole
 
     def _call(self, function: Callable[..., None], *args: object) -> None:
-        """function(*args), with NumPy arrays copied to the device. A GPU records the function's
-        launches once, as a CUDA graph, and from then on replays them with no Python in between."""
+        """function(*args), with NumPy arrays copied to the device: as a graph, if it can be."""
         if self._graphs and not self._overlaps:
             self._graphs.replay(function, *args)
             return
@@ -349,7 +357,8 @@ def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
 #
 # Every rank draws the same weights from the same seed, and finds the gradient of its own rows. An
 # *all-reduce* then leaves each with the sum of all ranks' gradients, in the same bits. So all make
-# the same update, and their weights stay equal, though no weight is ever sent.
+# the same update, and their weights stay equal, though no weight is ever sent. That takes GPUs of
+# one kind, which round alike.
 #
 #                        parent                 forks the ranks, and ends them all if one fails
 #
@@ -413,8 +422,8 @@ class Ranks:
         return self.sum(np.frombuffer(bytearray(mine), np.uint8)).tobytes()
 
     def start_nccl(self, share_gpu: bool) -> None:
-        """Rank 0 makes an id, and all who bring NCCL that id become one group. Its sums get a
-        *stream* of their own: a queue of work that the GPU runs beside our kernels."""
+        """Rank 0 makes an id of 128 bytes, and shares it over the links. All who bring NCCL that id
+        become one group. Its sums get a *stream*: a queue that the GPU runs beside our kernels."""
         nccl = import_module("cupy.cuda.nccl")
         _require(nccl.available, 'CuPy cannot load NCCL: pip install ".[cuda]" brings it')
         if share_gpu:  # NCCL allows one rank a GPU on each host, so each poses as a host
@@ -459,7 +468,7 @@ def _linked(size: int) -> list[_Links]:
 def fork_ranks(size: int, work: Callable[[Ranks], None]) -> None:
     """Runs `work` in `size` copies of this process. CUDA does not survive a fork, so nothing may
     have touched a GPU yet. If one rank fails, the others would wait for it for ever: all end."""
-    _require(os.name == "posix", "--nproc needs Linux or macOS: leave it out")
+    _require(size > 1 and os.name == "posix", "--nproc must be 1, or more on Linux or macOS")
     last_words, to_parent = multiprocessing.Pipe(duplex=False)
     processes = []
     for rank, links in enumerate(_linked(size)):
@@ -488,12 +497,14 @@ def _be_a_rank(work: Callable[[Ranks], None], ranks: Ranks, parent_id: int) -> N
             time.sleep(0.1)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     threading.Thread(target=end_with_the_parent, daemon=True).start()
     with threadpool_limits(1):  # the ranks are what uses a CPU's cores, and not NumPy's products
         work(ranks)
 
 
-_GET_CUPY = 'run pip install ".[cuda]" in the project, or ".[cuda13]" for CUDA 13'
+_GET_CUPY = 'run pip install ".[cuda]" in a clone of flat-mdlm, or ".[cuda13]" for CUDA 13'
+_IDLE_GPU = f"This machine has an NVIDIA GPU. To use it, {_GET_CUPY}."
 
 
 def _machine_has_gpu() -> bool:
@@ -502,7 +513,7 @@ def _machine_has_gpu() -> bool:
 
 
 def _choose_device(device: str | None) -> str:
-    """By default, the GPU. One that is there and does not work is an error, and no slow run."""
+    """By default the GPU, if CuPy and Triton are installed. One that then fails is an error."""
     _require(device in (None, "cpu", "cuda"), f"`device` is {device!r}: give one of cpu, cuda")
     if device == "cpu":
         return "cpu"
@@ -526,7 +537,8 @@ def _take_gpu(number: int) -> None:
     _require(number < gpus, f"more ranks than the {gpus} GPU(s) here: lower --nproc")
     _check_chip(number)
     cp.cuda.Device(number).use()
-    cp.cuda.Stream(non_blocking=True).__enter__()  # CuPy forgets `use()` after some copies
+    # Our kernels' stream. It is entered for good, since CuPy forgets `Stream.use` in some copies.
+    cp.cuda.Stream(non_blocking=True).__enter__()
 
 
 # ---- `plain_main`: the loop ----------------------------------------------------------------------
@@ -539,12 +551,14 @@ def _plain_run(flags: argparse.Namespace, corpus: data.PlainCorpus, ranks: Ranks
         _take_gpu(0 if flags.share_gpu else ranks.rank)
     if device == "cuda" and ranks.size > 1:
         ranks.start_nccl(flags.share_gpu)
+    if device == "cpu" and flags.device is None and _machine_has_gpu():
+        ranks.say(_IDLE_GPU)
     xp = cp if device == "cuda" else np
 
     preset = flags.preset or _default_preset(corpus.tokenizer is not None, device)
     config = mdlm.Config(vocab_size=corpus.vocab_size, **mdlm.PRESETS[preset])
-    total_steps = flags.total_steps or RUNS[preset]["total_steps"]
-    batch_size = flags.batch_size or RUNS[preset]["batch_size"]
+    total_steps = getattr(flags, "total_steps", RUNS[preset]["total_steps"])
+    batch_size = getattr(flags, "batch_size", RUNS[preset]["batch_size"])
     _require(batch_size % ranks.size == 0, f"{ranks.size} ranks cannot share {batch_size} rows")
     settings = Settings(seed=flags.seed, **recipe(config, device, total_steps, batch_size))
     weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, flags.seed).items()}
@@ -555,13 +569,13 @@ def _plain_run(flags: argparse.Namespace, corpus: data.PlainCorpus, ranks: Ranks
     Path(flags.checkpoint_dir).mkdir(parents=True, exist_ok=True)
     ranks.say(f"{preset} on {ranks.size} x {device}: {settings}")
 
-    mine = np.arange(batch_size).reshape(ranks.size, -1)[ranks.rank]  # of a step's rows
+    mine = np.arange(batch_size).reshape(ranks.size, -1)[ranks.rank]  # of 64, rank 3 has 24..31
     for step in range(total_steps):
         trainer.step(rows.take(step * batch_size + mine))
         if (step + 1) % 10 == 0:
-            loss = trainer.whole_loss()
+            loss = trainer.whole_loss()  # in this step's band, if there are several
             if not math.isfinite(loss):
-                raise FloatingPointError("the loss is not finite: lower the rates")
+                raise FloatingPointError("the loss is not finite: lower the rates in `_RECIPES`")
             ranks.say(f"step {step + 1}: loss {loss:.3f}, {time.perf_counter() - _STARTED:.1f} s")
 
     if ranks.rank == 0:
@@ -606,18 +620,13 @@ def _one_line_if_it_fails(ranks: Ranks) -> Iterator[None]:
 
 def plain_main(argv: list[str] | None = None) -> None:
     """The core's command. It has no resume: it trains, saves, validates, and writes a sample."""
-
-    def positive(text: str) -> int:
-        _require(int(text) > 0, "it is not")  # argparse words the message
-        return int(text)
-
     parser = argparse.ArgumentParser(description="Trains a masked diffusion language model.")
     parser.add_argument("--data", help="a UTF-8 file, or uint16 shards (default: Python's library)")
     parser.add_argument("--preset", choices=RUNS, help="default: by the data and the device")
-    parser.add_argument("--total_steps", type=positive, help="default: the preset's")
-    parser.add_argument("--batch_size", type=positive, help="rows in a step, over all ranks")
+    parser.add_argument("--total_steps", type=int, default=argparse.SUPPRESS)  # the preset's
+    parser.add_argument("--batch_size", type=int, default=argparse.SUPPRESS, help="over all ranks")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--nproc", type=positive, default=1, help="ranks, one for each GPU")
+    parser.add_argument("--nproc", type=int, default=1, help="ranks, one for each GPU")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--share_gpu", action="store_true", help="all ranks on one GPU, as a test")
     parser.add_argument(
@@ -3179,7 +3188,7 @@ def _take_device(run: _Run, rank: int) -> str:
         return "cpu"
     if _choose_device(run.device) == "cpu":
         if run.device is None and _machine_has_gpu() and rank == 0:
-            print(f"This machine has an NVIDIA GPU. To use it, {_GET_CUPY}.", file=sys.stderr)
+            print(_IDLE_GPU, file=sys.stderr)
         return "cpu"
     if run.share_gpu:
         _take_gpu(0)

@@ -16,6 +16,9 @@ The lesson is in NumPy, on B rows of L tokens, and goes from the top down:
 
     The objective, the sampler, the network that both call, and last its weights and its sizes.
 
+A token has D numbers, and attention has H heads of E. The weights' section explains *bands*: until
+then, there is one.
+
 Each function is followed by its backward: the same lines read upward, with dx, the gradient of the
 loss with respect to x, in the place of x. `saved` is what a forward keeps for its backward. Three
 rules make every backward. A factor of a product gets the product's gradient times the other
@@ -344,6 +347,8 @@ def select_band(weights: Weights, band: int) -> Weights:
 
 
 # ---- The sizes -----------------------------------------------------------------------------------
+#
+# Only `Config`'s first nine lines matter here. The rest refuses sizes that make no sense.
 
 
 def setting(about: str, default: object = MISSING, **limits: object) -> Any:
@@ -393,7 +398,7 @@ class Config(Checked):
     diff_blocks_num: int = setting("bands of noise, each with its own layers", most=1024)
     layers_per_block: int = setting("layers in a band", most=1024)
 
-    # The rest are options, which the lesson and the core leave as they are.
+    # The rest are options. The lesson refuses them, and so does the core when it is cut out.
     window: int = setting("tokens in sight to each side, or 0 for all", 0, least=0)
     global_tokens: int = setting("first tokens that see and are seen by all", 0, least=0)
     block_size: int = setting("write from the left in such blocks, with a cache", 0, least=0)
@@ -454,6 +459,11 @@ def for_products(weights: Weights) -> Weights:
 # Rows have different numbers of masks, and arrays are rectangles. So each row's masks are cut into
 # groups of W, and the S groups of a batch pass through that layer as short sequences. The other
 # layers want all tokens: there `_pick` and `_for_groups` return their input, and (S, W) is (B, L).
+#
+#     two rows of L = 8      . ░ . ░ ░ ░ . ░      ░ . . . . . ░ .       `hide`, below, makes these:
+#     places, with W = 4     [1 3 4 5] [7 -1 -1 -1]    [8 14 -1 -1]     counted through all rows
+#     owners                     0          0               1
+#     scored                  0 1 2 3   4               8 9             counted through `places`
 
 
 class Wanted(NamedTuple):
@@ -792,10 +802,12 @@ def loss_and_grads(
 #          row 0       row 4  2   6  7  3    5       row 1
 #
 # Rows come in mirrored *couples*, one as far from the top as the other from the bottom. So every
-# couple masks the same number of tokens: all steps have the same shapes, and all GPUs equal work.
+# couple masks the same number of tokens. GPUs that get whole couples then have equal work, and the
+# same shapes in every step.
 #
 # The reported loss weights each row by its slice's width. That undoes the bell (importance
-# sampling), so it is still the bound. The gradient gets no such weight, and keeps the bell.
+# sampling), so it is still the bound, or with several bands this band's part of it. The gradient
+# gets no such weight, and keeps the bell.
 #
 # All this is a function of the seed, the step and the row's number. So it does not matter how a
 # step is split over GPUs, and a run needs no state to go on from any step.
@@ -883,19 +895,14 @@ def _row_keys(step: Step, numbers: np.ndarray, length: int) -> np.ndarray:
     return _keys([(step.seed, 3, step.number, number) for number in numbers], length)
 
 
-def _text_counts(config: Config, step: Step) -> tuple[np.ndarray, np.ndarray]:
-    """k for each row of the step, and each row's weight in the reported loss."""
-    fractions, weights = _draw(_step_rng(step.seed, step.number), step.batch_size, step.bell)
-    choices = _counts_in(config, step.band)
-    return choices[(fractions * len(choices)).astype(int)], weights
-
-
 def text_noise(config: Config, step: Step, numbers: np.ndarray) -> Noise:
     """For the step's rows of these numbers."""
-    counts, weights = _text_counts(config, step)
-    masked = _lowest(_row_keys(step, numbers, config.seq_len), counts[numbers])
+    fractions, importance = _draw(_step_rng(step.seed, step.number), step.batch_size, step.bell)
+    choices = _counts_in(config, step.band)
+    counts = choices[(fractions[numbers] * len(choices)).astype(int)]  # k for each row
+    masked = _lowest(_row_keys(step, numbers, config.seq_len), counts)
     noise = plain_noise(masked, step.batch_size)
-    return noise._replace(loss_shares=noise.shares * weights[numbers, None])
+    return noise._replace(loss_shares=noise.shares * importance[numbers, None])
 
 
 def hide(config: Config, rows: np.ndarray, noise: Noise, dtype: DTypeLike = np.float32) -> Batch:
@@ -1049,11 +1056,11 @@ def sizes_at_depth(depth: int) -> dict[str, Any]:
     }
 
 
-_CUPYDIFF = {"diff_blocks_num": 3, "layers_per_block": 6, "mlp_dim": 1408}
+_THREE_BANDS = {"diff_blocks_num": 3, "layers_per_block": 6, "mlp_dim": 1408}  # as cupydiff has it
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": sizes_at_depth(2) | {"seq_len": 64},
     "small": sizes_at_depth(6) | {"seq_len": 256},
-    "base": sizes_at_depth(8) | _CUPYDIFF | {"seq_len": 2048},
+    "base": sizes_at_depth(8) | _THREE_BANDS | {"seq_len": 2048},
 }
 
 
@@ -1136,8 +1143,8 @@ _EXTENSIONS["qk_norm"] = lambda config, table: _without(table, "qk_gain")
 
 def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
     """k for each row of a step on text, with the uniform draw."""
-    counts, _ = _text_counts(config, Step(seed, step, band, batch_size, bell=1))
-    return counts
+    noise = text_noise(config, Step(seed, step, band, batch_size, bell=1), np.arange(batch_size))
+    return noise.masked.sum(1)
 
 
 def corrupt(
@@ -1185,7 +1192,7 @@ def _pair_or_block_noise(
     n = _in_blocks(config, ~given).sum(2)
     cells = np.arange(step.batch_size * n.shape[1]).reshape(step.batch_size, -1)
     rng = _step_rng(step.seed, step.number)
-    fractions, weights = _draw(rng, cells.size, step.bell)
+    fractions, importance = _draw(rng, cells.size, step.bell)
     # Text is shuffled within rows, so that two rows keep whole couples. Pairs' shapes vary anyway.
     cells = rng.permuted(cells, axis=None if is_pairs else 1)[numbers]
 
@@ -1195,7 +1202,7 @@ def _pair_or_block_noise(
     noise = _block_noise(config, _row_keys(step, numbers, config.seq_len), given, counts)
     make_up = config.diff_blocks_num * m.sum(1, keepdims=True) / n.sum(1, keepdims=True).clip(1)
     shares = noise.shares * make_up / step.batch_size
-    return noise._replace(shares=shares, loss_shares=_times(config, shares, weights[cells]))
+    return noise._replace(shares=shares, loss_shares=_times(config, shares, importance[cells]))
 
 
 def _tilted(config: Config, noise: Noise, given: np.ndarray, tilt: float) -> Noise:

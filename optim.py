@@ -153,6 +153,8 @@ def plain_newton_schulz(x: _Array) -> _Array:
     return x
 
 
+# Two speed-ups follow, with the same result. A first reading can go on at `muon_state`.
+#
 # The first speed-up: no sums of matrices. Each is a pass over memory, and on a GPU costs about what
 # a product does. With G = X X^T, complete the square:
 #
@@ -163,7 +165,8 @@ def plain_newton_schulz(x: _Array) -> _Array:
 #
 #     P = (G + scale^2 B / 2C)^2 + scale^4 (A / C - (B / 2C)^2)
 #
-# and P y is the next X times scale^5 / C. Start at the one scale that five rounds bring to 1.
+# and P y is the next X times scale^5 / C. Five rounds make scale^3125 / C^781 of it, so start at
+# the scale for which that is 1.
 
 _FIRST_SCALE = _C ** ((1 - 5**-5) / 4)
 

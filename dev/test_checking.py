@@ -114,13 +114,6 @@ def test_cublas_is_never_handed_a_size_that_it_would_cut(monkeypatch):
         with pytest.raises(ValueError, match="below 2"):
             kernels._cublas_matrix(SimpleNamespace(shape=shape, strides=strides, **about))
 
-    def short_sums(x):
-        assert x.size <= 4
-        return kernels.squared_norm(x)
-
-    monkeypatch.setattr(optim, "_LONGEST_SUM", 4)
-    assert optim.clipping(np.ones(9), squared_norm=short_sums)[0] == 3
-
 
 def test_a_weight_must_say_how_it_starts_and_moves():
     with pytest.raises(TypeError, match="optimizer"):

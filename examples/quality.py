@@ -13,9 +13,10 @@ import argparse
 import json
 import math
 import sys
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -55,7 +56,8 @@ class Judge:
         return nats
 
 
-class Quality(NamedTuple):
+@dataclass
+class Quality:
     perplexity: float  # over all the texts' tokens, as the judge cuts them
     entropy: float  # of the counts of a row's own ids, in nats, averaged over the rows
 
@@ -81,9 +83,9 @@ def plot(by_steps: dict[int, Quality], real: Quality, out: str) -> None:
     import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.2), layout="tight")
-    for index, (axes, name) in enumerate(zip(panels, Quality._fields, strict=True)):
-        axes.semilogx(list(by_steps), [x[index] for x in by_steps.values()], "o-", base=2)
-        axes.axhline(real[index], color="0.5", linestyle="--")
+    for axes, (name, of_real_text) in zip(panels, asdict(real).items(), strict=True):
+        axes.semilogx(list(by_steps), [getattr(x, name) for x in by_steps.values()], "o-", base=2)
+        axes.axhline(of_real_text, color="0.5", linestyle="--")
         axes.set(xlabel="steps", ylabel=name)
         axes.legend(["samples", "real text"], frameon=False)
     figure.savefig(out, dpi=130)
@@ -111,8 +113,8 @@ def main(args: argparse.Namespace) -> None:
         by_steps[steps] = quality(samples, model.tokenizer, judge)
 
     if args.json:
-        figures = [{"steps": steps, **x._asdict()} for steps, x in by_steps.items()]
-        print(json.dumps({"judge": args.judge, "samples": figures, "real": real._asdict()}))
+        figures = [{"steps": steps, **asdict(x)} for steps, x in by_steps.items()]
+        print(json.dumps({"judge": args.judge, "samples": figures, "real": asdict(real)}))
     else:
         print(f"{'steps':>10}{'perplexity':>12}{'entropy':>9}")
         for name, x in [*by_steps.items(), ("real text", real)]:
