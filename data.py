@@ -1279,11 +1279,6 @@ def _named_split(name: Path) -> str:
 # it has read becomes a subclass of `Shard`, with facts about the text or the pairs.
 
 
-class _Piece(NamedTuple):
-    ids: np.ndarray
-    text_bytes: int
-
-
 # What is noted of each pair: the sizes of its sides in tokens, the answer's with its end; 1 for a
 # record's first pair; and hashes of its prompt, of its response, and of all its ids.
 _PAIR = np.dtype([(x, np.int64) for x in "prompt answer first by_prompt by_response whole".split()])
@@ -1329,12 +1324,12 @@ class _Reader:
         self.tokenizer = tokenizer
         self.kind = ""  # "text", "pairs", "lone responses" or "chats", once that is known
         self.prompt_ends: set[bytes] = set()  # the last token of each plain prompt
+        self.text_bytes = 0  # of the shard that is being read
+        self._pairs = array("q")  # what is noted of that shard's pairs
         self._how = how
         self._dtype = _id_type(tokenizer.vocab_size)
         self._end = np.array([tokenizer.end], self._dtype)
         self._separator = np.array([tokenizer.vocab_size - 1], self._dtype)
-        self._ids = bytearray()  # of the shard that is being read,
-        self._pairs = array("q")  # and what is noted of its pairs
         self._characters_checked = 0
         # By subject, so that each is said once. An argument that does nothing is likely mistyped,
         # so each has a note until it is met.
@@ -1348,35 +1343,28 @@ class _Reader:
             self.notes["a separator"] = f"`separator` {how.separator!r} never occurs"
 
     def shard(self, files: list[Path]) -> _Encoded:
-        text_bytes = 0
+        self.text_bytes = 0
+        self._pairs = array("q")
+        content = bytearray()
         try:
             for piece in self.pieces(files):
-                self._ids += piece.ids.data
-                text_bytes += piece.text_bytes
+                content += piece.data
         except MemoryError:
             raise InputError(f"{files[0]} fills the memory: run `mode` prepare") from None
-        _require(self._ids, f"the tokenizer leaves nothing of {files[0]}: take another")
-        ids = np.frombuffer(self._ids, self._dtype)
-        pairs = np.frombuffer(self._pairs, _PAIR)
-        self._ids = bytearray()
-        self._pairs = array("q")
-        return _in_memory(str(files[0]), ids, text_bytes, pairs)
+        _require(content, f"the tokenizer leaves nothing of {files[0]}: take another")
+        ids = np.frombuffer(content, self._dtype)
+        return _in_memory(str(files[0]), ids, self.text_bytes, np.frombuffer(self._pairs, _PAIR))
 
-    def pieces(self, files: list[Path]) -> Iterator[_Piece]:
-        """The ids of all documents, with an end between each two. Pairs go to `shard` instead."""
-        texts = chain.from_iterable(map(self._texts, files))
-        runs = groupby((text for text in texts if text != ""), bool)
-        documents = (pieces for is_document, pieces in runs if is_document)
-        number = 0
-        for number, document in enumerate(documents, 1):
-            if number > 1:
-                yield _Piece(self._end, 0)
-            for text in filter(None, document):
-                yield _Piece(self._encode(text), len(text.encode()))
-        _require(number or self._ids, f"{files[0]} is empty: `data` takes text, records, or shards")
+    def pieces(self, files: list[Path]) -> Iterator[np.ndarray]:
+        """The ids of all documents, with an end between each two. A pair is a document."""
+        pieces = chain.from_iterable(map(self._file, files))
+        first_end = next(pieces, None)  # is dropped: the methods below put one before each document
+        _require(
+            first_end is not None, f"{files[0]} is empty: `data` takes text, records, or shards"
+        )
+        return pieces
 
-    def _texts(self, file: Path) -> Iterator[str | None]:
-        """A piece at a time. None follows each document."""
+    def _file(self, file: Path) -> Iterator[np.ndarray]:
         with _reading(file):
             if _kind(file) not in _RECORDS:
                 with _at(file):
@@ -1386,22 +1374,26 @@ class _Reader:
                 return
             for where, record in _records(file, self._how):
                 try:
-                    text = self._record(record)
+                    yield from self._record(record)
                 except InputError:  # entering `_at` for each record would be slow
                     with _at(where):
                         raise
-                if text:
-                    yield from self._documents([text])
 
-    def _documents(self, pieces: Iterable[str]) -> Iterator[str | None]:
-        for text in _separated(pieces, self._how.separator) if self._how.separator else pieces:
+    def _documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """From the pieces of one text, which is one document unless it has separators."""
+        has_begun = False
+        for text in _separated(texts, self._how.separator) if self._how.separator else texts:
             if text is None:
                 self.notes.pop("a separator", None)
-            yield text
-        yield None
+                has_begun = False
+            elif text:
+                if not has_begun:
+                    yield self._end
+                has_begun = True
+                self.text_bytes += len(text.encode())
+                yield self._encode(text)
 
-    def _record(self, record: _Json) -> str | None:
-        """Returns its text, or adds its pairs."""
+    def _record(self, record: _Json) -> Iterator[np.ndarray]:
         how = self._how
         parts = _parts(record, how)
         columns = _columns(tuple(record), how)
@@ -1410,36 +1402,33 @@ class _Reader:
                 self.notes.pop(_fold(field), None)
         # A sheet's row that has only its number is as good as empty.
         if _is_blank(parts.values() if columns and "text" not in parts else record.values()):
-            return None
+            return
 
         if "text" in parts:
             choose = "pass `text_field` text, or `prompt_field` and `response_field`"
             is_clear = how.text_field or not any(map(parts.get, ["prompt", "response", "chat"]))
             _require(is_clear, f"it has a text, and a pair or a chat too: {choose}")
             self._is_of_kind("text")
-            return _text(parts["text"], "the text")
-        if _is_plain_pair(parts, how):
+            yield from self._documents([_text(parts["text"], "the text")])
+        elif _is_plain_pair(parts, how):
             self._is_of_kind("pairs" if "prompt" in dict(columns) else "lone responses")
             sides = _text(parts["prompt"], "the prompt"), _text(parts["response"], "the response")
             prompt, response = map(self._encode, sides)
             self.prompt_ends.add(prompt[-1:].tobytes())
-            self._add(prompt, self._before_end(response), sides, is_first=True)
+            yield from self._pair(prompt, self._before_end(response), sides, is_first=True)
         elif _is_whole(parts) or "chat" in parts:
             self._is_of_kind("chats")
             turns, places = _answers(parts)
             self._look_for_spellings(str(turns))
             # A chat is held out whole, so all its pairs go by its first question and first answer.
-            question = next(
-                (turn.get("content", "") for turn in turns if turn["role"] == "user"), ""
-            )
-            sides = question, str(turns[places[0]].get("content"))
+            questions = (turn.get("content", "") for turn in turns if turn["role"] == "user")
+            sides = next(questions, ""), str(turns[places[0]].get("content"))
             for place in places:
                 ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
                 prompt, response = (np.array(side, self._dtype) for side in ids)
-                self._add(prompt, response, sides, is_first=place == places[0])
+                yield from self._pair(prompt, response, sides, is_first=place == places[0])
         else:
             raise _lacking(record, how)
-        return None
 
     def _is_of_kind(self, kind: str) -> None:
         if kind != self.kind:
@@ -1477,17 +1466,15 @@ class _Reader:
         _require(not goes_on, "its response goes on after its end token: mend it")
         return response[:place]
 
-    def _add(
+    def _pair(
         self, prompt: np.ndarray, response: np.ndarray, sides: tuple[str, str], is_first: bool
-    ) -> None:
-        """One pair. The texts in `sides` decide whether it is held out."""
-        ids = prompt.tobytes() + self._separator.tobytes() + response.tobytes()
-        if self._ids:
-            self._ids += self._end.tobytes()
-        self._ids += ids
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """An end, and the pair's ids. The texts in `sides` decide whether it is held out."""
+        ids = np.concatenate([prompt, self._separator, response])
         question, answer = sides
-        hashes = _crc(question or answer), _crc(answer), _hash(ids)
+        hashes = _crc(question or answer), _crc(answer), _hash(ids.tobytes())
         self._pairs.extend([len(prompt), len(response) + 1, is_first, *hashes])
+        return self._end, ids
 
 
 def _in_memory(name: str, ids: np.ndarray, text_bytes: int, pairs: np.ndarray) -> _Encoded:
@@ -1722,16 +1709,22 @@ def _tokenizer_of(
     return tokenizer, size or (tokenizer.vocab_size if tokenizer else _BARE_VOCAB_SIZE)
 
 
-def _write_shard(file: Path, pieces: Iterator[_Piece], enough: int, tokenizer: Tokenizer) -> int:
-    """Takes pieces until it has `enough` ids, and returns how many it has."""
+def _write_shard(
+    file: Path,
+    pieces: Iterator[np.ndarray],
+    enough: int,
+    reader: _Reader,
+    progress: Callable[[int], object],
+) -> int:
+    """Takes the reader's pieces until it has `enough` ids, and returns how many it has."""
+    tokenizer = reader.tokenizer
     size = 0
-    text_bytes = 0
     with file.open("wb") as shard:
         shard.seek(_HEADER_BYTES)
         for piece in pieces:
-            shard.write(piece.ids.data)
-            size += len(piece.ids)
-            text_bytes += piece.text_bytes
+            shard.write(piece.data)
+            progress(len(piece))
+            size += len(piece)
             if size >= enough:
                 break
         header = _Header(
@@ -1740,11 +1733,12 @@ def _write_shard(file: Path, pieces: Iterator[_Piece], enough: int, tokenizer: T
             vocab_size=tokenizer.vocab_size,
             tokenizer_crc=_crc(tokenizer.spec),
             end_plus_one=tokenizer.end + 1,
-            text_bytes=text_bytes if text_bytes < 2**32 else 0,
+            text_bytes=reader.text_bytes if reader.text_bytes < 2**32 else 0,
             special_tokens=int(tokenizer.special_tokens),
         )
         shard.seek(0)
         np.array(header, "<u4").tofile(shard)
+    reader.text_bytes = 0
     return size
 
 
@@ -1762,30 +1756,26 @@ def prepare(
     found = _find(path, how, shards_too=False)
     reader = _Reader(tokenizer, how)
 
-    def watched(piece: _Piece) -> _Piece:
-        progress(len(piece.ids))
-        return piece
-
     # The files move in from a hidden folder. `out` is never replaced: a shell may stand in it.
-    folder = _path(out).resolve()
-    is_empty = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+    folder = _path(out)
+    is_empty = not folder.is_file() and not any(folder.glob("[!.]*"))
     _require(is_empty, f"{out} is not an empty folder: choose another `out`")
-    home = folder if folder.exists() else folder.parent
-    home.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     total = 0
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=home) as work:
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as work:
         for split, files in found.splits.items():
             name = "tokens" if [*found.splits] == ["train"] else split
-            pieces = map(watched, reader.pieces(files))
+            pieces = reader.pieces(files)
+            _require(
+                reader.kind == "text", "pairs need no `mode` prepare: train on them as they are"
+            )
             for number, first in enumerate(pieces):  # a shard takes its other pieces itself
                 file = Path(work, f"{name}_{number:06}.bin")
-                total += _write_shard(file, chain([first], pieces), shard_size, tokenizer)
-        _require(reader.kind == "text", "pairs need no `mode` prepare: train on them as they are")
+                total += _write_shard(file, chain([first], pieces), shard_size, reader, progress)
         if isinstance(tokenizer, _Subwords):  # for `load_tokenizer` to find
             Path(work, "tokenizer.json").write_text(tokenizer.spec, "utf-8")
             settings = {"chat_template": tokenizer.chat_template, **tokenizer.token_names}
             Path(work, "tokenizer_config.json").write_text(json.dumps(settings))
-        folder.mkdir(exist_ok=True)
         for file in Path(work).iterdir():
             file.rename(folder / file.name)
     return total, "; ".join([*found.notes, *reader.notes.values()])
