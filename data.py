@@ -170,8 +170,9 @@ class Rows:
         rng = np.random.default_rng([self._seed, 2, number])
         keys = rng.integers(2**63, size=4).tolist()
         shift = int(rng.integers(self._length))
-        others = 1 + rng.permutation(len(self._shards) - 1)
-        shards = [self._shards[index] for index in [0, *others]]  # a run starts on the first
+        first, *others = self._shards  # a run starts on the first
+        rng.shuffle(others)
+        shards = [first, *others]
         edges = [0, *accumulate(map(self._rows_in, shards))]
         return _Epoch(shards, edges, keys, shift if number else 0)
 
@@ -1248,7 +1249,7 @@ def _refuse_strays(shards: list[Path], texts: list[Path]) -> None:
     """An array beside text may be anything. Shards that have a header, or nanoGPT's name, are known
     for what they are. And many shards may have a few scripts or manuals beside them."""
     rivals = [file for file in texts if _kind(file) not in _SOURCE or len(texts) >= len(shards)]
-    if rivals and not any(x.name == "train.bin" or _read_header(x).is_known for x in shards):
+    if rivals and not any(x.name == "train.bin" or _read_header(x).vocab_size for x in shards):
         raise InputError(f"either {shards[0]} or {rivals[0]} may be the data: move one kind away")
 
 
@@ -1626,19 +1627,16 @@ class _Header(NamedTuple):
     magic: int
     version: int
     size: int  # in ids
-    vocab_size: int
-    tokenizer_crc: int  # the CRC-32 of the tokenizer's spec
-    end_plus_one: int
-    text_bytes: int  # or zero, if they are too many
-    special_tokens: int  # 1, if a special token's spelling became that token
-
-    @property
-    def is_known(self) -> bool:
-        return self[:2] in [_PREPARED, *_LLM_C]
+    vocab_size: int  # or zero, if the file has no header that we know
+    tokenizer_crc: int = 0  # the CRC-32 of the tokenizer's spec
+    end_plus_one: int = 0
+    text_bytes: int = 0  # or zero, if they are too many
+    special_tokens: int = 0  # 1, if a special token's spelling became that token
 
 
 def _read_header(file: Path) -> _Header:
-    return _Header(*np.frombuffer(_head(file).ljust(32), "<u4", 8).tolist())
+    header = _Header(*np.frombuffer(_head(file).ljust(32), "<u4", 8).tolist())
+    return header if header[:2] == _PREPARED else _Header(*header[:3], _LLM_C.get(header[:2], 0))
 
 
 def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
@@ -1660,8 +1658,8 @@ def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
         is_shard = header.magic not in _MAGIC[-2:]
         _require(is_shard, f"{file} is llm.c's evaluation data or optimizer state: move it away")
         later = f"{file} has the unknown format version {header.version}: update flat-mdlm"
-        _require(header.is_known, later)
-        dtype, offset, size = _id_type(_vocab_size(header)), _HEADER_BYTES, header.size
+        _require(header.vocab_size, later)
+        dtype, offset, size = _id_type(header.vocab_size), _HEADER_BYTES, header.size
     is_whole = file.stat().st_size == offset + size * dtype.itemsize
     _require(is_whole, f"{file} is cut short, or longer than its header says: replace it")
     if token_dtype and np.dtype(token_dtype).itemsize != dtype.itemsize:
@@ -1669,14 +1667,9 @@ def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
     return dtype, offset
 
 
-def _vocab_size(header: _Header) -> int:
-    return _LLM_C.get(header[:2], header.vocab_size)
-
-
 def _open_any_shard(file: Path, token_dtype: str | None) -> Shard:
     shard = _open_shard(file, *_read_layout(file, token_dtype))
-    header = _read_header(file)
-    text_bytes = header.text_bytes if header[:2] == _PREPARED else 0
+    text_bytes = _read_header(file).text_bytes
     return _Encoded(**vars(shard), whole_size=shard.size, text_bytes=text_bytes, pairs=_NO_PAIRS)
 
 
@@ -1687,10 +1680,10 @@ def _tokenizer_of(
     headers = {_read_header(file)._replace(size=0, text_bytes=0): file for file in files}
     size = None
     for header, file in headers.items():
-        if not header.is_known:
+        if not header.vocab_size:
             continue
-        size = size or _vocab_size(header)
-        _require(size == _vocab_size(header), f"{file} has another vocabulary than the rest")
+        size = size or header.vocab_size
+        _require(size == header.vocab_size, f"{file} has another vocabulary than the rest")
         if header[:2] == _PREPARED:  # the tokenizer that is named, or else the one beside the shard
             is_bytes = header.tokenizer_crc == _crc("bytes")
             tokenizer = tokenizer or load_tokenizer("bytes" if is_bytes else f"{file.parent}/")
