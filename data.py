@@ -2194,19 +2194,17 @@ def open_run(
     read_run(folder)  # refuses another program's run.json, which ours would replace
     folder.mkdir(parents=True, exist_ok=True)
     if lock:
-        import filelock
-
         # The lock has a file of its own, since on an SMB share it would block our own writes.
-        # A soft one, which is that file's existence, would outlast a run that is killed.
+        # filelock will not do: where there are no locks, its versions each act in another way.
         try:
-            lock.enter_context(
-                filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False)
-            )
-        except filelock.Timeout:
-            raise InputError(
-                f"{folder} is in use by a run: take another `checkpoint_dir`"
-            ) from None
-        except (OSError, NotImplementedError):  # this file system has no locks
+            import fcntl
+
+            held = lock.enter_context(open(folder / ".lock", "a"))
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            remedy = "take another `checkpoint_dir`"
+            raise InputError(f"{folder} is in use by a run: {remedy}") from None
+        except (ImportError, OSError):  # Windows, or a file system that has no locks
             pass
 
     file = folder / "metrics.jsonl"
