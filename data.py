@@ -1640,7 +1640,7 @@ def _read_header(file: Path) -> _Header:
 
 
 def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
-    """The type of a shard's ids, and the bytes before the first."""
+    """The type of a shard's ids, and the bytes before the first. `token_dtype` is for bare ones."""
     header = _read_header(file)
     if header.magic not in _MAGIC:
         if not token_dtype and _looks_wider(file):
@@ -1662,8 +1662,6 @@ def _read_layout(file: Path, token_dtype: str | None) -> tuple[np.dtype, int]:
         dtype, offset, size = _id_type(header.vocab_size), _HEADER_BYTES, header.size
     is_whole = file.stat().st_size == offset + size * dtype.itemsize
     _require(is_whole, f"{file} is cut short, or longer than its header says: replace it")
-    if token_dtype and np.dtype(token_dtype).itemsize != dtype.itemsize:
-        raise InputError(f"the header of {file} says {dtype}: leave out `token_dtype`")
     return dtype, offset
 
 
@@ -2130,7 +2128,7 @@ def load_checkpoint(
     if "model.safetensors" in models:
         models = ["model.safetensors"]
     if not saved and "config.json" in names and not _is_ours(path / "model.safetensors"):
-        return _load_transformers(source, names, fetch, check)
+        return _load_transformers(source, names, models, fetch, check)
     _require(saved or models, f"there is no checkpoint at {name}: check `checkpoint`")
     _require(saved or len(models) == 1, f"{name} has several models, {models}: give one file")
     file = (saved or models)[0]
@@ -2147,6 +2145,7 @@ def _is_ours(file: Path) -> bool:
 def _load_transformers(
     source: str,
     names: list[str],
+    models: list[str],
     fetch: Callable[[list[str]], Path],
     check: Callable[[_Json], object] | None,
 ) -> tuple[_Arrays, _Json]:
@@ -2155,15 +2154,13 @@ def _load_transformers(
     if check:
         check(info["settings"])
 
-    # Other files of weights may be left from an earlier model.
-    files = [x for x in names if re.fullmatch(r"model[^/]*\.safetensors", x)]
+    # Other files of weights may be an adapter's, or left from an earlier model.
+    files = [name for name in models if name.startswith("model")]
     if _INDEX in names:
         file_of = _read_json(folder / _INDEX).get("weight_map")
         if not isinstance(file_of, dict):
             raise InputError(f"{source} has no weight_map in its {_INDEX}: replace it")
         files = list(map(str, file_of.values()))
-    elif "model.safetensors" in names:
-        files = ["model.safetensors"]
     _require(files, f"{source} has no model.safetensors, and pickles are never read: convert it")
 
     if "tokenizer.json" in names:
@@ -2478,8 +2475,7 @@ def _find_on_hub(repo: str, path: str | None, token_dtype: str | None) -> _Found
     # Like cupydiff, skip an empty file, an odd last byte, and a .npy beside .bin files: an index.
     filled = [file for file in files if files[file].size > 1]
     taken = [x for x in filled if x.suffix == ".bin"] or [x for x in filled if x.suffix == ".npy"]
-    table = next((name for name in listing if name.endswith((".parquet", ".jsonl"))), "its text")
-    _require(taken, f"{repo} has no .bin or .npy shards: run prepare on {table}")
+    _require(taken, f"{repo} has no .bin or .npy shards: download its text, and run `mode` prepare")
 
     later = f"{_VALIDATION}|{_TEST}|{_INSTRUCTION}"  # a run does not start on these
     first = min(taken, key=lambda file: _has_word(file.relative_to(root), later))

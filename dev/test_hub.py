@@ -182,7 +182,7 @@ def test_passing_failures_are_tried_again(hub, fault):
 def test_a_missing_repository_a_refused_token_and_a_dead_hub(hub):
     refused(STREAM, "--hf_dataset me/absent", naming="me/absent 404", **hub.client)
     hub.repos["me/tables"] = {"train.parquet": b"PAR1"}
-    refused(STREAM, "--hf_dataset me/tables", naming="train.parquet", **hub.client)
+    refused(STREAM, "--hf_dataset me/tables", naming="me/tables shards prepare", **hub.client)
     for fault, naming in {401: "HF_TOKEN", 503: "503 later", "drop": "reach"}.items():
         hub.fault = lambda request, fault=fault: fault
         refused(STREAM, naming=f"me/corpus {naming}", **hub.client)
