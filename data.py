@@ -1329,8 +1329,8 @@ class _Reader:
         self._pairs = array("q")  # what is noted of that shard's pairs
         self._how = how
         self._dtype = _id_type(tokenizer.vocab_size)
-        self._end = np.array([tokenizer.end], self._dtype)
-        self._separator = np.array([tokenizer.vocab_size - 1], self._dtype)
+        self._end = np.array(tokenizer.end, self._dtype).tobytes()
+        self._separator = np.array(tokenizer.vocab_size - 1, self._dtype).tobytes()
         self._characters_checked = 0
         # By subject, so that each is said once. An argument that does nothing is likely mistyped,
         # so each has a note until it is met.
@@ -1349,23 +1349,21 @@ class _Reader:
         content = bytearray()
         try:
             for piece in self.pieces(files):
-                content += piece.data
+                content += piece
         except MemoryError:
             raise InputError(f"{files[0]} fills the memory: run `mode` prepare") from None
         _require(content, f"the tokenizer leaves nothing of {files[0]}: take another")
         ids = np.frombuffer(content, self._dtype)
         return _in_memory(str(files[0]), ids, self.text_bytes, np.frombuffer(self._pairs, _PAIR))
 
-    def pieces(self, files: list[Path]) -> Iterator[np.ndarray]:
-        """The ids of all documents, with an end between each two. A pair is a document."""
+    def pieces(self, files: list[Path]) -> Iterator[bytes]:
+        """The bytes of all documents' ids, with an end between each two. A pair is a document."""
         pieces = chain.from_iterable(map(self._file, files))
         first_end = next(pieces, None)  # is dropped: the methods below put one before each document
-        _require(
-            first_end is not None, f"{files[0]} is empty: `data` takes text, records, or shards"
-        )
+        _require(first_end, f"{files[0]} is empty: `data` takes text, records, or shards")
         return pieces
 
-    def _file(self, file: Path) -> Iterator[np.ndarray]:
+    def _file(self, file: Path) -> Iterator[bytes]:
         with _reading(file):
             if _kind(file) not in _RECORDS:
                 with _at(file):
@@ -1380,7 +1378,7 @@ class _Reader:
                     with _at(where):
                         raise
 
-    def _documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+    def _documents(self, texts: Iterable[str]) -> Iterator[bytes]:
         """From the pieces of one text, which is one document unless it has separators."""
         has_begun = False
         for text in _separated(texts, self._how.separator) if self._how.separator else texts:
@@ -1392,9 +1390,10 @@ class _Reader:
                     yield self._end
                 has_begun = True
                 self.text_bytes += len(text.encode())
-                yield self._encode(text)
+                yield self._encode(text).tobytes()
 
-    def _record(self, record: _Json) -> Iterator[np.ndarray]:
+    def _record(self, record: _Json) -> Iterator[bytes]:
+        """Its text, or its pairs."""
         how = self._how
         parts = _parts(record, how)
         columns = _columns(tuple(record), how)
@@ -1469,11 +1468,11 @@ class _Reader:
 
     def _pair(
         self, prompt: np.ndarray, response: np.ndarray, sides: tuple[str, str], is_first: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[bytes, bytes]:
         """An end, and the pair's ids. The texts in `sides` decide whether it is held out."""
-        ids = np.concatenate([prompt, self._separator, response])
+        ids = prompt.tobytes() + self._separator + response.tobytes()
         question, answer = sides
-        hashes = _crc(question or answer), _crc(answer), _hash(ids.tobytes())
+        hashes = _crc(question or answer), _crc(answer), _hash(ids)
         self._pairs.extend([len(prompt), len(response) + 1, is_first, *hashes])
         return self._end, ids
 
@@ -1702,20 +1701,21 @@ def _tokenizer_of(
 
 def _write_shard(
     file: Path,
-    pieces: Iterator[np.ndarray],
+    pieces: Iterator[bytes],
     enough: int,
     reader: _Reader,
     progress: Callable[[int], object],
 ) -> int:
     """Takes the reader's pieces until it has `enough` ids, and returns how many it has."""
     tokenizer = reader.tokenizer
+    id_bytes = _id_type(tokenizer.vocab_size).itemsize
     size = 0
     with file.open("wb") as shard:
         shard.seek(_HEADER_BYTES)
         for piece in pieces:
-            shard.write(piece.data)
-            progress(len(piece))
-            size += len(piece)
+            added = shard.write(piece) // id_bytes
+            progress(added)
+            size += added
             if size >= enough:
                 break
         header = _Header(
