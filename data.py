@@ -1748,12 +1748,13 @@ def prepare(
     reader = _Reader(tokenizer, how)
 
     # The files move in from a hidden folder. `out` is never replaced: a shell may stand in it.
-    folder = _path(out)
+    folder = _path(out).resolve()
     is_empty = not folder.is_file() and not any(folder.glob("[!.]*"))
     _require(is_empty, f"{out} is not an empty folder: choose another `out`")
-    folder.mkdir(parents=True, exist_ok=True)
+    home = folder if folder.exists() else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
     total = 0
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as work:
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=home) as work:
         for split, files in found.splits.items():
             name = "tokens" if [*found.splits] == ["train"] else split
             pieces = reader.pieces(files)
@@ -1767,6 +1768,7 @@ def prepare(
             Path(work, "tokenizer.json").write_text(tokenizer.spec, "utf-8")
             settings = {"chat_template": tokenizer.chat_template, **tokenizer.token_names}
             Path(work, "tokenizer_config.json").write_text(json.dumps(settings))
+        folder.mkdir(exist_ok=True)
         for file in Path(work).iterdir():
             file.rename(folder / file.name)
     return total, "; ".join([*found.notes, *reader.notes.values()])

@@ -209,7 +209,7 @@ def test_prepare_cuts_shards_and_leaves_nothing_after_a_failure():
     assert len(list(Path("s").iterdir())) == 3 and all_tokens("s") == all_tokens("docs.jsonl")
     Path("docs.jsonl").write_text('{"text": "fine"}\nbroken')
     refused("--mode prepare --data docs.jsonl --out new/s", naming="line 2")
-    assert not any(Path("new/s").iterdir())
+    assert not any(Path("new").iterdir())
 
 
 def measured(code):
