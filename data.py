@@ -38,7 +38,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -128,65 +128,41 @@ def _shuffled(index: int, size: int, keys: list[int]) -> int:
             return index
 
 
-class _Epoch(NamedTuple):
-    shards: list[Shard]  # in this epoch's order
-    edges: list[int]  # shard i has the rows edges[i]..edges[i + 1]
-    keys: list[int]  # for `_shuffled`
-    shift: int  # how many tokens into each shard its first row starts
-
-
 class Rows:
     """An endless shuffled sequence of rows. Each epoch, `len(self)` rows, holds every token once.
 
-    An epoch takes the shards in a random order, a window of 256 at a time, and shuffles the rows
-    within the window. A shard's last row is padded with the mask, the last id. Later epochs cut the
-    rows at other places, so that a small corpus is not seen in the same pieces again and again.
-
-    Evaluation turns `windows` off, so that any stretch of its rows is a fair sample of all shards.
+    A shard's last row is padded with the mask, the last id. Later epochs cut the rows at other
+    places, so that a small corpus is not seen in the same pieces again and again.
     """
 
-    def __init__(
-        self, shards: list[Shard], length: int, vocab_size: int, seed: int, windows: bool = True
-    ) -> None:
+    def __init__(self, shards: list[Shard], length: int, vocab_size: int, seed: int) -> None:
         self._shards = shards
         self._length = length
         self._vocab_size = vocab_size
         self._seed = seed
-        self._size = sum(map(self._rows_in, shards))
-        self._width = 256 if windows else len(shards)
+        # Shard i has the rows edges[i]..edges[i + 1].
+        self._edges = [0, *accumulate(math.ceil(shard.size / length) for shard in shards)]
         self._epoch = functools.lru_cache(2)(self._plan_epoch)  # a batch may straddle two
 
     def __len__(self) -> int:
-        return self._size
+        return self._edges[-1]
 
     def take(self, numbers: Iterable[int]) -> np.ndarray:
         """These rows of the sequence, as (rows, length) int32."""
         return np.array([self._row(int(number)) for number in numbers], np.int32)
 
-    def _rows_in(self, shard: Shard) -> int:
-        return math.ceil(shard.size / self._length)
-
-    def _plan_epoch(self, number: int) -> _Epoch:
+    def _plan_epoch(self, number: int) -> tuple[list[int], int]:
+        """The keys for `_shuffled`, and how many tokens into each shard its first row starts."""
         rng = np.random.default_rng([self._seed, 2, number])
         keys = rng.integers(2**63, size=4).tolist()
-        shift = int(rng.integers(self._length))
-        first, *others = self._shards  # a run starts on the first
-        rng.shuffle(others)
-        shards = [first, *others]
-        edges = [0, *accumulate(map(self._rows_in, shards))]
-        return _Epoch(shards, edges, keys, shift if number else 0)
+        return keys, int(rng.integers(self._length)) if number else 0
 
     def _row(self, number: int) -> np.ndarray:
-        epoch_number, place = divmod(number, self._size)
-        shards, edges, keys, shift = self._epoch(epoch_number)
-
-        # The window that holds this place has the shards first..last.
-        first = (bisect_right(edges, place) - 1) // self._width * self._width
-        last = min(first + self._width, len(shards))
-        low = edges[first]
-        place = low + _shuffled(place - low, edges[last] - low, keys)
-        which = bisect_right(edges, place) - 1
-        return self._cut(shards[which], (place - edges[which]) * self._length, shift)
+        epoch, place = divmod(number, len(self))
+        keys, shift = self._epoch(epoch)
+        place = _shuffled(place, len(self), keys)
+        which = bisect_right(self._edges, place) - 1
+        return self._cut(self._shards[which], (place - self._edges[which]) * self._length, shift)
 
     def _cut(self, shard: Shard, offset: int, shift: int) -> np.ndarray:
         """The row that is `offset` tokens into a shard, after the shard is rotated by `shift`."""
@@ -420,7 +396,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import chain, count, groupby, islice, zip_longest
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 if TYPE_CHECKING:  # it takes long to import, so that waits for a name on the Hub
     from huggingface_hub import HfApi
@@ -2400,23 +2376,34 @@ class _HubShard(Shard):
 
 
 class _FetchedRows(Rows):
-    """Windows of up to four shards. A row waits for its own, while the next downloads."""
+    """An epoch takes the shards in a random order, and shuffles the rows within each *window* of
+    up to four. A row waits for its own window, while the next downloads."""
 
     def __init__(self, shards: list[Shard], length: int, vocab_size: int, seed: int) -> None:
         super().__init__(shards, length, vocab_size, seed)
-        self._width = min(4, math.ceil(len(shards) / 4))
+        self._windows = functools.lru_cache(2)(self._plan_windows)
         self._fetch = functools.cache(_HubShard.fetch)
 
+    def _plan_windows(self, epoch: int) -> tuple[list[Rows], list[int]]:
+        """Window i has the rows edges[i]..edges[i + 1]."""
+        first, *others = self._shards  # a run starts on the first
+        np.random.default_rng([self._seed, 7, epoch]).shuffle(others)
+        shards = [first, *others]
+        width = min(4, math.ceil(len(shards) / 4))
+        groups = (shards[start : start + width] for start in range(0, len(shards), width))
+        windows = [Rows(group, self._length, self._vocab_size, self._seed) for group in groups]
+        return windows, [0, *accumulate(map(len, windows))]
+
     def _row(self, number: int) -> np.ndarray:
-        epoch_number, place = divmod(number, len(self))
-        shards, edges, _, _ = self._epoch(epoch_number)
-        window = (bisect_right(edges, place) - 1) // self._width
-        ahead = shards[window * self._width : (window + 2) * self._width]
-        for download in list(map(self._fetch, ahead[: self._width])):
+        epoch, place = divmod(number, len(self))
+        windows, edges = self._windows(epoch)
+        which = bisect_right(edges, place) - 1
+        window, *later = windows[which : which + 2]
+        for download in list(map(self._fetch, window._shards)):
             download.join()
-        for shard in ahead:
+        for shard in later[0]._shards if later else []:
             self._fetch(shard)
-        return super()._row(number)
+        return window._row(epoch * len(window) + place - edges[which])
 
 
 def _dataset_listing(repo: str, root: Path) -> tuple[str, dict[str, _HubFile]]:

@@ -564,7 +564,7 @@ def _plain_run(flags: argparse.Namespace, corpus: data.PlainCorpus, ranks: Ranks
     weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, flags.seed).items()}
     trainer = PlainTrainer(config, weights, settings, ranks)
     rows = data.Rows(corpus.train, config.seq_len, config.vocab_size, flags.seed)
-    held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, flags.seed, windows=False)
+    held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, flags.seed)
     _require(rows and held_out, "the data is too short to train on and to validate on: add more")
     Path(flags.checkpoint_dir).mkdir(parents=True, exist_ok=True)
     ranks.say(f"{preset} on {ranks.size} x {device}: {settings}")
@@ -2236,7 +2236,7 @@ class _Part:
         self.unit = "pairs" if corpus.longest_pair else "tokens"
         self.longest = corpus.longest_pair + (1 if model.marks_prompts else 0)
         if not corpus.longest_pair:
-            self.rows = data.Rows(shards, config.seq_len, config.vocab_size, seed, windows=False)
+            self.rows = data.Rows(shards, config.seq_len, config.vocab_size, seed)
             self.size = sum(shard.size for shard in shards)
             self.left_out = 0
             return

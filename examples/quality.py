@@ -98,7 +98,7 @@ def main(args: argparse.Namespace) -> None:
         raise ValueError(f"{args.checkpoint} must be a model of text, with its tokenizer")
     length = config.seq_len
     held_out = data.open_corpus(args.data, model.tokenizer, scoring=True).val
-    rows = data.Rows(held_out, length, config.vocab_size, args.seed, windows=False)
+    rows = data.Rows(held_out, length, config.vocab_size, args.seed)
     if not rows:
         raise ValueError(f"{args.data} is too short to hold any text out")
     real_rows = rows.take(range(min(args.num_samples, len(rows))))
