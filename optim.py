@@ -99,13 +99,12 @@ def _adamw(
     square_fill: _Array,
     scale: _Number,
     lr: _Number,
-    factor: float,
     decay: float,
 ) -> None:
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
     direction = mean / mean_fill / ((square / square_fill) ** 0.5 + 1e-8)
-    w -= lr * factor * (direction + decay * w)
+    w -= lr * (direction + decay * w)
 
 
 def adamw_step(
@@ -126,8 +125,8 @@ def adamw_step(
         steps = state[f"{name}.steps"]
         steps += 1
         fills = 1 - 0.9**steps, 1 - 0.95**steps  # the averages began at 0, and are now this full
-        factor = factors.get(name, 1.0) if factors else 1.0
-        _elementwise(_adamw, w, grads[name], mean, square, *fills, scale, lr, factor, decay)
+        rate = lr * factors[name] if factors and name in factors else lr
+        _elementwise(_adamw, w, grads[name], mean, square, *fills, scale, rate, decay)
 
 
 # ---- Muon: a matrix moves equally far along every direction that its gradient has ----------------
