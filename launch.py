@@ -858,7 +858,7 @@ _RECIPES["trained"] = dict(muon_lr=0.004, adamw_lr=0.0006, weight_decay=0)
 def _settings(
     model: Model, said: _Values, *, is_trained: bool, is_pairs: bool, length: int, ring: int = 1
 ) -> _AllSettings:
-    """What is `said` stands, and the recipe gives the rest. Rows have `length` tokens."""
+    """What is `said` is kept, and the recipe gives the rest. Rows have `length` tokens."""
     _check_names(said, _AllSettings)
     said = _check_values(said)
     config = model.config
@@ -1358,7 +1358,7 @@ class _Saved(NamedTuple):
 
 
 def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
-    """`named` serves if the checkpoint has no tokenizer, and must otherwise be the same."""
+    """`named` is used if the checkpoint has no tokenizer, and must otherwise be the same."""
     arrays, info = data.load_checkpoint(name, check=mdlm.check_llama)
     arrays = {key: x.astype(np.float32, copy=False) for key, x in arrays.items()}
     try:
@@ -1897,7 +1897,7 @@ class _Job:
         _learns(model, corpus, resumed)
         self.unfinished_line = resumed.info.get("line") if resumed else None  # see `validated`
 
-        self.board: _TensorBoard | None = None
+        self.tensorboard: _TensorBoard | None = None
         self.uploader: data.Uploader | None = None
         has_board = not run.tensorboard or find_spec("tensorboardX")
         _require(has_board, 'this needs tensorboardX: pip install ".[tensorboard]"')
@@ -2001,8 +2001,8 @@ class _Job:
                 self.uploader.send(self.file)
         data.write_run(self.folder, self._record())
         if run.tensorboard:
-            self.board = _TensorBoard(self.folder, last_whole_line)
-            self.ranks.held.callback(self.board.close)
+            self.tensorboard = _TensorBoard(self.folder, last_whole_line)
+            self.ranks.held.callback(self.tensorboard.close)
         earlier = re.findall(r'"seconds": ([\d.]+)', (self.folder / "metrics.jsonl").read_text())
         self.began = time.perf_counter() - (float(earlier[-1]) if earlier else 0)
 
@@ -2105,8 +2105,8 @@ class _Job:
         raise FloatingPointError(f"not finite by step {self.step}; {kept}: lower the rates")
 
     def log(self, line: _Values) -> None:
-        if self.board:
-            self.board.log(line)
+        if self.tensorboard:
+            self.tensorboard.log(line)
         if self.ranks.rank == 0:
             data.log_metrics(self.folder, line)
 

@@ -27,7 +27,9 @@ class Model(nn.Module):
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], gain.to(x.dtype), eps=self.config["norm_eps"])
 
-    def attend(self, w: dict[str, Tensor], h: Tensor, turns: Tensor, seen: Tensor | None) -> Tensor:
+    def attend(
+        self, w: dict[str, Tensor], h: Tensor, rotations: Tensor, seen: Tensor | None
+    ) -> Tensor:
         H = self.config["heads"]
         G = self.config["kv_heads"]
         qkv = (h @ w["qkv"]).unflatten(2, (H + 2 * G, -1)).transpose(1, 2)  # (B, heads, L, E)
@@ -37,8 +39,8 @@ class Model(nn.Module):
             k = self.norm(k, w["qk_gain"][1])
 
         def rope(x: Tensor) -> Tensor:  # a pair of elements is a complex number
-            turned = torch.complex(*x.to(turns.real.dtype).chunk(2, -1)) * turns
-            return torch.cat([turned.real, turned.imag], -1).to(v.dtype)
+            rotated = torch.complex(*x.to(rotations.real.dtype).chunk(2, -1)) * rotations
+            return torch.cat([rotated.real, rotated.imag], -1).to(v.dtype)
 
         heads = F.scaled_dot_product_attention(rope(q), rope(k), v, seen, enable_gqa=G < H)
         return heads.transpose(1, 2).flatten(2) @ w["out"]
@@ -60,7 +62,9 @@ class Model(nn.Module):
 
         positions = torch.arange(tokens.shape[1]).to(t)
         seen = self.who_sees_whom(positions)
-        turns = torch.exp(1j * positions[:, None] * rates(config["rope_theta"], config["head_dim"]))
+        rotations = torch.exp(
+            1j * positions[:, None] * rates(config["rope_theta"], config["head_dim"])
+        )
         angles = t[:, None] * rates(10_000.0, D)
         waves = torch.cat([angles.cos(), angles.sin()], 1)
         c = F.silu(waves @ self.w["time1"]) @ self.w["time2"]
@@ -73,7 +77,7 @@ class Model(nn.Module):
             mod = c @ w["ada"] + w["ada_bias"]
             shift1, scale1, gate1, shift2, scale2, gate2 = mod[:, :, None]
             h = self.norm(x, w["mix_gain"]) * (1 + scale1) + shift1
-            x = x + gate1 * self.attend(w, h, turns, seen)
+            x = x + gate1 * self.attend(w, h, rotations, seen)
             h = self.norm(x, w["mlp_gain"]) * (1 + scale2) + shift2
             gate, up = (h @ w["gate_up"]).chunk(2, -1)
             x = x + gate2 * ((F.silu(gate) * up) @ w["down"])

@@ -253,7 +253,9 @@ if __name__ == "__main__":
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--puzzles", type=Path, help="one a line, with 0 or . for a blank")
     source.add_argument("--clues", type=positive, help="of fresh puzzles, or as few as it reaches")
-    parser.add_argument("--best_of", type=positive, help="also keep the least doubted of N tries")
+    parser.add_argument(
+        "--best_of", type=positive, help="of N tries, keep the best by pseudo-likelihood"
+    )
     parser.add_argument("--steps", type=positive, help="of training")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

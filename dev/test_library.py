@@ -347,7 +347,7 @@ def test_a_negative_number_in_any_spelling_is_a_value(trained):
     assert ok(*flags, "-1e9")["ids"] == ok(*flags, "-1000000000")["ids"]
 
 
-def test_the_front_door_is_silent(capfd):
+def test_the_library_is_silent(capfd):
     handlers = [signal.getsignal(number) for number in signal.Signals]
     model = small_model()
     launch.Trainer(model, total_steps=1).step(ROWS)
