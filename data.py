@@ -345,7 +345,7 @@ def open_plain(path: str | None) -> PlainCorpus:
 @contextlib.contextmanager
 def _replacing(file: Path) -> Iterator[Path]:
     """A path to write to. It becomes `file` once it is whole and on the disk, so that the old file
-    stands whenever the process or the disk gives out."""
+    is kept whenever the process or the disk gives out."""
     work = file.with_name(f".{file.name}.new.partial")  # a folder, since safetensors adds files
     new = work / "new"
     try:

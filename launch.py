@@ -1118,7 +1118,7 @@ class Trainer(PlainTrainer):
         self.write_checkpoint(file, info | {"step": self.steps_taken})
 
     def restore(self, file: str | Path | _Saved) -> None:
-        """Goes on from a checkpoint of this model. Its settings stand, but for those given here."""
+        """Goes on from a checkpoint of this model. It keeps its settings, but for those given."""
         saved = file if isinstance(file, _Saved) else _read(file, self.model.tokenizer)
         _require("flags" in saved.info, f"{saved.name} has no optimizer's state: `load` takes it")
         _check_same(saved.name, vars(self.config), vars(saved.config))
