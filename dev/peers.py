@@ -6,6 +6,7 @@ Both sides get the same numbers, and their results are compared before anything 
 """
 
 import functools
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -34,24 +35,38 @@ def assert_close(ours, theirs, bound=0.02):
     assert (ours - theirs).norm() <= bound * theirs.norm()
 
 
-def report(name, *, repeats=10, **sides):
-    """The median time on the GPU. A pause is queued first, so that launching is not timed."""
-    times = {}
-    for side, function in sides.items():
+def milliseconds(function, calls):
+    """Of each call, on the GPU. A pause is queued first, so that launching is not timed."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    torch.cuda._sleep(30_000_000)
+    events[0].record()
+    for event in events[1:]:
         function()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-        torch.cuda._sleep(30_000_000)
-        events[0].record()
-        for event in events[1:]:
-            function()
-            event.record()
-        torch.cuda.synchronize()
-        times[side] = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
-    print(f"{name:40}" + "  ".join(f"{side} {ms:.3f} ms" for side, ms in times.items()), flush=True)
+        event.record()
+    torch.cuda.synchronize()
+    return list(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def report(name, *, most_calls=400, **sides):
+    """A card slows down under a load, as in a step. So the sides alternate, for up to half a second
+    each, and only the later half of those calls counts."""
+    times = {side: [] for side in sides}
+    for _ in range(3):
+        for side, function in sides.items():
+            once = milliseconds(function, 2)[-1]
+            calls = min(most_calls, math.ceil(500 / once))
+            times[side] += milliseconds(function, calls)[calls // 2 :]
+    medians = [f"{side} {statistics.median(ms):.3f} ms" for side, ms in times.items()]
+    print(f"{name:40}" + "  ".join(medians), flush=True)
 
 
 def attention():
-    theirs, (q, k, v, dout) = zip(*(normal(64, 2048, 8, 64) for _ in range(4)), strict=True)
+    attention_of(64, 2048, 8, 64)
+    attention_of(16, 2048, 16, 128)
+
+
+def attention_of(*shape):
+    theirs, (q, k, v, dout) = zip(*(normal(*shape) for _ in range(4)), strict=True)
     *qkv, upstream = (x.transpose(1, 2) for x in theirs)
 
     def cudnn():
@@ -65,8 +80,8 @@ def attention():
     }
     for ours, wanted in zip([saved[0], *sides["ours"]()], [y, *sides["cuDNN"]()], strict=True):
         assert_close(ours, wanted.transpose(1, 2))
-    report("attention, forward", ours=lambda: kernels.attention(q, k, v), cuDNN=cudnn)
-    report("attention, backward", **sides)
+    report(f"heads of {shape[-1]}, forward", ours=lambda: kernels.attention(q, k, v), cuDNN=cudnn)
+    report(f"heads of {shape[-1]}, backward", **sides)
 
 
 def window(length=16_384, reach=512):
@@ -132,7 +147,7 @@ def muon():
 
     ours(), theirs.step()
     assert_close(weights["4"][0], params[24].T, 0.05)
-    report("Muon, one stack", repeats=3, ours=ours, torch=theirs.step)
+    report("Muon, one stack", most_calls=3, ours=ours, torch=theirs.step)
 
 
 def select(shapes=((64, 2048, 128), (4, 131_072, 512), (2048, 49_152, 50))):
