@@ -131,3 +131,14 @@ def test_a_dead_rank_ends_the_core(core):
     os.kill(int(ranks[1]), signal.SIGKILL)
     done = finish(job, timeout=5)
     assert done.returncode == 1 and "rank 1 was killed by SIGKILL" in done.stderr
+
+
+def test_the_programs_of_the_exercises_run_in_the_copy():
+    copy_core("core")
+    Path("examples").symlink_to(ROOT / "examples")
+    page = (ROOT / "docs/learning.md").read_text("utf-8")
+    loss, mask_id = (
+        run([program], program=[sys.executable, "-E", "-c"], cwd="core").stdout
+        for program in re.findall(r"```python\n(.*?)```", page, re.S)
+    )
+    assert float(loss) > 0 and int(mask_id) == 257
