@@ -1454,9 +1454,7 @@ def _prompts(prompts: _Prompt | Iterable[_Prompt]) -> list[_Prompt]:
 
 
 def _needed_tokenizer(model: Model) -> data.Tokenizer:
-    if model.tokenizer is None:
-        raise data.InputError("the checkpoint has no tokenizer: pass `tokenizer`")
-    return model.tokenizer
+    return data._needed(model.tokenizer)
 
 
 def _canvas(model: Model, prompt: _Prompt, length: int | None) -> list[int]:

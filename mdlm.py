@@ -265,6 +265,7 @@ class _Weight:
             _require(value in get_args(kind), f"a weight has {value!r}: give {get_args(kind)}")
 
 
+@functools.lru_cache(16)
 def _shared_table(config: Config) -> dict[str, _Weight]:
     V, D = config.vocab_size, config.dim
     return {
@@ -750,9 +751,7 @@ class Batch(NamedTuple):
     loss_shares: Array  # (M,) and in the loss that is reported
 
 
-_Loss: TypeAlias = (
-    Callable[[Array, Array], tuple[Array, Array]] | None
-)  # see the head in kernels.py
+_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]] | None  # as the head takes it
 CHUNK = 16_384  # rows of logits at a time
 
 
