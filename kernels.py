@@ -27,7 +27,7 @@ To learn kernels, read three first: `_embed_kernel`, `_textbook_matmul_kernel` a
 The sections of the core:
     The model's ops     embedding, matrix product, AdaLN, SwiGLU, QK-norm and RoPE, attention,
                         cross-entropy, the head
-    The step's ops      the Gram matrix, the sum of squares, random bits
+    The step's ops      the Gram matrix, norms, random bits
     What starts them    checks, launches, cuBLAS, CUDA graphs
 
 Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width   V vocabulary
@@ -35,7 +35,8 @@ Shapes:  B sequences   L tokens in each   N rows   D model width   F MLP width  
 """
 
 # Below the core, unless this copy was cut there: cross-entropy of logits, radix select, drawing a
-# token, masks, merging attention, decode attention, convolution, experts, FP8, FP4 and streams.
+# token, masks, merging attention, decode attention, convolution, experts, FP8, FP4, streams, and
+# compiling side by side.
 
 from __future__ import annotations
 
@@ -43,6 +44,7 @@ import bisect
 import ctypes
 import functools
 import gc
+import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -519,7 +521,7 @@ def adaln_norm_backward(
         dx_by_h, dgain, dscale, dshift = adaln_backward_numpy(dh, x, gain, scale[:, None], eps)
         dx = dx + dx_by_h  # x went two ways: on down the network, and into h
         return dx, dx * gate[:, None], (dx * branch).sum(1), dgain, dscale, dshift
-    is_small = B * L <= 32_768  # long spans store fewer parts, and short ones fill the chip
+    is_small = x.size <= 1 << 24  # long spans store fewer parts, and short ones fill the chip
     span = 16 if is_small else 64
     warps = 2 if is_small and D <= 512 else 4
     rows, cols = _row_tile(max(D, 64), 256 * warps)
@@ -578,7 +580,7 @@ def swiglu_backward_numpy(
 # products and silu(gate) * up, for 131,072 rows of `base` on an H100 (python dev/kernel_steps.py).
 #
 #     2.62 ms   `textbook_matmul`, and a second kernel for silu(gate) * up. With cuBLAS, 0.92
-#     1.47      Programs start in order along the grid's first axis. With the columns there, those
+#     1.47      Programs start in order. If that order goes along y's rows (`_own_corner`), those
 #               that run together share their rows of x, which then come from the cache.
 #     1.17      Larger tiles fetch less, for as long as the sums fit in the registers.
 #     1.03      A *tensor descriptor* (`_Tiled`) takes the place of a tile of addresses and a mask.
@@ -593,7 +595,7 @@ def swiglu_backward_numpy(
 _TILES = {
     #                   any chip with 99 KiB  H100                   width 1024, or heads of 128
     "swiglu":          [(128, 64, 32, 4, 3),  (128, 64, 32, 4, 4),   (128, 128, 64, 8, 4)],
-    "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3)],
+    "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3),  (256, 128, 64, 16, 4)],
     "attention":       [(64, 0, 64, 4, 2),    (128, 0, 64, 4, 3),    (128, 0, 64, 4, 2)],
     "attention_dq":    [(64, 0, 32, 4, 3),    (128, 0, 64, 4, 3),    (128, 0, 64, 8, 3)],
     "attention_dkv":   [(64, 0, 32, 4, 3),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
@@ -615,15 +617,36 @@ def _fast_sigmoid(x: _Tile, LOG2_E: tl.constexpr = _LOG2_E) -> _Tile:
     return root * root
 
 
+# A wide model's w does not fit in the cache, and programs that went along whole rows would fetch it
+# again and again. So they take a *patch* of tiles across, go down all rows, and then take the next.
+@_jit
+def _own_corner(rows: int, cols: int, patch: int) -> tuple[_Tile, _Tile]:
+    """The top and the left of this program's tile. The grid is [tiles down, tiles across]."""
+    across, down = tl.swizzle2d(
+        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), patch
+    )
+    return down * rows, across * cols
+
+
+def _patch(D: int) -> int:
+    """So many of the large tiles read 16 MiB of SwiGLU's w_gate_up, a third of an H100's cache."""
+    return _cdiv(32_768, D)
+
+
 # It writes gate and act = silu(gate) * up. The backward can do without `up`:
 #
 #     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
 def _swiglu_kernel(
-    x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled, D: int
+    x: _Tiled,
+    w_gate: _Tiled,
+    w_up: _Tiled,
+    gates: _Tiled,
+    acts: _Tiled,
+    D: int,
+    PATCH: tl.constexpr,
 ) -> None:
-    row = tl.program_id(1) * acts.block_shape[0]
-    col = tl.program_id(0) * acts.block_shape[1]
+    row, col = _own_corner(acts.block_shape[0], acts.block_shape[1], PATCH)
     gate = tl.full(acts.block_shape, 0, tl.float32)
     up = tl.full(acts.block_shape, 0, tl.float32)
     for depth in range(0, D, x.block_shape[1]):
@@ -646,9 +669,9 @@ def swiglu(x: Array, w_gate_up: Array, w_down: Array) -> tuple[Array, tuple[Arra
     act = _empty((N, F), x.dtype)
     rows, cols, step, options = _tile("swiglu", large=D >= 1024)
     launch(
-        _swiglu_kernel, [_cdiv(F, cols), _cdiv(N, rows)],
+        _swiglu_kernel, [_cdiv(N, rows), _cdiv(F, cols)],
         _tiled(x, rows, step), _tiled(w_gate, step, cols), _tiled(w_up, step, cols),
-        _tiled(gate, rows, cols), _tiled(act, rows, cols), D, **options,
+        _tiled(gate, rows, cols), _tiled(act, rows, cols), D, _patch(D), **options,
     )  # fmt: skip
     return matmul(act, w_down), (gate, act)
 
@@ -666,10 +689,9 @@ def _product(a: _Tiled, b: _Tiled, row: int, col: int, D: int) -> _Tile:
 @_jit
 def _swiglu_backward_kernel(
     dy: _Tiled, w_down: _Tiled, gates: _Pointer, acts: _Pointer, dgate_up: _Pointer,
-    N: int, D: int, F: tl.constexpr,
+    N: int, D: int, F: tl.constexpr, PATCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    top = tl.program_id(1) * dy.block_shape[0]
-    left = tl.program_id(0) * w_down.block_shape[0]
+    top, left = _own_corner(dy.block_shape[0], w_down.block_shape[0], PATCH)
     dact = _product(dy, w_down, top, left, D).to(dy.dtype)
 
     # Only the tile's start needs 64 bits. Offsets from there take half as many registers.
@@ -707,10 +729,11 @@ def swiglu_backward(
         return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
-    rows, cols, step, options = _tile("swiglu_backward")
+    rows, cols, step, options = _tile("swiglu_backward", large=D >= 1024)
     launch(
-        _swiglu_backward_kernel, [_cdiv(F, cols), _cdiv(N, rows)],
-        _tiled(dy, rows, step), _tiled(w_down, cols, step), gate, act, dgate_up, N, D, F, **options,
+        _swiglu_backward_kernel, [_cdiv(N, rows), _cdiv(F, cols)],
+        _tiled(dy, rows, step), _tiled(w_down, cols, step), gate, act, dgate_up,
+        N, D, F, _patch(D), **options,
     )  # fmt: skip
     dx, dw_gate_up = matmul_backward(dgate_up, x, w_gate_up, gate_up_sum)
     return dx, dw_gate_up, matmul(act.T, dy, wide=True, add_to=down_sum)
@@ -1385,9 +1408,8 @@ def _cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -
 
 def _softmax_error_numpy(logits: Array, targets: Array) -> tuple[Array, Array]:
     ones = np.ones(len(logits), logits.dtype)
-    return _cross_entropy_numpy(logits, targets), _cross_entropy_backward_numpy(
-        ones, logits, targets
-    )
+    error = _cross_entropy_backward_numpy(ones, logits, targets)
+    return _cross_entropy_numpy(logits, targets), error
 
 
 # ---- The head: loss[n] = cross_entropy(x[n] @ table.T, targets[n]), or any other loss ------------
@@ -1446,12 +1468,8 @@ def _exp_logits_kernel(
     N: int, V: int, D: int, PATCH: tl.constexpr,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    # Programs that run together take PATCH tiles of the table, and so share their x in the cache.
-    tile, row_tile = tl.swizzle2d(
-        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), PATCH
-    )
-    top = row_tile * exps.block_shape[0]
-    left = tile * exps.block_shape[1]
+    top, left = _own_corner(exps.block_shape[0], exps.block_shape[1], PATCH)
+    tile = left // exps.block_shape[1]
     logits = _logits(x, table, top, left, V, D)
 
     peak = tl.max(logits, 1)
@@ -1563,25 +1581,31 @@ def chunked_linear_loss(
 
 
 def chunked_linear_loss_backward(
-    dloss: Array, x: Array, table: Array, targets: Array, chunk: int, loss: _Loss | None = None
+    dloss: Array,
+    x: Array,
+    table: Array,
+    targets: Array,
+    chunk: int,
+    loss: _Loss | None = None,
+    add_to: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table, with at most `chunk` rows of logits in
-    memory at a time."""
-    _, _, V = _sizes("N ND VD", dloss, x, table)
+    memory at a time. The table's gradient is summed into `add_to`, if there is one."""
+    _, _, V = _sizes("N ND VD VD", dloss, x, table, add_to)
     wide = np.promote_types(x.dtype, np.float32)
     padded = _padded(table)
     losses = np.empty_like(dloss, wide)
     dx = np.empty_like(x, order="C")
-    dtable = np.zeros_like(padded, wide, order="C")
+    dtable = np.zeros_like(table, wide, order="C") if add_to is None else add_to
     for part in _chunks(x, targets, chunk):
         losses[part], error, factor = _error(x[part], table, targets[part], loss)
         factor = factor * dloss[part]
-        np.multiply(factor[:, None], matmul(error, padded), out=dx[part], casting="unsafe")
-        scaled_x = np.empty_like(x[part])
-        np.multiply(factor[:, None], x[part], out=scaled_x, casting="unsafe")
-        matmul(error.T, scaled_x, add_to=dtable)
+        _scale_rows(matmul(error, padded), factor, out=dx[part])
+        scaled_x = _scale_rows(x[part], factor, out=np.empty_like(dx[part]))
+        for start, stop in itertools.pairwise(sorted({0, V - V % 64, V})):  # a round size, the rest
+            matmul(error.T[start:stop], scaled_x, add_to=dtable[start:stop])
         del error, scaled_x  # before the next chunk's are made
-    return losses, dx, dtable[:V]
+    return losses, dx, dtable
 
 
 # ---- The Gram matrix x @ x.T, or any x @ z.T that is known to be symmetric, for Muon -------------
@@ -1617,24 +1641,53 @@ def gram(x: Array, z: Array) -> Array:
     return y
 
 
-# ---- The sum of squares, for the gradient's norm -------------------------------------------------
+# ---- Norms: the gradient's, for clipping, and each matrix's, for Muon ----------------------------
 
 
 @_jit
 def _squares_kernel(x: _Pointer, parts: _Pointer, size: tl.int64, COLS: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
-    tile = _load(x + at, at < size)
-    tl.store(parts + tl.program_id(0), tl.sum(tile * tile))
+    row = tl.program_id(1)
+    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
+    tile = _load(x + row * size + col, col < size)
+    tl.store(parts + tl.program_id(0) * tl.num_programs(1) + row, tl.sum(tile * tile))
 
 
 def squared_norm(x: Array) -> Array:
-    """From (N,) to (1,). As a product, cuBLAS would take no N from 2^31 on."""
-    (N,) = _sizes("N", x)
+    """From (N,) to (1,), or (X, N) to (X,). As a product, cuBLAS would take no N from 2^31 on."""
+    x = _flat(x)
     if not _on_gpu(x):
-        return (x[None, :] @ x[:, None])[0]
-    parts = _empty((_cdiv(N, 8192), 1), np.float32)
-    launch(_squares_kernel, [len(parts)], x, parts, N, COLS=8192, num_warps=8)
+        return np.vecdot(x, x)
+    X, N = x.shape
+    parts = _empty((_cdiv(N, 8192), X), np.float32)
+    launch(_squares_kernel, parts.shape, x, parts, N, COLS=8192, num_warps=8)
     return _sum_parts(parts)
+
+
+# CuPy's kernels give each thread one number, and cannot keep the memory busy. This gives it 16.
+@_jit
+def _scale_rows_kernel(
+    x: _Pointer, factors: _Pointer, y: _Pointer, D: int, COLS: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64) // tl.cdiv(D, COLS)
+    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)
+    tl.store(y + row * D + col, tl.load(factors + row) * _load(x + row * D + col, col < D), col < D)
+
+
+def _scale_rows(x: Array, factors: Array, out: Array) -> Array:
+    """out[n] = factors[n] * x[n], in out's type."""
+    N, D = _sizes("ND N ND", x, factors, out)
+    if not _on_gpu(x):
+        return np.multiply(factors[:, None], x, out=out)
+    launch(_scale_rows_kernel, [N * _cdiv(D, 2048)], x, factors, out, D, COLS=2048)
+    return out
+
+
+def normalise(stack: Array, norm: float) -> Array:
+    """Scales each matrix to this Frobenius norm. On a GPU the result is float16."""
+    rows = stack.ravel().reshape(len(stack), -1)
+    factors = norm / (np.sqrt(squared_norm(rows)) + 1e-12)
+    out = np.empty_like(rows, np.float16 if _on_gpu(rows) else None)
+    return _scale_rows(rows, factors, out).reshape(stack.shape)
 
 
 # ---- Random bits, as a pure function of some numbers ---------------------------------------------
@@ -1745,6 +1798,17 @@ def _driver() -> object:
     return CupyDriver()
 
 
+@contextmanager
+def _driving() -> Iterator[None]:
+    drivers = triton.runtime.driver
+    previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
+    drivers.set_active(_driver())
+    try:
+        yield
+    finally:
+        drivers.set_active(previous)
+
+
 def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **named: object) -> None:
     """Runs a Triton kernel on CuPy's current stream, with a program for each point of the grid.
     A contiguous CuPy array goes in as a pointer. `named` may also set `num_warps` or `num_stages`.
@@ -1763,13 +1827,8 @@ def launch(kernel: triton.JITFunction, grid: Sequence[int], *args: object, **nam
 
     args = tuple(map(for_triton, args))
     named = {name: for_triton(x) for name, x in named.items()}
-    drivers = triton.runtime.driver
-    previous = drivers._active  # put back afterwards, for a process that also runs PyTorch
-    drivers.set_active(_driver())
-    try:
+    with _driving():
         kernel[tuple(grid)](*args, **named)
-    finally:
-        drivers.set_active(previous)
 
 
 # ---- cuBLAS, for the plain products --------------------------------------------------------------
@@ -1998,6 +2057,7 @@ def _garbage_collector_paused() -> Iterator[None]:
 
 # ==== The core ends here. Below are the ops for the full sampler and for the extensions. ==========
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -3595,11 +3655,7 @@ def _head_error_fp8_kernel(
     N: int, V: int, D: int, PATCH: tl.constexpr, CAST_TWICE: tl.constexpr,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
-    tile, row_tile = tl.swizzle2d(  # as in `_exp_logits_kernel`
-        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), PATCH
-    )
-    top = row_tile * x.block_shape[0]
-    left = tile * table.block_shape[0]
+    top, left = _own_corner(x.block_shape[0], table.block_shape[0], PATCH)
     row = top + tl.arange(0, x.block_shape[0])
     lse = _load(lses + row, row < N)
     dloss = _load(dlosses + row, row < N)  # over the scale
@@ -3829,3 +3885,41 @@ class Streams:
         while len(self._started) > but:
             finished, _ = self._started.pop(0)
             cp.cuda.get_current_stream().wait_event(finished)
+
+
+# ---- Compiling side by side ----------------------------------------------------------------------
+#
+# Triton compiles a kernel at its first launch, and Python waits: a second or so each, one after
+# another. But nothing runs while a graph is being recorded, so no launch needs the one before it.
+# A *rehearsal* is a recording that is thrown away. It skips each kernel that is not there yet, and
+# hands it to a thread. Meanwhile Python goes on, and has CuPy compile its own small kernels.
+#
+# This adds `rehearse`. Its seam is Triton's: a hook that is called in the place of a compilation.
+
+
+def rehearse(
+    graphs: Graphs, function: Callable[..., object], *args: object, rank: int = 0, size: int = 1
+) -> None:
+    """Compiles the kernels of `graphs.replay(function, *args)`, and runs none. Of `size` processes,
+    each compiles its share, and later finds the others' in Triton's cache on the disk."""
+    missing: set[str] = set()
+    builds: list[Future[None]] = []
+
+    def build(kernel: triton.JITFunction, variant: str) -> None:
+        kernel.preload(variant)[1, 1, 1]  # to name a grid also builds its launcher, which is C
+
+    def skips(fn: Any, compile: dict[str, Any], is_manual_warmup: bool, **_: object) -> bool:
+        variant = compile["specialization_data"]  # its name, its types and its constants
+        if not is_manual_warmup and variant not in missing:
+            if len(missing) % size == rank:
+                builds.append(threads.submit(build, fn.jit_function, variant))
+            missing.add(variant)
+        return not is_manual_warmup  # which is `preload`, from a thread
+
+    knobs = triton.knobs.runtime
+    threads = ThreadPoolExecutor(initializer=cp.cuda.Device().use)
+    with _driving(), knobs.scope(), threads:
+        knobs.jit_cache_hook = skips
+        graphs._record(function, args, cp.asarray(_as_bytes(args)))
+    for done in builds:
+        done.result()  # raises what its thread has raised

@@ -270,11 +270,11 @@ class PlainTrainer:
         """All ranks have the same matrices for Muon. In an overlapping step each does only
         its share and leaves the rest zero, and a sum over the ranks gives them all the whole."""
         if not self._overlaps:
-            return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
+            return _newton_schulz(stack)
         whole = np.zeros_like(stack, stack.dtype if self._xp is np else np.float16)
         mine = slice(self.ranks.rank, None, self.ranks.size)
         if self.ranks.rank < len(stack):
-            whole[mine] = optim.newton_schulz(stack[mine], kernels.matmul, kernels.gram)
+            whole[mine] = _newton_schulz(stack[mine])
         self.ranks.sum(whole)
         self.ranks.wait()
         return whole
@@ -304,6 +304,10 @@ class PlainTrainer:
 
 
 _Groups: TypeAlias = tuple[mdlm.Weights, mdlm.Weights, mdlm.Weights]
+
+
+def _newton_schulz(stack: _Array) -> _Array:
+    return optim.newton_schulz(stack, kernels.matmul, kernels.gram, kernels.normalise)
 
 
 def _by_optimizer(config: mdlm.Config, weights: mdlm.Weights, settings: Settings) -> _Groups:
@@ -925,6 +929,7 @@ class Trainer(PlainTrainer):
         self._said = settings | {"total_steps": total_steps}
         self._is_trained = model._is_trained
         self._is_settled = False
+        self._is_rehearsed = False
         small = RUNS["small"]["batch_size"], model.config.seq_len
         for_now = self._settings_for(self._said, small, is_pairs=False)
         super().__init__(model.config, dict(model.weights), for_now, ranks or _Ranks())
@@ -978,7 +983,10 @@ class Trainer(PlainTrainer):
 
         with _blas().limit(limits=1 if self._threads > 1 else None):
             batches = self._mask_any(clean, is_pairs)
-            self._find_gradients(batches, self._mix(clean.config))
+            mix = self._mix(clean.config)
+            if self._graphs and not self._is_rehearsed:
+                self._rehearse(self._graphs, batches[0], mix)
+            self._find_gradients(batches, mix)
             self._sum_gradients()
             if row_weights is not None or self._own_loss:
                 norm, _ = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
@@ -993,6 +1001,18 @@ class Trainer(PlainTrainer):
             _forget_corpus(self.model)  # or its checksum would be taken for these pairs'
         self.model._history["step"] = self.steps_taken
         return self.loss.copy()
+
+    def _rehearse(self, graphs: kernels.Graphs, batch: mdlm.Batch, mix: mdlm.Mix) -> None:
+        """Compiles a step's kernels side by side, and shares that work out over the ranks."""
+
+        def step(rates: _Array, *batch: _Array) -> None:
+            self._add_gradients(self.band, mix, False, *batch)
+            self._clip_and_move(self.band, rates)
+
+        rates = np.zeros(2, np.float32)
+        kernels.rehearse(graphs, step, rates, *batch, rank=self.ranks.rank, size=self.ranks.size)
+        self.ranks.sum(np.zeros(1))  # a barrier: all shares are in the cache
+        self._is_rehearsed = True
 
     def _rows_at_a_time(self, ids: np.ndarray) -> int:
         """Longer rows go fewer at a time, and so take the same memory."""
@@ -1331,10 +1351,15 @@ def _preset_config(preset: str, changes: _Values, device: str) -> mdlm.Config:
 def _draw_weights(
     config: mdlm.Config, seed: int, device: str, randomise: bool = False
 ) -> mdlm.Weights:
-    drawing = ThreadPoolExecutor().submit(mdlm.init_weights, config, seed, randomise)
-    if device == "cuda":  # drawing takes seconds, in which one product loads Triton and cuBLAS
-        x = kernels.for_products(cp.ones((16, 1024), np.float32))
-        kernels.matmul(x, x.T)
+    if device == "cpu":
+        return mdlm.init_weights(config, seed, randomise)
+    # Drawing is slow, and so are the first calls of Triton and of cuBLAS: do all three at once.
+    x = cp.zeros((16, 1024), np.float32)
+    with ThreadPoolExecutor(initializer=cp.cuda.Device().use) as threads:
+        drawing = threads.submit(mdlm.init_weights, config, seed, randomise)
+        loading = threads.submit(kernels.matmul, x, x.T)
+        kernels.for_products(x)
+    loading.result()
     return drawing.result()
 
 

@@ -759,10 +759,10 @@ def _head_backward(
     x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
 ) -> tuple[Array, Array]:
     """With its forward: from the masks' states (M, D) to their losses, and the gradient of x."""
-    losses, dx, dtable = kernels.chunked_linear_loss_backward(
-        batch.shares, x, weights["embedding"][:-1], batch.targets, chunk, loss
+    table, dtable = weights["embedding"][:-1], grads["embedding"][:-1]
+    losses, dx, _ = kernels.chunked_linear_loss_backward(
+        batch.shares, x, table, batch.targets, chunk, loss, add_to=dtable
     )
-    grads["embedding"][:-1] += dtable
     return losses, dx
 
 

@@ -177,18 +177,19 @@ def _scale_before(round_number: int) -> float:
     return scale
 
 
+def _diagonals(stack: _Array) -> _Array:
+    return np.einsum("nii->ni", stack)  # a view
+
+
 def _round_matrix(G: _Array, round_number: int, gram: _Matmul) -> _Array:
-    """P, for a stack. It overwrites G."""
+    """P, for a stack. G's diagonals are shifted in place and put back, which saves a copy of G."""
     scale = _scale_before(round_number)
-    _add_to_diagonals(G, scale**2 * _B / (2 * _C))
+    kept = _diagonals(G).copy()
+    _diagonals(G)[...] += scale**2 * _B / (2 * _C)
     P = gram(G, G)
-    _add_to_diagonals(P, scale**4 * (_A / _C - (_B / (2 * _C)) ** 2))
+    _diagonals(G)[...] = kept
+    _diagonals(P)[...] += scale**4 * (_A / _C - (_B / (2 * _C)) ** 2)
     return P
-
-
-def _add_to_diagonals(stack: _Array, number: float) -> None:
-    diagonals = np.einsum("nii->ni", stack)  # a view
-    diagonals += number
 
 
 # The second speed-up: fewer products with y. G and P are small and square, and only the products
@@ -201,22 +202,29 @@ def _rounds_matrix(G: _Array, rounds: list[int], gram: _Matmul) -> _Array:
     """The product of these rounds' Ps."""
     product = None
     for number in rounds:
-        is_last = number == rounds[-1]
-        P = _round_matrix(G if is_last else G.copy(), number, gram)
+        P = _round_matrix(G, number, gram)
         product = P if product is None else gram(P, product)
-        if not is_last:
+        if number != rounds[-1]:
             G = gram(gram(P, G), P)  # equal on paper, (P P) G rounds far worse
     return product
 
 
-def newton_schulz(x: _Array, matmul: _Matmul = np.matmul, gram: _Matmul | None = None) -> _Array:
-    """`plain_newton_schulz` with both speed-ups, for a stack (matrices, rows, columns).
-    `gram(x, z)` is a faster x @ z.mT, where that is symmetric."""
-    gram = gram or (lambda x, z: matmul(x, z.mT))
-    norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
+def _normalise(x: _Array, norm: float) -> _Array:
+    norms = np.linalg.norm(x, axis=(1, 2), keepdims=True)
     dtype = x.dtype if isinstance(x, np.ndarray) else np.float16  # three more bits than bfloat16
-    y = np.empty_like(x, dtype, order="C")
-    np.multiply(x, (_FIRST_SCALE / (norms + 1e-12))[:, None, None], out=y)
+    return (x * (norm / (norms + 1e-12))).astype(dtype, order="C")
+
+
+def newton_schulz(
+    x: _Array,
+    matmul: _Matmul = np.matmul,
+    gram: _Matmul | None = None,
+    normalise: Callable[[_Array, float], _Array] = _normalise,
+) -> _Array:
+    """`plain_newton_schulz` with both speed-ups, for a stack (matrices, rows, columns). kernels.py
+    has faster functions to pass. Its `gram(x, z)` is x @ z.mT, where that is symmetric."""
+    gram = gram or (lambda x, z: matmul(x, z.mT))
+    y = normalise(x, _FIRST_SCALE)
 
     # Rounding errors pile up in the rounds without y, so G is made anew from y once on the way.
     _, rows, columns = x.shape

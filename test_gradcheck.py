@@ -480,7 +480,7 @@ OPS = [
         head_inputs,
         head_forward,
         lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
-        kernels="exp_logits softmax_error embed",
+        kernels="exp_logits softmax_error embed scale_rows",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=128 V=256 D=64 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=30 | N=3 V=50257 D=8 chunk=3"
         "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=72 chunk=100",
@@ -494,7 +494,7 @@ OPS = [
         lambda draw, **sizes: head_inputs(draw, **sizes) | {"loss": squared_error},
         head_forward,
         lambda d0, d1, *inputs: K.chunked_linear_loss_backward(d0 + d1, *inputs)[1:],
-        kernels="embed",
+        kernels="embed scale_rows",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=8 chunk=1 | N=131 V=257 D=72 chunk=100",
         long=("N=64 V=1000 D=64 chunk=16384", {"x": 0, "targets": 0}),
         huge=("N=67 V=50257 D=64 chunk=16384", {"x": 0, "targets": 0}, 67 * 50257),
@@ -513,14 +513,25 @@ OPS = [
     ),
     Op(
         "squared_norm",
-        lambda draw, N: {"x": draw.normal(N)},
+        lambda draw, N, X=0: {"x": draw.normal(X, N) if X else draw.normal(N)},
         lambda x: (K.squared_norm(x),),
         None,
         kernels="squares sum_parts",
-        cases="N=5 | N=1 | N=8192 | N=20001",
+        cases="N=5 | N=1 | N=8192 | N=20001 X=3 | N=20001",
         long=("N=9000", {"x": 0}),
         huge=("N=9001", {"x": 0}, 9001),
         shipped=("N=16384",),
+    ),
+    Op(
+        "scale_rows",
+        lambda draw, N, D: {"x": draw.normal(N, D), "factors": draw.normal(N)},
+        lambda x, factors: (K._scale_rows(x, factors, K.array_module(x).empty_like(x)),),
+        None,
+        kernels="scale_rows",
+        cases="N=2 D=3 | N=1 D=1 | N=2 D=2048 | N=3 D=4101",
+        long=("N=3 D=512", {"x": 0, "factors": 0}),
+        huge=("N=3 D=9001", {"x": 0, "factors": 0}, 3 * 9001),
+        shipped=("N=2 D=512",),
     ),
 ]
 
@@ -933,6 +944,8 @@ def check_newton_schulz():
         got = optim.newton_schulz(x)
         yield within(1e-9, f"{shape} against an SVD", got, [quintic_by_svd(m) for m in x])
         yield within(1e-9, f"{shape}, plain", optim.plain_newton_schulz(x[0]), got[0])
+        with_ours = optim.newton_schulz(x, K.matmul, K.gram, K.normalise)
+        yield within(1e-9, f"{shape}, on kernels.py's ops", with_ours, got)
         by_columns = optim.newton_schulz(x, lambda a, b: np.asfortranarray(a @ b))
         yield within(1e-9, f"{shape}, products in another order", by_columns, got)
         assert (abs(np.linalg.svd(got, compute_uv=False) - 0.945) < 0.265).all()
@@ -1428,7 +1441,7 @@ def check_optimizers_on_gpu():
         assert abs(optim.newton_schulz(put(x[None]), K.matmul).get()).max() < 1.21
     even = [np.random.default_rng(0).normal(size=(2, *x)) for x in [(136, 1032), (1032, 136)]]
     for x in even + [like_a_gradient(*shape) for shape in [(136, 1032), (1032, 136), (264, 136)]]:
-        got = optim.newton_schulz(put(x), K.matmul, K.gram).get()
+        got = optim.newton_schulz(put(x), K.matmul, K.gram, K.normalise).get()
         yield within(BFLOAT16_BOUND, f"Newton-Schulz, {x.shape}", got, optim.newton_schulz(x))
 
 

@@ -26,11 +26,13 @@ def report(name, function, want):
     del got, want
     stream = cp.cuda.get_current_stream()
     events = []
-    for _ in range(41):
+    for _ in range(401):  # a card slows down under a load, so only the later half counts
         function()
         events.append(stream.record(cp.cuda.Event()))
     stream.synchronize()
-    print(f"{name:60}{cp.cuda.get_elapsed_time(events[10], events[40]) / 30:6.2f} ms", flush=True)
+    print(
+        f"{name:60}{cp.cuda.get_elapsed_time(events[200], events[400]) / 200:6.2f} ms", flush=True
+    )
 
 
 @triton.jit
@@ -85,8 +87,8 @@ def products(N=131_072, D=512, F=1408):
         rows, cols, step, options = K._tile("swiglu")
         inputs = K._tiled(x, rows, step), *(K._tiled(y, step, cols) for y in cp.hsplit(w, 2))
         outputs = K._tiled(gate, rows, cols), K._tiled(act, rows, cols)
-        grid = [F // cols, N // rows]
-        K.launch(K._swiglu_kernel, grid, *inputs, *outputs, D, **options)
+        grid = [N // rows, F // cols]
+        K.launch(K._swiglu_kernel, grid, *inputs, *outputs, D, K._patch(D), **options)
         return act
 
     want = K.matmul(x, w)

@@ -140,7 +140,7 @@ def muon():
     state, theirs = optim.muon_state(weights), torch.optim.Muon(params, 0.01, weight_decay=0)
 
     def orthogonalise(stack):
-        return optim.newton_schulz(stack, kernels.matmul, kernels.gram)
+        return optim.newton_schulz(stack, kernels.matmul, kernels.gram, kernels.normalise)
 
     def ours():
         optim.muon_step(weights, grads, state, 0.01, orthogonalise=orthogonalise)

@@ -46,7 +46,8 @@ def cases(name, on_kernels):
         "route": {"N": upto(4, 300), "X": upto(5, 70, 3), "K": upto(3, 3)},
         "experts": {"N": upto(5, 90, 3), "X": upto(4, 5), "K": upto(2, 3), "D": width, "F": width}
         | dict.fromkeys(["out_in", "wide", "decode"], st.integers(0, 1)),
-        "squared_norm": {"N": upto(9, 30_000)},
+        "squared_norm": {"N": upto(9, 30_000), "X": st.integers(0, 3)},
+        "scale_rows": {"N": upto(3, 3), "D": upto(9, 9000)},
         "gram": {"X": upto(2, 2), "N": width, "D": width},
         "draw": {"N": upto(3, 3), "V": upto(9, 3000, 9), "p": upto(100, 100), "k": upto(9, 99, 0)},
         "radix_select": {"N": upto(3, 3), "V": upto(9, 3000, 9), "ties": st.integers(0, 1)},
@@ -88,7 +89,7 @@ PAST_THE_TILES = {
     "embed": ["N=2400 V=2 D=100 masks=100"],  # a run of more pieces than a tile has rows
     "adaln_norm": ["B=3 L=65 D=700"],  # more parts than the wide tile of their sum
     "squared_norm": [f"N={257 * 8192 + 1}"],  # and than the tall one
-    "swiglu": ["N=129 D=1024 F=136"],  # the large tiles
+    "swiglu": ["N=257 D=8192 F=520"],  # the large tiles, and a second patch of them
     "attention": ["B=2 L=129 H=2 G=1 E=128 groups=3"],
     "chunked_linear_loss": [
         "N=129 V=257 D=72 chunk=129",
