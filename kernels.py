@@ -44,7 +44,6 @@ import bisect
 import ctypes
 import functools
 import gc
-import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -579,13 +578,13 @@ def swiglu_backward_numpy(
 # The kernel is the textbook product with four changes. Beside each is the time of the two first
 # products and silu(gate) * up, for 131,072 rows of `base` on an H100 (python dev/kernel_steps.py).
 #
-#     2.62 ms   `textbook_matmul`, and a second kernel for silu(gate) * up. With cuBLAS, 0.92
-#     1.47      Programs start in order. If that order goes along y's rows (`_own_corner`), those
+#     2.56 ms   `textbook_matmul`, and a second kernel for silu(gate) * up. With cuBLAS, 0.96
+#     1.54      Programs start in order. If that order goes along y's rows (`_own_corner`), those
 #               that run together share their rows of x, which then come from the cache.
-#     1.17      Larger tiles fetch less, for as long as the sums fit in the registers.
-#     1.03      A *tensor descriptor* (`_Tiled`) takes the place of a tile of addresses and a mask.
+#     1.22      Larger tiles fetch less, for as long as the sums fit in the registers.
+#     1.06      A *tensor descriptor* (`_Tiled`) takes the place of a tile of addresses and a mask.
 #               The chip's copy engine fetches a tile by its corner, and pads it with zeros.
-#     0.71      *Fusion*: a program makes the same tile of both products, and finishes them before
+#     0.78      *Fusion*: a program makes the same tile of both products, and finishes them before
 #               they leave the chip. So they are never read back, and `up` is never written.
 #
 # The best tile depends on the chip. A table, unlike a search at run time (autotuning), makes every
@@ -595,7 +594,7 @@ def swiglu_backward_numpy(
 _TILES = {
     #                   any chip with 99 KiB  H100                   width 1024, or heads of 128
     "swiglu":          [(128, 64, 32, 4, 3),  (128, 64, 32, 4, 4),   (128, 128, 64, 8, 4)],
-    "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3),  (256, 128, 64, 16, 4)],
+    "swiglu_backward": [(128, 64, 32, 4, 3),  (128, 128, 64, 8, 3)],
     "attention":       [(64, 0, 64, 4, 2),    (128, 0, 64, 4, 3),    (128, 0, 64, 4, 2)],
     "attention_dq":    [(64, 0, 32, 4, 3),    (128, 0, 64, 4, 3),    (128, 0, 64, 8, 3)],
     "attention_dkv":   [(64, 0, 32, 4, 3),    (64, 0, 64, 4, 3),     (64, 0, 64, 4, 2)],
@@ -638,14 +637,9 @@ def _patch(D: int) -> int:
 #     d act / d gate = act * silu'(gate) / silu(gate) = act * (1 / gate + 1 - sigmoid(gate))
 @_jit
 def _swiglu_kernel(
-    x: _Tiled,
-    w_gate: _Tiled,
-    w_up: _Tiled,
-    gates: _Tiled,
-    acts: _Tiled,
-    D: int,
-    PATCH: tl.constexpr,
-) -> None:
+    x: _Tiled, w_gate: _Tiled, w_up: _Tiled, gates: _Tiled, acts: _Tiled,
+    D: int, PATCH: tl.constexpr,
+) -> None:  # fmt: skip
     row, col = _own_corner(acts.block_shape[0], acts.block_shape[1], PATCH)
     gate = tl.full(acts.block_shape, 0, tl.float32)
     up = tl.full(acts.block_shape, 0, tl.float32)
@@ -729,7 +723,7 @@ def swiglu_backward(
         return dx, _added(dw_gate_up, gate_up_sum), _added(dw_down, down_sum)
     gate, act = saved
     dgate_up = _empty((N, 2 * F), x.dtype)
-    rows, cols, step, options = _tile("swiglu_backward", large=D >= 1024)
+    rows, cols, step, options = _tile("swiglu_backward")
     launch(
         _swiglu_backward_kernel, [_cdiv(N, rows), _cdiv(F, cols)],
         _tiled(dy, rows, step), _tiled(w_down, cols, step), gate, act, dgate_up,
@@ -1031,13 +1025,13 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 # The kernel is the textbook one with four changes. Beside each is the time for 64 rows of `base` on
 # an H100 (python dev/kernel_steps.py).
 #
-#     1.75 ms   `textbook_attention`
-#     1.39      Scores are in powers of two. The chip has exp2, and log2(e) joins 1 / sqrt(E).
-#     1.36      Keys are tested against the end only if the last tile is not full.
-#     1.26      Tensor descriptors, as in SwiGLU.
-#     0.99      No peak. Any m will do, and with normalised heads m = 0 nearly always stays in
+#     1.76 ms   `textbook_attention`
+#     1.55      Scores are in powers of two. The chip has exp2, and log2(e) joins 1 / sqrt(E).
+#     1.45      Keys are tested against the end only if the last tile is not full.
+#     1.40      Tensor descriptors, as in SwiGLU.
+#     1.19      No peak. Any m will do, and with normalised heads m = 0 nearly always stays in
 #               range. A program walks again, with the peak, only if a total is too large or too
-#               small to trust. It also takes 128 queries, which gains nothing with the peak (1.31).
+#               small to trust. It also takes 128 queries, which gains nothing with the peak (1.42).
 #
 # For the backward it also keeps lse = m + log(total), the log-sum-exp of each query's scores. From
 # that one number, any p is exp(score - lse).
@@ -1597,13 +1591,15 @@ def chunked_linear_loss_backward(
     losses = np.empty_like(dloss, wide)
     dx = np.empty_like(x, order="C")
     dtable = np.zeros_like(table, wide, order="C") if add_to is None else add_to
+    round_part = slice(0, V - V % 64)  # for cuBLAS, as in `_padded`. The last ids go by themselves
     for part in _chunks(x, targets, chunk):
         losses[part], error, factor = _error(x[part], table, targets[part], loss)
         factor = factor * dloss[part]
         _scale_rows(matmul(error, padded), factor, out=dx[part])
         scaled_x = _scale_rows(x[part], factor, out=np.empty_like(dx[part]))
-        for start, stop in itertools.pairwise(sorted({0, V - V % 64, V})):  # a round size, the rest
-            matmul(error.T[start:stop], scaled_x, add_to=dtable[start:stop])
+        for ids in round_part, slice(round_part.stop, V):
+            if ids.start < ids.stop:
+                matmul(error.T[ids], scaled_x, add_to=dtable[ids])
         del error, scaled_x  # before the next chunk's are made
     return losses, dx, dtable
 
@@ -1684,7 +1680,8 @@ def _scale_rows(x: Array, factors: Array, out: Array) -> Array:
 
 def normalise(stack: Array, norm: float) -> Array:
     """Scales each matrix to this Frobenius norm. On a GPU the result is float16."""
-    rows = stack.ravel().reshape(len(stack), -1)
+    X, _, _ = _sizes("XND", stack)
+    rows = stack.ravel().reshape(X, -1)
     factors = norm / (np.sqrt(squared_norm(rows)) + 1e-12)
     out = np.empty_like(rows, np.float16 if _on_gpu(rows) else None)
     return _scale_rows(rows, factors, out).reshape(stack.shape)
@@ -2057,6 +2054,7 @@ def _garbage_collector_paused() -> Iterator[None]:
 
 # ==== The core ends here. Below are the ops for the full sampler and for the extensions. ==========
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -3902,19 +3900,21 @@ def rehearse(
 ) -> None:
     """Compiles the kernels of `graphs.replay(function, *args)`, and runs none. Of `size` processes,
     each compiles its share, and later finds the others' in Triton's cache on the disk."""
+    caller = threading.current_thread()
     missing: set[str] = set()
     builds: list[Future[None]] = []
 
     def build(kernel: triton.JITFunction, variant: str) -> None:
         kernel.preload(variant)[1, 1, 1]  # to name a grid also builds its launcher, which is C
 
-    def skips(fn: Any, compile: dict[str, Any], is_manual_warmup: bool, **_: object) -> bool:
-        variant = compile["specialization_data"]  # its name, its types and its constants
-        if not is_manual_warmup and variant not in missing:
-            if len(missing) % size == rank:
-                builds.append(threads.submit(build, fn.jit_function, variant))
-            missing.add(variant)
-        return not is_manual_warmup  # which is `preload`, from a thread
+    def skips(fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        if threading.current_thread() is not caller:  # it is a build, or none of our business
+            return False
+        variant = compile["specialization_data"]  # the kernel's name, types and constants
+        if variant not in missing and len(missing) % size == rank:
+            builds.append(threads.submit(build, fn.jit_function, variant))
+        missing.add(variant)
+        return True
 
     knobs = triton.knobs.runtime
     threads = ThreadPoolExecutor(initializer=cp.cuda.Device().use)

@@ -71,6 +71,11 @@ def _fused(formula: Callable[..., None]) -> Callable[..., None]:
     return import_module("cupy").fuse(formula)
 
 
+def _sqrt(x: _Array) -> _Array:
+    """For such a formula, where x ** 0.5 would be a general power, which is slow."""
+    return np.sqrt(x) if isinstance(x, np.ndarray) else import_module("cupy").sqrt(x)
+
+
 def _check_shapes(weights: _Arrays, grads: _Arrays) -> None:
     for name, w in weights.items():
         if grads[name].shape != w.shape:  # it might broadcast, and pass for the whole gradient
@@ -103,7 +108,7 @@ def _adamw(
 ) -> None:
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
-    direction = mean / mean_fill / ((square / square_fill) ** 0.5 + 1e-8)
+    direction = mean / mean_fill / (_sqrt(square / square_fill) + 1e-8)
     w -= lr * (direction + decay * w)
 
 
@@ -210,9 +215,10 @@ def _rounds_matrix(G: _Array, rounds: list[int], gram: _Matmul) -> _Array:
 
 
 def _normalise(x: _Array, norm: float) -> _Array:
-    norms = np.linalg.norm(x, axis=(1, 2), keepdims=True)
+    norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
     dtype = x.dtype if isinstance(x, np.ndarray) else np.float16  # three more bits than bfloat16
-    return (x * (norm / (norms + 1e-12))).astype(dtype, order="C")
+    y = np.empty_like(x, dtype, order="C")
+    return np.multiply(x, (norm / (norms + 1e-12))[:, None, None], out=y)
 
 
 def newton_schulz(

@@ -38,7 +38,7 @@ def assert_close(ours, theirs, bound=0.02):
 def milliseconds(function, calls):
     """Of each call, on the GPU. A pause is queued first, so that launching is not timed."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
-    torch.cuda._sleep(30_000_000)
+    torch.cuda._sleep(30_000_000 + 200_000 * calls)
     events[0].record()
     for event in events[1:]:
         function()
@@ -47,14 +47,14 @@ def milliseconds(function, calls):
     return list(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def report(name, *, most_calls=400, **sides):
+def report(name, **sides):
     """A card slows down under a load, as in a step. So the sides alternate, for up to half a second
     each, and only the later half of those calls counts."""
     times = {side: [] for side in sides}
     for _ in range(3):
         for side, function in sides.items():
             once = milliseconds(function, 2)[-1]
-            calls = min(most_calls, math.ceil(500 / once))
+            calls = min(400, math.ceil(500 / once))
             times[side] += milliseconds(function, calls)[calls // 2 :]
     medians = [f"{side} {statistics.median(ms):.3f} ms" for side, ms in times.items()]
     print(f"{name:40}" + "  ".join(medians), flush=True)
@@ -147,7 +147,8 @@ def muon():
 
     ours(), theirs.step()
     assert_close(weights["4"][0], params[24].T, 0.05)
-    report("Muon, one stack", most_calls=3, ours=ours, torch=theirs.step)
+    replay = functools.partial(kernels.Graphs().replay, ours)  # as a step does
+    report("Muon, one stack", ours=replay, torch=theirs.step)
 
 
 def select(shapes=((64, 2048, 128), (4, 131_072, 512), (2048, 49_152, 50))):

@@ -1,5 +1,7 @@
 """`kernels.rehearse`, with Triton's real compiler and a stand-in for the GPU."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +17,6 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import CompiledKernel  # noqa: E402
 
-GRAPHS = SimpleNamespace(_record=lambda function, args, inputs: function(*args))
 KERNELS = ["_embed_kernel", "_squares_kernel", "_sum_parts_kernel"]
 
 
@@ -30,25 +31,40 @@ def work():
 def gpu():
     """Notes which kernels are built, and which are run. Triton keeps its kernels by device, so a
     new `device` is as good as a new process."""
-    gpu = SimpleNamespace(device=object(), built=[], ran=[])
+    gpu = SimpleNamespace(device=object(), built=[], ran=[], recorder=None)
+
+    def record(function, args, inputs):
+        gpu.recorder = threading.current_thread()
+        function(*args)
+        gpu.recorder = None
+
+    def run(kernel, *_):
+        if threading.current_thread() is not gpu.recorder:  # whose launches only go into a graph
+            gpu.ran.append(kernel.name)
+
+    def build(kernel):
+        assert threading.current_thread() is not threading.main_thread()
+        gpu.built.append(kernel.name)
+
+    gpu.graphs = SimpleNamespace(_record=record)
     driver = SimpleNamespace(
         get_current_device=lambda: gpu.device,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
     on_the_gpu = {
-        "_init_handles": lambda kernel: gpu.built.append(kernel.name),
+        "_init_handles": build,
         "launch_metadata": lambda *_: None,
-        "run": property(lambda kernel: lambda *_: gpu.ran.append(kernel.name)),
+        "run": run,
     }
     with without_a_gpu(90, ml_dtypes.bfloat16, cp=mock.Mock(), _driver=lambda: driver):
         with mock.patch.multiple(CompiledKernel, **on_the_gpu):
             yield gpu
 
 
-def test_each_kernel_is_built_once_and_none_runs(gpu):
-    kernels.rehearse(GRAPHS, work)
-    assert sorted(gpu.built) == KERNELS and not gpu.ran
+def test_each_kernel_is_built_once_and_by_another_thread(gpu):
+    kernels.rehearse(gpu.graphs, work)
+    assert sorted(gpu.built) == KERNELS
     with mock.patch.object(triton.JITFunction, "_do_compile", side_effect=AssertionError):
         work()
     assert gpu.ran == 2 * KERNELS
@@ -57,16 +73,21 @@ def test_each_kernel_is_built_once_and_none_runs(gpu):
 def test_ranks_share_the_kernels_out(gpu):
     for rank in range(3):
         gpu.device = object()
-        kernels.rehearse(GRAPHS, work, rank=rank, size=3)
+        kernels.rehearse(gpu.graphs, work, rank=rank, size=3)
         assert gpu.built == KERNELS[: rank + 1]
     work()  # with the others' kernels too
+    assert gpu.ran == 2 * KERNELS
+
+
+def test_another_threads_launches_still_run(gpu):
+    kernels.rehearse(gpu.graphs, lambda: ThreadPoolExecutor().submit(work).result())
     assert gpu.ran == 2 * KERNELS
 
 
 def test_a_failed_build_is_raised_and_later_launches_run(gpu):
     no_compiler = mock.patch.object(CompiledKernel, "_init_handles", side_effect=OSError("no gcc"))
     with no_compiler, pytest.raises(OSError, match="no gcc"):
-        kernels.rehearse(GRAPHS, work)
+        kernels.rehearse(gpu.graphs, work)
     gpu.device = object()
     work()
     assert gpu.ran == 2 * KERNELS
