@@ -71,11 +71,6 @@ def _fused(formula: Callable[..., None]) -> Callable[..., None]:
     return import_module("cupy").fuse(formula)
 
 
-def _sqrt(x: _Array) -> _Array:
-    """For such a formula, where x ** 0.5 would be a general power, which is slow."""
-    return np.sqrt(x) if isinstance(x, np.ndarray) else import_module("cupy").sqrt(x)
-
-
 def _check_shapes(weights: _Arrays, grads: _Arrays) -> None:
     for name, w in weights.items():
         if grads[name].shape != w.shape:  # it might broadcast, and pass for the whole gradient
@@ -108,7 +103,7 @@ def _adamw(
 ) -> None:
     mean += 0.1 * (scale * grad - mean)  # beta1 = 0.9
     square += 0.05 * (scale * grad * scale * grad - square)  # beta2 = 0.95
-    direction = mean / mean_fill / (_sqrt(square / square_fill) + 1e-8)
+    direction = mean / mean_fill / ((square / square_fill) ** 0.5 + 1e-8)
     w -= lr * (direction + decay * w)
 
 
