@@ -3907,7 +3907,12 @@ def rehearse(
     def build(kernel: triton.JITFunction, variant: str) -> None:
         kernel.preload(variant)[1, 1, 1]  # to name a grid also builds its launcher, which is C
 
-    def skips(fn: Any, compile: dict[str, Any], **_: object) -> bool:
+    def skips(
+        fn: triton.runtime.jit.JitFunctionInfo,
+        compile: triton.knobs.JITHookCompileInfo,
+        **_: object,
+    ) -> bool:
+        """The hook, which Triton calls with these names. True drops the compilation and launch."""
         if threading.current_thread() is not caller:  # it is a build, or none of our business
             return False
         variant = compile["specialization_data"]  # the kernel's name, types and constants
