@@ -2055,7 +2055,7 @@ def _garbage_collector_paused() -> Iterator[None]:
 # ==== The core ends here. Below are the ops for the full sampler and for the extensions. ==========
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -2993,12 +2993,10 @@ def route(logits: Array, bias: Array, k: int) -> tuple[Array, Array]:
     merit = np.maximum(scores + bias, -3e38)  # minus infinity is kept for those that are taken
     merit = np.fmin(merit, np.inf)  # NaN becomes infinity
     ids = array_module(logits).arange(X)
-    choices = []
-    for _ in range(k):  # a CUDA graph could not record a sort
-        best = merit.argmax(1)
-        choices.append(best)
-        merit = np.where(ids == best[:, None], -np.inf, merit)
-    chosen = np.stack(choices, axis=1).astype(np.int32)
+    chosen = np.empty_like(merit, np.int32, "C", shape=(len(merit), k))
+    for n in range(k):  # a CUDA graph could record no sort, and no `stack` of over eight arrays
+        chosen[:, n] = merit.argmax(1)
+        merit = np.where(ids == chosen[:, n, None], -np.inf, merit)
     return np.take_along_axis(scores, chosen, 1), chosen
 
 
@@ -3899,10 +3897,12 @@ def rehearse(
     graphs: Graphs, function: Callable[..., object], *args: object, rank: int = 0, size: int = 1
 ) -> None:
     """Compiles the kernels of `graphs.replay(function, *args)`, and runs none. Of `size` processes,
-    each compiles its share, and later finds the others' in Triton's cache on the disk."""
+    each compiles its share, and later finds the others' in Triton's cache on the disk.
+
+    A kernel that a thread fails to build is left to its first launch, which builds it or raises.
+    Before Python 3.11.8, parsing in several threads at once can fail by chance."""
     caller = threading.current_thread()
     missing: set[str] = set()
-    builds: list[Future[None]] = []
 
     def build(kernel: triton.JITFunction, variant: str) -> None:
         kernel.preload(variant)[1, 1, 1]  # to name a grid also builds its launcher, which is C
@@ -3917,7 +3917,7 @@ def rehearse(
             return False
         variant = compile["specialization_data"]  # the kernel's name, types and constants
         if variant not in missing and len(missing) % size == rank:
-            builds.append(threads.submit(build, fn.jit_function, variant))
+            threads.submit(build, fn.jit_function, variant)
         missing.add(variant)
         return True
 
@@ -3926,5 +3926,3 @@ def rehearse(
     with _driving(), knobs.scope(), threads:
         knobs.jit_cache_hook = skips
         graphs._record(function, args, cp.asarray(_as_bytes(args)))
-    for done in builds:
-        done.result()  # raises what its thread has raised

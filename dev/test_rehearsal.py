@@ -84,10 +84,10 @@ def test_another_threads_launches_still_run(gpu):
     assert gpu.ran == 2 * KERNELS
 
 
-def test_a_failed_build_is_raised_and_later_launches_run(gpu):
-    no_compiler = mock.patch.object(CompiledKernel, "_init_handles", side_effect=OSError("no gcc"))
-    with no_compiler, pytest.raises(OSError, match="no gcc"):
+@pytest.mark.parametrize("error", [OSError("no gcc"), SystemError("AST recursion depth mismatch")])
+def test_a_kernel_whose_build_fails_is_left_to_its_launch(gpu, error):
+    with mock.patch.object(triton.JITFunction, "preload", side_effect=error) as build:
         kernels.rehearse(gpu.graphs, work)
-    gpu.device = object()
+    assert build.call_count == len(KERNELS) and not gpu.built
     work()
     assert gpu.ran == 2 * KERNELS
