@@ -388,7 +388,7 @@ import tempfile
 import threading
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import datetime
 from decimal import Decimal
@@ -612,7 +612,7 @@ def _encode_after(before: str, text: str, encode: Callable[[str], list[int]]) ->
 # Adds text to a *canvas* and back, through any `Tokenizer`. A canvas is a list of ids, with masks
 # where the model is to write.
 
-_HOLES = re.compile(r"\[MASK(?: ?\* ?([-+.,\d]+))?\]")
+HOLES = re.compile(r"\[MASK(?: ?\* ?([-+.,\d]+))?\]")
 _MOST_HOLES = 2**24
 
 
@@ -635,7 +635,7 @@ def to_canvas(prompt: str, tokenizer: Tokenizer | None, mask_id: int) -> list[in
         return _needed(tokenizer).encode(text).tolist()
 
     ids: list[int] = []
-    pieces = _HOLES.split(prompt)  # text, n, text, ..., n, text
+    pieces = HOLES.split(prompt)  # text, n, text, ..., n, text
     for text, number in zip_longest(pieces[::2], pieces[1::2], fillvalue="0"):
         number = number or "1"
         fits = re.fullmatch(r"\d{1,9}", number) and len(ids) + int(number) <= _MOST_HOLES
@@ -743,11 +743,18 @@ def _compile_template(source: str) -> Callable[..., str]:
     def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)
 
+    def namespace(*args: Any, **values: Any) -> object:
+        names = dict(*args, **values)
+        _require(not any(x.startswith("_") for x in names), "a template sets a private name")
+        return _extra("jinja2.utils").Namespace(names)
+
     sandbox = _extra("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": _TODAY.strftime}
+    # These two are classes, and would hand a template their methods.
+    sandbox.globals |= {"namespace": namespace, "dict": lambda *args, **x: dict(*args, **x)}
     # A {% generation %} block only marks the assistant's words, so it is one that always runs.
     source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", source)
     source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source)
@@ -907,15 +914,16 @@ def _parts(record: object, how: Reading) -> _Json:
 
 
 def _is_whole(parts: _Json) -> bool:
-    """A program's translations are called messages too, and are no list."""
+    """A chat must be a list, since a file of a program's translations may have "messages" too."""
     is_pair = "prompt" in parts and "response" in parts
     return "text" in parts or is_pair or isinstance(parts.get("chat"), list)
 
 
 def _is_plain_pair(parts: _Json, how: Reading) -> bool:
-    """A system text or tools make it a chat, unless the user has named the pair's fields."""
+    """A system text, tools or earlier turns make it a chat, unless the user has named the pair's
+    fields."""
     are_texts = isinstance(parts.get("prompt"), str) and isinstance(parts.get("response"), str)
-    has_more = "system" in parts or "tools" in parts
+    has_more = parts.keys() & {"system", "tools", "chat"}
     return are_texts and not (has_more and "chat" in _wanted(how))
 
 
@@ -925,7 +933,8 @@ def _lacking(record: _Json, how: Reading) -> InputError:
     parts = _parts(record, how)
     lacks = "response" if "prompt" in parts else "prompt" if "response" in parts else "text"
     name = wanted.get(lacks, wanted["prompt"])[0]
-    return InputError(f"it has no field {name!r} with a value, only {filled}: name the field")
+    remedy = "name yours with `text_field`, or `prompt_field` and `response_field`"
+    return InputError(f"it has no field {name!r} with a value, only {filled}: {remedy}")
 
 
 def _is_blank(values: Iterable[object]) -> bool:
@@ -951,13 +960,17 @@ def _opened(turns: list[_Turn], parts: _Json) -> list[_Turn]:
 
 
 def _answers(parts: _Json) -> tuple[list[_Turn], list[int]]:
-    """A record as a chat, and the places of the turns to learn."""
-    if "prompt" in parts and "response" in parts:
-        given = _as_turns(parts["prompt"], "user")
-        rest = _as_turns(parts["response"], "assistant")
-    else:
-        given = []
-        rest = _turns(parts["chat"])
+    """A record as a chat, and the places of the turns to learn. Beside a chat, a prompt and a
+    response are its last turns, unless it has them already."""
+    given = []
+    rest = _turns(parts.get("chat", []))
+    if "response" in parts:
+        asked = _as_turns(parts.get("prompt", ""), "user")
+        answered = _as_turns(parts["response"], "assistant")
+        if asked and asked[-1] not in rest:
+            given, rest = rest + asked, answered
+        elif not rest or (parts["response"] and answered[-1] != rest[-1]):
+            rest += answered
     turns = _opened(given + rest, parts)
     places = [
         place
@@ -1157,6 +1170,7 @@ def _prompt_in(record: _Json, how: Reading) -> str | list[_Turn]:
 # Adds a search for the data among other files, at any depth. `_split_of` sorts what it finds.
 
 _SHARDS = ".bin", ".npy"
+_OUR_METRICS = re.compile(rb'{"step": \d+, "seq_len"|$')  # how a line begins, if there is one yet
 
 
 class _Found(NamedTuple):
@@ -1167,9 +1181,10 @@ class _Found(NamedTuple):
 
 
 def _walk(here: Path, entered: set[Path]) -> Iterator[Path]:
-    """The files that are not hidden, nor a tokenizer's."""
+    """The files that are not hidden, nor a tokenizer's, nor the metrics of a run of ours."""
     if not here.is_dir():
-        yield here
+        if here.name != "metrics.jsonl" or not _OUR_METRICS.match(_head(here)):
+            yield here
     elif here.resolve() not in entered:  # or a link has led back
         entered.add(here.resolve())
         try:
@@ -1181,12 +1196,16 @@ def _walk(here: Path, entered: set[Path]) -> Iterator[Path]:
                 yield from _walk(here / name, entered)
 
 
+def _has_fields(file: Path, how: Reading) -> bool:
+    with _reading(file):
+        return any(_is_whole(_parts(x, how)) for _, x in islice(_records(file, how), 10))
+
+
 def _is_data(file: Path, how: Reading) -> bool:
     if _kind(file) not in _MAYBE_RECORDS:
         return _kind(file) in [".txt", *_SOURCE, *_RECORDS]
     try:
-        with _reading(file):
-            return any(_is_whole(_parts(x, how)) for _, x in islice(_records(file, how), 10))
+        return _has_fields(file, how)
     except InputError:  # if its start names a field it is data, and reading it reports the fault
         start = _head(file)
         with contextlib.suppress(OSError, EOFError, zlib.error), _unpacked(file) as stream:
@@ -1231,9 +1250,11 @@ def _refuse_strays(shards: list[Path], texts: list[Path]) -> None:
 
 def _by_split(root: Path, files: list[Path], taken: list[Path], source: str) -> _Found:
     """Of the `files` below a folder, those that are `taken` are its data."""
+    names = [file.relative_to(root) for file in taken]
+    with_a_train = {x.parent for x in chain(*map(_levels, names)) if _has_word(x.name, "train")}
     splits: dict[str, list[Path]] = {}
-    for file in taken:
-        splits.setdefault(_named_split(file.relative_to(root)), []).append(file)
+    for name in names:
+        splits.setdefault(_named_split(name, with_a_train), []).append(root / name)
     left = sorted(set(files) - set(taken))
     skipped = f", skipping {len(left):,} such as {left[0].name}" if left else ""
     notes = [f"{source} ({len(taken):,} files{skipped})"]
@@ -1245,9 +1266,16 @@ def _by_split(root: Path, files: list[Path], taken: list[Path], source: str) -> 
     return _Found(root, splits, notes)
 
 
-def _named_split(name: Path) -> str:
-    """The names of source files and manuals, such as test_x.py, say nothing of splits."""
-    return "train" if _kind(name) in _SOURCE else _split_of(name)
+def _levels(name: Path) -> list[Path]:
+    return [name, *name.parents]
+
+
+def _named_split(name: Path, with_a_train: Container[Path] = ()) -> str:
+    """Source files and manuals have names such as test_x.py, which say nothing of splits. So of
+    their paths, only a name in one of the folders that are `with_a_train` counts."""
+    if _kind(name) in _SOURCE:
+        return _split_of(str([x.name for x in _levels(name) if x.parent in with_a_train]))
+    return _split_of(name)
 
 
 # ---- From files to ids ---------------------------------------------------------------------------
@@ -1256,9 +1284,10 @@ def _named_split(name: Path) -> str:
 # it has read becomes a subclass of `Shard`, with facts about the text or the pairs.
 
 
-# What is noted of each pair: the sizes of its sides in tokens, the answer's with its end; 1 for a
-# record's first pair; and hashes of its prompt, of its response, and of all its ids.
-_PAIR = np.dtype([(x, np.int64) for x in "prompt answer first by_prompt by_response whole".split()])
+# What is noted of each pair: the sizes of its sides in tokens, the answer's with its end; how many
+# ids it takes in its shard; 1 for a record's first pair; two hashes, by one of which it is held out
+# or not; and a hash of all its ids.
+_PAIR = np.dtype([(x, int) for x in "prompt answer span first by_prompt by_response whole".split()])
 _NO_PAIRS = np.empty(0, _PAIR)
 
 
@@ -1266,7 +1295,7 @@ _NO_PAIRS = np.empty(0, _PAIR)
 class _Encoded(Shard):
     """A shard that was made from text here, or by `prepare`."""
 
-    whole_size: int  # the ids of the whole,
+    whole_size: int  # the ids of all that was read,
     text_bytes: int  # and the bytes of their text, or zero if that is not known
     pairs: np.ndarray  # of `_PAIR`. Text has none
 
@@ -1295,10 +1324,17 @@ def _separated(pieces: Iterable[str], separator: str) -> Iterator[str | None]:
 
 
 class _Reader:
-    """Turns the files of one corpus into ids, and takes notes of what a user should know."""
+    """Turns the files of one corpus into ids, and takes notes of what a user should know.
 
-    def __init__(self, tokenizer: Tokenizer, how: Reading) -> None:
+    Each answer of a chat is a pair that repeats all turns before it, so a long chat would fill the
+    memory. Pairs of over `longest` tokens are therefore noted, and their ids dropped."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, how: Reading, longest: float = math.inf, as_chats: bool = False
+    ) -> None:
         self.tokenizer = tokenizer
+        self._longest = longest
+        self._as_chats = as_chats  # whether a plain prompt is the user's turn
         self.kind = ""  # "text", "pairs", "lone responses" or "chats", once that is known
         self.prompt_ends: set[bytes] = set()  # the last token of each plain prompt
         self.text_bytes = 0  # of the shard that is being read
@@ -1323,14 +1359,23 @@ class _Reader:
         self.text_bytes = 0
         self._pairs = array("q")
         content = bytearray()
+        stamp = 0  # this and the size count the pairs that are dropped, too
+        size = 0
         try:
             for piece in self.pieces(files):
-                content += piece
+                count = len(piece) // self._dtype.itemsize
+                stamp = zlib.crc32(piece, stamp)
+                size += count
+                if self.kind == "text" or count <= self._longest:
+                    content += piece
         except MemoryError:
             raise InputError(f"{files[0]} fills the memory: run `mode` prepare") from None
-        _require(content, f"the tokenizer leaves nothing of {files[0]}: take another")
+        _require(size, f"the tokenizer leaves nothing of {files[0]}: take another")
         ids = np.frombuffer(content, self._dtype)
-        return _in_memory(str(files[0]), ids, self.text_bytes, np.frombuffer(self._pairs, _PAIR))
+        pairs = np.frombuffer(self._pairs, _PAIR)
+        return _Encoded(
+            str(files[0]), lambda i, j: ids[i:j], 0, len(ids), stamp, size, self.text_bytes, pairs
+        )
 
     def pieces(self, files: list[Path]) -> Iterator[bytes]:
         """The bytes of all documents' ids, with an end between each two. A pair is a document."""
@@ -1386,7 +1431,7 @@ class _Reader:
             _require(is_clear, f"it has a text, and a pair or a chat too: {choose}")
             self._is_of_kind("text")
             yield from self._documents([_text(parts["text"], "the text")])
-        elif _is_plain_pair(parts, how):
+        elif _is_plain_pair(parts, how) and not self._as_chats:
             self._is_of_kind("pairs" if "prompt" in dict(columns) else "lone responses")
             sides = _text(parts["prompt"], "the prompt"), _text(parts["response"], "the response")
             prompt, response = map(self._encode, sides)
@@ -1396,9 +1441,8 @@ class _Reader:
             self._is_of_kind("chats")
             turns, places = _answers(parts)
             self._look_for_spellings(str(turns))
-            # A chat is held out whole, so all its pairs go by its first question and first answer.
-            questions = (turn.get("content", "") for turn in turns if turn["role"] == "user")
-            sides = next(questions, ""), str(turns[places[0]].get("content"))
+            # A chat is held out whole, so all its pairs go by all that it asks, or by all it has.
+            sides = str([turn for turn in turns if turn["role"] != "assistant"]), str(turns)
             for place in places:
                 ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
                 prompt, response = (np.array(side, self._dtype) for side in ids)
@@ -1449,15 +1493,10 @@ class _Reader:
         ids = prompt.tobytes() + self._separator + response.tobytes()
         question, answer = sides
         hashes = _crc(question or answer), _crc(answer), _hash(ids)
-        self._pairs.extend([len(prompt), len(response) + 1, is_first, *hashes])
+        size = len(prompt) + 1 + len(response)
+        span = size + 1 if size <= self._longest else 1  # with the end, which is never dropped
+        self._pairs.extend([len(prompt), len(response) + 1, span, is_first, *hashes])
         return self._end, ids
-
-
-def _in_memory(name: str, ids: np.ndarray, text_bytes: int, pairs: np.ndarray) -> _Encoded:
-    size = len(ids)
-    return _Encoded(
-        name, lambda i, j: ids[i:j], 0, size, zlib.crc32(ids.data), size, text_bytes, pairs
-    )
 
 
 # ---- Pairs ---------------------------------------------------------------------------------------
@@ -1471,11 +1510,12 @@ def _in_memory(name: str, ids: np.ndarray, text_bytes: int, pairs: np.ndarray) -
 #
 # The prompt is *given*: never masked, and never scored. The ends are scored like the response, and
 # that is how a model that fills a whole row learns how long an answer is. To find where the answer
-# begins, it needs a *mark* such as = above. Prompts that have none get an end token for one.
+# begins, it needs a *mark* such as = above. Prompts that have none get an end token for one,
+# and so do empty prompts: RoPE knows only distances, so nothing else shows where a row starts.
 
 
-def _spans(pairs: np.ndarray) -> np.ndarray:
-    """How many ids each pair takes in its shard, with its separator and its end."""
+def _sizes(pairs: np.ndarray) -> np.ndarray:
+    """Of each pair, in ids, with its separator and its end."""
     return pairs["prompt"] + 1 + pairs["answer"]
 
 
@@ -1513,8 +1553,10 @@ class Pairs:
         self._ids = np.where(is_separator, tokenizer.end, ids) if marked else ids[~is_separator]
         prompts = pairs["prompt"] + 1 if marked else pairs["prompt"]
         sizes = prompts + pairs["answer"]
-        fits = sizes <= length
-        self._starts = (sizes.cumsum() - sizes)[fits]
+        is_kept = pairs["span"] > 1  # of the others, the shard has only the end
+        fits = is_kept & (sizes <= length)
+        spans = np.where(is_kept, sizes, 1)
+        self._starts = (spans.cumsum() - spans)[fits]
         self.prompts = prompts[fits]
         self.answers = pairs["answer"][fits]
         self.left_out = len(pairs) - len(self)
@@ -1562,27 +1604,28 @@ def _some(shards: list[Shard], chosen: np.ndarray, end: int) -> list[Shard]:
     if not chosen.any():
         return []
     pairs = _noted(shards)
-    ids = _joined(shards, end)[np.repeat(chosen, _spans(pairs))]
-    return [_in_memory(shards[0].name, ids[:-1], 0, pairs[chosen])]
+    ids = _joined(shards, end)[np.repeat(chosen, pairs["span"])]
+    size = len(ids) - 1
+    return [_Encoded(shards[0].name, lambda i, j: ids[i:j], 0, size, 0, size, 0, pairs[chosen])]
 
 
-def _hashed_tenth(pairs: np.ndarray) -> np.ndarray:
+def _hashed_tenth(pairs: np.ndarray, are_chats: bool) -> np.ndarray:
     """Which pairs to hold out: those of the tenth of the prompts with the lowest hashes. So no
-    prompt is on both sides, and the order of the file makes no difference. A few prompts with many
-    responses are each a task, none of which may go unlearnt: there the responses decide."""
-    prompts, responses = (len(np.unique(pairs[x])) for x in ("by_prompt", "by_response"))
-    hashes = pairs["by_response" if prompts < min(10, responses) else "by_prompt"]
+    prompt is on both sides, and the order of the file makes no difference. But a prompt with a
+    large part of the responses is a task, which must not go unlearnt: there the responses decide.
+
+    Chats are weighed too, so that it is a tenth of them however often each is asked."""
+    prompts, asked, counts = np.unique(pairs["by_prompt"], return_inverse=True, return_counts=True)
+    is_task: ArrayLike = len(prompts) < min(10, len(np.unique(pairs["by_response"])))
+    if are_chats:
+        is_task = counts[asked] > len(pairs) / 25
+    hashes = np.where(is_task, pairs["by_response"], pairs["by_prompt"])
     distinct, ranks = np.unique(hashes, return_inverse=True)
-    tokens = np.bincount(ranks, _spans(pairs)).cumsum()  # up to each rank
-    tenth = min(len(distinct) // 10, bisect_right(tokens, 16_000_000))
+    weights = np.bincount(ranks, pairs["first"]) if are_chats else np.ones(len(distinct))
+    tenth = bisect_right(weights.cumsum(), weights.sum() / 10)
+    most = bisect_right(np.bincount(ranks, _sizes(pairs)).cumsum(), 16_000_000)  # tokens
     at_least = min(1, len(distinct) - 1)
-    return ranks < max(tenth, at_least)
-
-
-def _last_tenth(pairs: np.ndarray) -> np.ndarray:
-    """Which pairs are of the last tenth of the records."""
-    records = pairs["first"].cumsum()
-    return records > records[-1] - records[-1] // 10
+    return ranks < max(min(tenth, most), at_least)
 
 
 # ---- Shards with headers -------------------------------------------------------------------------
@@ -1756,12 +1799,14 @@ def prepare(
 # What is named as held out is never trained on, and what was trained on is never scored as held
 # out. For the second, a checkpoint keeps these keys:
 #
-#     data        the corpus's fingerprint. With the same again, the same part is held out
-#     trained_on  hashes of the files' first 64 KiB, and of the pairs that a held-out file repeats
-#     hashed      true for pairs that were split by their hashes. Without it, a run on pairs held
-#                 out the last tenth of its records
+#     data            the corpus's fingerprint, and
+#     hashed          the rule that splits its pairs. With the same two, the same part is held out
+#     trained_on      *signs* of all that it has trained on: hashes of each file's first 64 KiB, and
+#                     of the pairs that a held-out file repeats
+#     trained_before  those of them that it had before it came to this corpus
+#     fields          the fields of the records, if they were named
 
-CORPUS_KEYS = "data", "trained_on", "hashed"
+CORPUS_KEYS = "data", "hashed", "trained_on", "trained_before", "fields"
 
 
 @dataclass
@@ -1773,7 +1818,9 @@ class Corpus(PlainCorpus):
     source: str  # where it comes from, in words, and what a user should know of it
     longest_pair: int  # in tokens, with its end and without a mark. For text it is 0
     is_chat: bool  # whether its pairs came from chats
-    needs_mark: bool  # whether it has plain prompts, which do not all end in one token
+    needs_mark: bool  # whether it has plain prompts that are empty, or do not all end in one token
+    is_unprompted: bool  # whether all of them are empty
+    is_same: bool  # whether it is the checkpoint's own corpus, and split as that was
     _stored: _Json
 
     def fingerprint(self) -> int:
@@ -1824,15 +1871,21 @@ def open_corpus(
     *,
     scoring: bool = False,
     learnt: _Json | None = None,
+    longest: float = math.inf,
 ) -> Corpus:
-    """The shards at `path` or, if there are none, its text. A dataset downloads to `path`.
+    """The shards at `path` or, if there are none, its text. A dataset downloads to `path`. Pairs
+    of over `longest` tokens are only counted.
 
     With `held_out` "test", the corpus has the test files as its `val`. `learnt` is the `info` of a
-    checkpoint that is resumed or, with `scoring`, scored. Then a lone file whose name is a held-out
-    split's is all `val`, unless the checkpoint trained on it. And `val` is empty if it would come
-    from a file that the checkpoint trained on among others."""
+    checkpoint that is to train on or, with `scoring`, to be scored: `val` is empty if it would come
+    from a file that the checkpoint has trained on. Scoring reads records as the checkpoint's run
+    did, and takes a lone file whose name is a held-out split's as all `val`."""
     how = how or Reading()
     learnt = learnt or {}
+    if scoring and path and not any(how) and "fields" in learnt:
+        its_way = Reading(**learnt["fields"])
+        if any(_kind(x) in _RECORDS and _has_fields(x, its_way) for x in _walk(_path(path), set())):
+            how = its_way
     found = _find_on_hub(hf_dataset, path, token_dtype) if hf_dataset else _find(path, how)
     is_named = scoring and found.root.is_file() and _named_split(Path(found.root.name)) != "train"
     if is_named:
@@ -1842,7 +1895,7 @@ def open_corpus(
 
     # 1. The shards of each split.
     files = list(chain(*found.splits.values()))
-    reader = _Reader(tokenizer or Tokenizer(), how)
+    reader = _Reader(tokenizer or Tokenizer(), how, longest, scoring and learnt.get("chat", False))
     splits: dict[str, list[Shard]] = {"train": []}
     instruct: list[Shard] = []
     if files[0].suffix.lower() in _SHARDS:
@@ -1861,32 +1914,47 @@ def open_corpus(
     if empty:
         found.notes.append(f"{empty:,} of the answers are empty")
 
-    # 2. The named split, or else the last tenth. The fingerprint is of this, even for pairs.
+    # 2. The named split, or else a tenth.
     train = splits["train"]
     val = splits.get(held_out, [])
-    if train and not val:
-        train, val = _cut_at_record(train) if len(pairs) else _hold_out(train)
-    signs = {} if found.remote else {x: _hash(_head(x)) for x in files if x.stat().st_size}
-    train_files = found.splits.get("train", [])
-    trained_on = list(filter(None, map(signs.get, train_files)))
-    stored: _Json = {"data": _fingerprint(train, instruct, val), "trained_on": trained_on}
+    stored: _Json = {"fields": how._asdict()} if any(how) and not how.separator else {}
+    if not len(pairs):
+        train, val = (train, val) if val else _hold_out(train)
+        stored["data"] = _fingerprint(train, instruct, val)
+    else:
+        stored["data"] = _fingerprint_of_pairs(train, val)
+        stored["hashed"] = "by all that is asked" if reader.kind == "chats" else True
 
-    # 3. A checkpoint is scored on what it held out. On other data, on nothing that it knows.
-    is_other_data = scoring and stored["data"] != learnt.get("data")
-    known = set(learnt.get("trained_on", []) if is_other_data else [])
-    if is_other_data and is_named:
+    # 3. What the checkpoint knows already. Of its own corpus, that is what it knew before.
+    signs = _signs(found, held_out)
+    train_files = found.splits.get("train", [])
+    is_own = stored["data"] == learnt.get("data")
+    if held_out not in found.splits:
+        is_own &= stored.get("hashed") == learnt.get("hashed")
+    known = set(learnt.get("trained_before" if is_own else "trained_on", []))
+    if is_named and stored["data"] != learnt.get("data"):
         found.notes.append("held out whole, by its name")
         train, val = [], splits["train"]
-        splits = {"train": train, "val": val}
+    if "data" in learnt and "trained_on" not in learnt and not is_own:
+        # It kept no list. But it held out other pairs than these, and no source file or manual.
+        is_cut = len(pairs) and learnt.get("pairs") and not val
+        suspects = (x for x in found.splits.get(held_out, []) if _kind(x) in _SOURCE)
+        known.update(map(signs.get, train_files if is_cut else suspects))
+    stored["trained_before"] = sorted(known)
+    stored["trained_on"] = sorted(known | {signs[file] for file in train_files})
+
+    # 4. None of that is held out.
     if len(pairs):
-        if learnt.get("hashed") or not (learnt.get("pairs") and "data" in learnt):
-            stored["hashed"] = True
-        is_resumed = bool(learnt) and not scoring
-        train, val = _split_pairs(splits, held_out, reader, stored, known, is_resumed)
-    seen = [file for file in found.splits.get(held_out, train_files) if signs.get(file) in known]
+        in_named = _noted(splits.get("val", []) + splits.get("test", []))["whole"]
+        stored["trained_on"] += np.intersect1d(in_named, _noted(train)["whole"]).tolist()
+        train, val = _split_pairs(train, val, reader, known)
+    seen = [file for file in found.splits.get(held_out, train_files) if signs[file] in known]
     if seen:
-        found.notes.append(f"but the checkpoint trained on {seen[0]}")
-        train, val = train + val, []
+        found.notes.append(
+            f"the checkpoint may have trained on {seen[0]}, so nothing is held out. To validate, "
+            f"put a file that is new to it, with val in its name, in a folder with the data"
+        )
+        train, val = train + val if scoring or held_out not in found.splits else train, []
 
     return Corpus(
         train,
@@ -1896,11 +1964,29 @@ def open_corpus(
         instruct,
         is_text=bool(reader.kind),
         source="; ".join([*found.notes, *reader.notes.values()]),
-        longest_pair=int(_spans(pairs).max(initial=1)) - 1,
+        longest_pair=int(_sizes(pairs).max(initial=1)) - 1,
         is_chat=reader.kind == "chats",
-        needs_mark=len(reader.prompt_ends - {b""}) > 1,
+        needs_mark=len(reader.prompt_ends) > 1 or b"" in reader.prompt_ends,
+        is_unprompted=reader.prompt_ends == {b""},
+        is_same=is_own,
         _stored=stored,
     )
+
+
+def _signs(found: _Found, held_out: str) -> dict[Path, int]:
+    """A number for each file, by which a checkpoint knows it again. A held-out file must not have
+    the sign of one that is trained on."""
+    signs = {}
+    for file in chain(*found.splits.values()):
+        # An empty file is known by its name, or all of those would be copies of each other.
+        signs[file] = (
+            found.remote[file].stamp if found.remote else _hash(_head(file) or bytes(file))
+        )
+    trained = {signs[file]: file for file in found.splits.get("train", [])}
+    for file in found.splits.get(held_out, []):
+        original = trained.get(signs[file])
+        _require(not original, f"{file} is held out, but begins as {original} does: remove one")
+    return signs
 
 
 def _without_instructions(shards: list[Shard], root: Path) -> tuple[list[Shard], list[Shard]]:
@@ -1913,41 +1999,32 @@ def _without_instructions(shards: list[Shard], root: Path) -> tuple[list[Shard],
     return (plain, instruct) if plain else (instruct, [])
 
 
-def _cut_at_record(shards: list[Shard]) -> tuple[list[Shard], list[Shard]]:
-    """`_hold_out` for pairs. The end at the cut goes to neither side."""
-    (shard,) = shards
-    pairs = _noted(shards)
-    cut = int(_spans(pairs[~_last_tenth(pairs)]).sum())
-    return [replace(shard, stop=cut - 1)], [replace(shard, start=cut)] if cut < shard.stop else []
+def _fingerprint_of_pairs(train: list[Any], val: list[Any]) -> int:
+    """Checkpoints have it in the form of a text's: with no `val`, as if the last tenth of the
+    records were cut off, and the end at the cut went to neither side."""
+    train, val = ([replace(x, stop=x.whole_size) for x in shards] for shards in (train, val))
+    if not val:
+        (shard,) = train
+        records = shard.pairs["first"].cumsum()
+        cut = int(_sizes(shard.pairs[records <= records[-1] - records[-1] // 10]).sum())
+        train = [replace(shard, stop=cut - 1)]
+        val = [replace(shard, start=cut)] if cut < shard.stop else []
+    return _fingerprint(train, [], val)
 
 
 def _split_pairs(
-    splits: dict[str, list[Shard]],
-    held_out: str,
-    reader: _Reader,
-    stored: _Json,
-    known: set[int],
-    is_resumed: bool,
+    train: list[Shard], val: list[Shard], reader: _Reader, known: set[int]
 ) -> tuple[list[Shard], list[Shard]]:
-    """The pairs to train on, and those to score, which are neither among them nor `known` by their
-    hashes. `stored` gains the hashes of those that a held-out file repeats."""
+    """The pairs to train on, and those to score, which are neither among them nor `known`."""
     end = reader.tokenizer.end
-    train = splits["train"]
-    val = splits.get(held_out, [])
-    pairs = _noted(train)
-    in_named = _noted(splits.get("val", []) + splits.get("test", []))["whole"]
-    stored["trained_on"] += in_named[np.isin(in_named, pairs["whole"])].tolist()
-    if train and not val:
-        is_held = _hashed_tenth(pairs) if "hashed" in stored else _last_tenth(pairs)
+    if not val:
+        is_held = _hashed_tenth(_noted(train), are_chats=reader.kind == "chats")
         val = _some(train, is_held, end)
         train = _some(train, ~is_held, end)
 
     is_repeat = np.isin(_noted(val)["whole"], np.append(_noted(train)["whole"], [*known]))
-    # Repeats stay only in a run that has begun with them, and has nothing else to validate on.
-    if is_repeat.any() and not (is_resumed and is_repeat.all()):
-        reader.notes["a repeat"] = (
-            f"{is_repeat.sum():,} pairs are trained on, so no longer held out"
-        )
+    if is_repeat.any():
+        reader.notes["a repeat"] = f"{is_repeat.sum():,} pairs are trained on, so not held out"
         train = train or _some(val, is_repeat, end)
         val = _some(val, ~is_repeat, end)
     return train, val
@@ -1963,6 +2040,8 @@ class Curriculum:
 
     Instruction shards give none of them until 25/85 of the run, and a share that rises to
     `sft_share` at 65/85. From `long_from_step`, a step has half as many rows of twice the length.
+    Such a run draws long rows from its start, and cuts them in two until then. So it has one
+    shuffle, and an epoch sees each token once.
     """
 
     def __init__(
@@ -1977,7 +2056,9 @@ class Curriculum:
         long_from_step: int,
     ) -> None:
         self._seed = seed
-        self._batch_size = batch_size
+        self._length = length
+        stretch = 2 if long_from_step < total_steps else 1
+        self._batch_size = batch_size // stretch  # in the rows that are drawn
         self._total_steps = total_steps
         self._long_from = long_from_step
         self._share = sft_share if corpus.instruct else 0.0
@@ -1987,12 +2068,11 @@ class Curriculum:
                 kind = _FetchedRows
             else:
                 _check_ids(shard, vocab_size)
-        # By stretch: the usual length, or twice that.
-        self._plain = {n: kind(corpus.train, n * length, vocab_size, seed) for n in (1, 2)}
-        self._instruct = {n: kind(corpus.instruct, n * length, vocab_size, seed) for n in (1, 2)}
+        self._plain = kind(corpus.train, stretch * length, vocab_size, seed)
+        self._instruct = kind(corpus.instruct, stretch * length, vocab_size, seed)
 
     def _instruction_rows(self, step: int) -> float:
-        """How many came before this step, at the usual length: the area under the ramp."""
+        """How many came before this step: the area under the ramp."""
         start = self._total_steps * 25 / 85
         end = self._total_steps * 65 / 85
         rising = min(max(step, start), end) - start
@@ -2001,18 +2081,18 @@ class Curriculum:
 
     def take(self, step: int, rank: int = 0, ranks: int = 1) -> np.ndarray:
         """One rank's slice of a step's rows."""
-        stretch = 2 if step >= self._long_from else 1
-        size = self._batch_size // stretch
-        before = int(self._instruction_rows(step) / stretch)
-        after = int(self._instruction_rows(step + 1) / stretch)
+        size = self._batch_size
+        before = int(self._instruction_rows(step))
+        after = int(self._instruction_rows(step + 1))
         plain = range(step * size - before, (step + 1) * size - after)
-        rows = [(self._plain[stretch], number) for number in plain]
-        rows += [(self._instruct[stretch], number) for number in range(before, after)]
+        rows = [(self._plain, number) for number in plain]
+        rows += [(self._instruct, number) for number in range(before, after)]
         if after > before:  # a row's place in the batch goes with its noise, so theirs must vary
             shift = np.random.default_rng([self._seed, 6, step]).integers(size)
             rows = rows[shift:] + rows[:shift]
         mine = rows[rank * size // ranks : (rank + 1) * size // ranks]
-        return np.array([source._row(number) for source, number in mine], np.int32)
+        drawn = np.array([source._row(number) for source, number in mine], np.int32)
+        return drawn if step >= self._long_from else drawn.reshape(-1, self._length)
 
 
 def _check_ids(shard: Shard, vocab_size: int) -> None:
@@ -2188,7 +2268,7 @@ def open_run(
     saved = newest_checkpoint(folder)
     if resume_at is None and (lines or saved):
         raise InputError(f"{folder} holds a run: pass `resume`, or another `checkpoint_dir`")
-    ours = saved or all(re.match(rb'{"step": \d+, "seq_len"', line) for line in lines)
+    ours = saved or all(map(_OUR_METRICS.match, lines))
     _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
 
     steps = (re.match(rb'{"step": (\d+).*\n', line) for line in lines)

@@ -168,7 +168,8 @@ class PlainTrainer:
         # What a step finds. Python waits for the GPU only when it reads one of these.
         self._buffer = _GradientBuffer(config, weights)
         self.grads = self._buffer.by_name  # named as `mdlm.select_band` names
-        self.loss = xp.zeros((), np.float32)  # this rank's part of it
+        self.loss = xp.zeros((), np.float32)  # this rank's part of the mean over all places
+        self._real = 1.0  # and its real tokens, as a fraction of those places. The rest is padding
         self.grad_norm = xp.zeros((), np.float32)  # before clipping
 
     def step(self, rows: np.ndarray) -> _Array:
@@ -177,7 +178,8 @@ class PlainTrainer:
         self._find_gradients(batches, self._full_mix)
         self._sum_gradients()
         self._update()
-        return self.loss.copy()
+        self._real = (rows != self.config.mask_id).mean() / self.ranks.size
+        return self.loss / np.float32(self._real or 1)
 
     @property
     def band(self) -> int:
@@ -292,8 +294,9 @@ class PlainTrainer:
         return self._graphs.scratch() if self._graphs else contextlib.nullcontext()
 
     def whole_loss(self) -> float:
-        """The last step's, over all ranks. This waits for the GPU."""
-        return self.ranks.sum(np.array([float(self.loss)], np.float32)).item()
+        """The last step's nats for each real token, over all ranks. This waits for the GPU."""
+        loss, real = self.ranks.sum(np.array([float(self.loss), self._real])).tolist()
+        return loss / (real or 1)
 
     def write_checkpoint(self, file: str | Path, info: _Values) -> None:
         arrays = {name: kernels.to_host(x) for name, x in (self.weights | self.state).items()}
@@ -437,8 +440,15 @@ class Ranks:
         self._stream = cp.cuda.Stream(non_blocking=True, priority=-1)
         try:
             self._nccl = nccl.NcclCommunicator(self.size, unique, self.rank)
+            self._first_sum()
         except nccl.NcclError as error:
             raise data.InputError(f"NCCL cannot start ({error}): see NCCL_DEBUG=WARN") from None
+
+    def _first_sum(self) -> None:
+        """Only now does NCCL connect the GPUs, so this is where most of its failures show."""
+        tiny = self.sum(cp.zeros(1, np.float32))
+        self.wait()
+        kernels.to_host(tiny)
 
     def say(self, line: str) -> None:
         if self.rank == 0:
@@ -529,8 +539,8 @@ def _choose_device(device: str | None) -> str:
     return "cuda"
 
 
-def _check_chip(number: int | None = None) -> None:
-    has_bfloat16 = int(cp.cuda.Device(number).compute_capability) >= 80
+def _check_chip() -> None:
+    has_bfloat16 = int(cp.cuda.Device().compute_capability) >= 80
     remedy = "use an A100, an RTX 30 or later, or `device` cpu"
     _require(has_bfloat16, f"this GPU has no bfloat16: {remedy}")
 
@@ -539,8 +549,8 @@ def _take_gpu(number: int) -> None:
     """From here on, this process's arrays and kernels are on that GPU."""
     gpus = cp.cuda.runtime.getDeviceCount()
     _require(number < gpus, f"more ranks than the {gpus} GPU(s) here: lower --nproc")
-    _check_chip(number)
-    cp.cuda.Device(number).use()
+    cp.cuda.Device(number).use()  # first, or the next call would take memory on GPU 0
+    _check_chip()
     # Our kernels' stream. It is entered for good, since CuPy forgets `Stream.use` in some copies.
     cp.cuda.Stream(non_blocking=True).__enter__()
 
@@ -720,6 +730,7 @@ class Model:
         self.pairs = False  # whether it has learnt rows of a prompt, a response and ends
         self.chat = False  # whether a prompt is the user's turn in a chat
         self.marks_prompts = False  # whether the end token follows each prompt, as its mark
+        self.unprompted = False  # whether it has learnt responses alone, which that mark opens
         self._is_trained = False  # which makes the default rates gentle
         self._history: _Values = {}  # what else its file said of it
         self._kept_sampler = mdlm.Sampler(self.weights, config)
@@ -729,6 +740,22 @@ class Model:
     def _sampler(self) -> mdlm.Sampler:
         self._kept_sampler.weights = self.weights  # which may be other arrays by now
         return self._kept_sampler
+
+    def __getstate__(self) -> _Values:
+        """A copy does without the graphs, which are bound to these arrays."""
+        sampler = mdlm.Sampler(self.weights, self.config)
+        return vars(self) | {"_kept_sampler": sampler, "_graphs": None}
+
+    def prompt_ids(self, prompt: _Prompt) -> list[int]:
+        """The ids that stand before the answer to this prompt, as training had them. All that
+        writes or scores an answer starts its row with these. [MASK] is plain text here."""
+        tokenizer = _needed_tokenizer(self)
+        if self.chat or not isinstance(prompt, str):
+            ids = data.chat_canvas(prompt, tokenizer, self.config.mask_id)
+        else:
+            ids = tokenizer.encode(prompt).tolist()
+        mark = [tokenizer.end] if self.marks_prompts else []
+        return mark + ids if self.unprompted else ids + mark
 
     def write(
         self,
@@ -970,9 +997,9 @@ class Trainer(PlainTrainer):
         scored. Row i's gradient is multiplied by `row_weights[i]`, of any sign. With `masked`
         (B, L), those tokens are hidden, and a row's loss is its mean over them.
 
-        Returns the loss with no `row_weights`: an estimate of the bound, unless you chose the
-        masks. Only `float()` of it waits for the GPU, and so does the check of a gradient that
-        comes from your `row_weights` or `loss`."""
+        Returns the loss with no `row_weights`: an estimate of the bound in nats for each scored
+        token, unless you chose the masks. Only `float()` of it waits for the GPU, and so does the
+        check of a gradient that comes from your `row_weights` or `loss`."""
         clean = _checked_rows(self, rows, given, row_weights, masked)
         if not self._is_settled:
             self.settings = self._settings_for(self._said, clean.ids.shape, given is not None)
@@ -996,11 +1023,9 @@ class Trainer(PlainTrainer):
 
         self._is_settled = True
         self.model._is_trained = True
-        if is_pairs and not self.model.pairs:
-            self.model.pairs = True
-            _forget_corpus(self.model)  # or its checksum would be taken for these pairs'
+        self.model.pairs |= is_pairs
         self.model._history["step"] = self.steps_taken
-        return self.loss.copy()
+        return self.loss / np.float32(self._real or 1)
 
     def _rehearse(self, graphs: kernels.Graphs, batch: mdlm.Batch, mix: mdlm.Mix) -> None:
         """Compiles a step's kernels side by side, and shares that work out over the ranks."""
@@ -1021,6 +1046,14 @@ class Trainer(PlainTrainer):
 
     def _mask_any(self, clean: _CleanRows, is_pairs: bool) -> list[mdlm.Batch]:
         B = len(clean.ids)
+        scored = np.ones(clean.ids.shape, bool)  # the places over which a row's loss is a mean
+        real = scored
+        if clean.masked is None:
+            scored = scored if clean.given is None else ~clean.given
+            real = scored & (clean.ids != self.config.mask_id)
+        if is_pairs and clean.masked is None:  # as in a validation, a response counts with one end
+            real &= (scored & (clean.ids == _needed_tokenizer(self.model).end)).cumsum(1) <= 1
+        self._real = real.mean() / self.ranks.size
         batches = mdlm.micro_batches(
             clean.config,
             clean.ids,
@@ -1036,19 +1069,9 @@ class Trainer(PlainTrainer):
             bell=self.settings.bell,
             row_weights=clean.row_weights,
             masked=clean.masked,
-            loss_weights=self._for_each_answer_token(clean) if is_pairs else None,
+            loss_weights=scored.mean(1),
         )
         return list(batches)
-
-    def _for_each_answer_token(self, clean: _CleanRows) -> np.ndarray | None:
-        """A row's loss is a mean over its free places, most of which hold ends. These factors give
-        the unit of the validation: nats for each token of the responses, with one end each."""
-        if clean.given is None or clean.masked is not None:
-            return None
-        free = ~clean.given
-        answers = 1 + (free & (clean.ids != _needed_tokenizer(self.model).end)).sum(1)
-        tokens, rows = self.ranks.sum(np.array([answers.sum(), len(answers)]))
-        return free.sum(1) * rows / tokens
 
     def _loss_and_grads(
         self,
@@ -1408,6 +1431,9 @@ def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
     if tokenizer and named:
         _require(tokenizer.spec == named.spec, f"{name} has another `tokenizer`: leave it out")
     weights = {key: arrays.pop(key) for key in shapes}
+    for key in arrays:
+        is_state = key.endswith((".momentum", ".mean", ".square", ".steps"))
+        _require(is_state, f"{name} has {key}, which this model lacks: use the code that made it")
     return _Saved(str(name), config, weights, arrays, info, tokenizer or named)
 
 
@@ -1423,7 +1449,7 @@ def _restore(saved: _Saved, changes: _Values, device: str) -> Model:
     return model
 
 
-_HABITS = "pairs", "chat", "marks_prompts"  # the attributes that say how a model takes a prompt
+_HABITS = "pairs", "chat", "marks_prompts", "unprompted"  # how a model takes a prompt
 
 
 def _recall(model: Model, info: _Values) -> None:
@@ -1441,11 +1467,6 @@ def _info(model: Model) -> _Values:
     info |= model.tokenizer.stored() if model.tokenizer else {}
     info |= {name: getattr(model, name) for name in _HABITS}
     return info | {"trained": model._is_trained} | model._history
-
-
-def _forget_corpus(model: Model) -> None:
-    for key in data.CORPUS_KEYS:
-        model._history.pop(key, None)
 
 
 def _check_tensors(
@@ -1482,30 +1503,38 @@ def _needed_tokenizer(model: Model) -> data.Tokenizer:
     return data._needed(model.tokenizer)
 
 
-def _canvas(model: Model, prompt: _Prompt, length: int | None) -> list[int]:
-    """The prompt's ids, and then `length` holes."""
+class _Canvas(NamedTuple):
+    ids: list[int]
+    stop: int  # where the text that is made of it is cut
+
+
+def _canvas(model: Model, prompt: _Prompt, length: int | None) -> _Canvas:
+    """The prompt's ids, and then `length` holes. But a model of pairs has only seen whole rows: it
+    always gets one, and `length` says how much of that is read. Blocks may go on past the row."""
     _check_values({"length": length})
     L = model.config.seq_len
     mask = model.config.mask_id
     if model.chat or not isinstance(prompt, str):
-        ids = data.chat_canvas(prompt, _needed_tokenizer(model), mask)
+        ids = model.prompt_ids(prompt)
+    elif model.pairs:  # the answer begins at the first hole
+        asked = data.HOLES.split(prompt)[0]
+        ids = model.prompt_ids(asked) + data.to_canvas(prompt[len(asked) :], model.tokenizer, mask)
     else:
         ids = data.to_canvas(prompt, model.tokenizer, mask)
         gets_holes = mask not in ids if length is None else length > 0
-        if gets_holes and not model.pairs:  # a last space then belongs to the word after it
+        if gets_holes:  # a last space then belongs to the word after it
             ids = data.to_canvas(prompt + "[MASK]", model.tokenizer, mask)[:-1]
-        if model.marks_prompts:
-            ids.insert([*ids, mask].index(mask), _needed_tokenizer(model).end)
 
-    if length is None and model.pairs:  # it must see a whole row, as it did in training
-        length = L - len(ids)
-        fits = length > 0 or (length == 0 and mask in ids)
-        _require(fits, f"the prompt {str(prompt)[:20]!r}... leaves no room in a row: pass `length`")
-    elif length is None:
-        length = 0 if mask in ids else max(min(L, 256) - len(ids), 32)
-    ids += [mask] * length
-    _require(mask in ids, "nothing to fill: raise `length`, or add [MASK]")
-    return ids
+    usual = 0 if mask in ids else max(min(L, 256) - len(ids), 32)
+    usual = L - len(ids) if model.pairs else usual
+    stop = size = len(ids) + (usual if length is None else length)
+    if model.pairs:
+        size = max(L, stop) if model.config.block_size else L
+        fits = len(ids) < size or (len(ids) == size and mask in ids)
+        _require(fits, f"the prompt {str(prompt)[:20]!r}... leaves no room in {L} tokens: cut it")
+    ids += [mask] * (size - len(ids))
+    _require(mask in ids[:stop], "nothing to fill: raise `length`, or add [MASK]")
+    return _Canvas(ids, stop)
 
 
 def _sampling(model: Model, given: _Values) -> mdlm.Sampling:
@@ -1548,7 +1577,7 @@ def _answer_start(canvas: ArrayLike, mask_id: int) -> int:
 
 def _samples(
     model: Model,
-    canvases: Sequence[Sequence[int]],
+    canvases: Sequence[_Canvas],
     how: mdlm.Sampling,
     num_samples: int,
     batch_size: int,
@@ -1557,24 +1586,32 @@ def _samples(
 ) -> list[Sample]:
     """Fills each canvas `num_samples` times. Its noise follows from its one of `numbers`, which are
     by default 0, 1, 2... `watchers` are those of `mdlm.complete`."""
-    longest = max(map(len, canvases), default=0)
+    longest = max((len(canvas.ids) for canvas in canvases), default=0)
     _require(longest * num_samples <= 1 << 28, "over 2^28 tokens: lower `num_samples`")
     copies = [canvas for canvas in canvases for _ in range(num_samples)]
     numbers = numbers or range(len(canvases))
     noise = [number * num_samples + copy for number in numbers for copy in range(num_samples)]
-    filled = model._sampler.complete(copies, how, numbers=noise, batch_size=batch_size, **watchers)
+    rows = [canvas.ids for canvas in copies]
+    filled = model._sampler.complete(rows, how, numbers=noise, batch_size=batch_size, **watchers)
 
     mask = model.config.mask_id
     samples = []
     for canvas, ids in zip(copies, filled, strict=True):
-        start = _answer_start(canvas, mask)
-        text = data.to_text(ids, model.tokenizer, mask, start)
+        start = _answer_start(canvas.ids, mask)
+        text = data.to_text(ids[: canvas.stop], model.tokenizer, mask, start)
         # Decoded by itself, an answer might lose its first space.
         answer = text.removeprefix(data.to_text(ids[:start], model.tokenizer, mask, start))
         if model.tokenizer is None:  # then a text is ids with spaces between
             answer = answer.lstrip()
         samples.append(Sample(text, answer, ids.tolist()))
     return samples
+
+
+def _readable(model: Model, sample: Sample) -> str:
+    """Of a pair, an arrow shows where the answer begins."""
+    if not model.pairs or model.unprompted or not sample.answer:
+        return sample.text
+    return f"{sample.text.removesuffix(sample.answer)} -> {sample.answer}"
 
 
 def _rows_to_score(
@@ -1601,13 +1638,9 @@ def _both_sides(model: Model, prompt: _Prompt, response: str) -> tuple[list[int]
     """The ids of a prompt and of its response, as training would have had them."""
     tokenizer = _needed_tokenizer(model)
     answer = tokenizer.encode(response).tolist()
-    if model.chat or not isinstance(prompt, str):
-        asked = data.chat_canvas(prompt, tokenizer, model.config.mask_id)
-    elif model.pairs:
-        mark = [tokenizer.end] if model.marks_prompts else []
-        asked = tokenizer.encode(prompt).tolist() + mark
-    else:  # in running text one token can span the join. It then counts as the response's
-        asked = tokenizer.encode(prompt).tolist()
+    asked = model.prompt_ids(prompt)
+    if isinstance(prompt, str) and not (model.chat or model.pairs):
+        # In running text one token can span the join. It then counts as the response's.
         whole = tokenizer.encode(prompt + response).tolist()
         while asked != whole[: len(asked)]:
             asked.pop()
@@ -1894,7 +1927,7 @@ class _Job:
         agreed = ranks.sum(np.array([step])) == step * ranks.size
         _require(agreed, "the ranks find different checkpoints: give them one shared folder")
 
-        self.corpus = corpus = _open_corpus(run, saved, resumed)
+        self.corpus = corpus = _open_corpus(run, saved)
         stored = resumed.info["flags"] if resumed else {}
         preset = run.preset or stored.get("preset") or _default_preset(corpus.is_text, run.device)
         self.model = model = _starting_model(run, preset, corpus, saved, resumed)
@@ -1911,7 +1944,7 @@ class _Job:
         is_done = resumed and step == settings.total_steps
         _require(step < settings.total_steps or is_done, "no step is left: raise --total_steps")
         self._cut_rows()
-        self.shown = self._canvas_to_show()
+        self.shown = self._prompt_to_show()
 
         self.trainer = Trainer(model, ranks=ranks, **vars(settings))
         self.trainer.steps_taken = self.saved_step = step
@@ -1943,7 +1976,7 @@ class _Job:
         now = vars(run) | vars(self.settings)
         _check_same(resumed.name, now, {name: then[name] for name in fixed if name in then})
         _check_same(resumed.name, vars(self.model.config), vars(resumed.config))
-        if resumed.info.get("data") == self.corpus.fingerprint():
+        if self.corpus.is_same:
             return
         knows_its_data = run.data or run.hf_dataset or data.read_run(self.folder)
         _require(
@@ -1961,7 +1994,8 @@ class _Job:
         config = self.model.config
         _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
         _require(corpus.instruct or not run.typed.get("sft_share"), "--sft_share finds no shards")
-        _require(corpus.val, f"{corpus.source} is too little to hold some out: add data")
+        has_val = corpus.val or corpus.stored()["trained_before"]  # which may have left none
+        _require(has_val, f"{corpus.source} is too little to hold some out: add data")
         train = _Part(self.model, corpus, corpus.train + corpus.instruct, settings.seed)
         self.val = _Part(self.model, corpus, corpus.val, settings.seed)
         self.amounts = (
@@ -2004,10 +2038,11 @@ class _Job:
             long_from,
         )
 
-    def _canvas_to_show(self) -> Sequence[int]:
+    def _prompt_to_show(self) -> _Canvas:
         pairs = self.val.rows or self.train
         if self.run.prompt is None and isinstance(pairs, data.Pairs):
-            return pairs.questions([0], self.model.config.mask_id)[0].tolist()
+            ids = pairs.questions([0], self.model.config.mask_id)[0].tolist()
+            return _Canvas(ids, len(ids))
         return _canvas(self.model, self.run.prompt or "", None)
 
     def _open_files(self) -> None:
@@ -2070,6 +2105,7 @@ class _Job:
         if self.ranks.rank > 0:
             return
         more = f"{_PROGRAM} --mode sample --checkpoint {shlex.quote(str(self.folder))}"
+        more += " --prompt '...'" if self.model.pairs and not self.model.unprompted else ""
         self.ranks.say(f"A sample:\n{self.sample()}\nFor more: {more}")
         if self.run.preset == "tiny" and not (self.run.data or self.run.hf_dataset):
             self.ranks.say("Minutes on a CPU teach indentation and some short words, but no sense.")
@@ -2086,7 +2122,8 @@ class _Job:
 
     def sample(self) -> str:
         how = _sampling(self.model, {"seed": self.settings.seed})
-        return _samples(self.model, [self.shown], how, num_samples=1, batch_size=1)[0].text
+        (sample,) = _samples(self.model, [self.shown], how, num_samples=1, batch_size=1)
+        return _readable(self.model, sample)
 
     def metrics(self) -> _Values:
         """Of the last step. This waits for the GPU."""
@@ -2182,8 +2219,9 @@ def _read_newest(file: Path, run: _Run) -> _Saved:
     return saved
 
 
-def _open_corpus(run: _Run, saved: _Saved | None, learnt: _Saved | None) -> data.Corpus:
-    """`saved` brings the tokenizer. `learnt` is a checkpoint that may have trained on this data."""
+def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
+    """`saved` brings the tokenizer, and says what it has trained on."""
+    usual = saved.config.seq_len if saved else mdlm.PRESETS["base"]["seq_len"]
     tokenizer = saved.tokenizer if saved else _named_tokenizer(run)
     corpus = data.open_corpus(
         run.data,
@@ -2193,7 +2231,8 @@ def _open_corpus(run: _Run, saved: _Saved | None, learnt: _Saved | None) -> data
         _reading(run),
         held_out="test" if run.split == "test" else "val",
         scoring=run.mode == "eval",
-        learnt=learnt.info if learnt else None,
+        learnt=saved.info if saved else None,
+        longest=run.said.get("seq_len", usual),
     )
     _require(tokenizer or not (saved and corpus.is_text), "the checkpoint needs a --tokenizer")
     return corpus
@@ -2228,7 +2267,8 @@ def _learns(model: Model, corpus: data.Corpus, resumed: _Saved | None) -> None:
     model.chat = corpus.is_chat
     if not (resumed and resumed.info.get("data") == corpus.fingerprint()):
         model.marks_prompts = corpus.needs_mark
-    _forget_corpus(model)
+        model.unprompted = corpus.is_unprompted
+    model._history.pop("fields", None)
     model._history |= corpus.stored()
 
 
@@ -2258,7 +2298,7 @@ class _Part:
         self.rows: data.Rows | data.Pairs
         self.unit = "pairs" if corpus.longest_pair else "tokens"
         self.longest = corpus.longest_pair + (1 if model.marks_prompts else 0)
-        if not corpus.longest_pair:
+        if not (corpus.longest_pair and shards):
             self.rows = data.Rows(shards, config.seq_len, config.vocab_size, seed)
             self.size = sum(shard.size for shard in shards)
             self.left_out = 0
@@ -2371,9 +2411,9 @@ def _eval(run: _Run, ranks: _Ranks) -> _Values:
     model, saved = _load(run, ranks)
     config = model.config
     settings = _run_settings(run, ranks, model, {"total_steps": 1, "batch_size": 2**20})
-    corpus = _open_corpus(run, saved, learnt=saved)
+    corpus = _open_corpus(run, saved)
     model.tokenizer = corpus.tokenizer
-    known = run.data or run.hf_dataset or saved.info.get("data") == corpus.fingerprint()
+    known = run.data or run.hf_dataset or corpus.is_same
     _require(known, "--mode eval needs --data: this model did not learn the built-in corpus")
     everything = corpus.train + corpus.instruct + corpus.val
     shards = everything if run.split == "all" else corpus.val
@@ -2429,7 +2469,8 @@ def _exact_match(
         questions = pairs.questions(mine, mask)
         hidden = np.where(questions == mask, pairs.take(mine)[0], -1)  # -1 spells nothing
         responses = [_needed_tokenizer(model).decode(ids).strip() for ids in hidden]
-        samples, _ = _write(model, run, ranks, list(questions), how, batch_size, mine)
+        canvases = [_Canvas(ids, len(ids)) for ids in questions.tolist()]
+        samples, _ = _write(model, run, ranks, canvases, how, batch_size, mine)
         for number, sample in enumerate(samples):
             if sample.answer.strip() == responses[number // run.num_samples]:
                 right += 1
@@ -2447,14 +2488,14 @@ def _write(
     model: Model,
     run: _Run,
     ranks: _Ranks,
-    canvases: Sequence[Sequence[int]],
+    canvases: Sequence[_Canvas],
     how: mdlm.Sampling,
     batch_size: int,
     numbers: range | None = None,
 ) -> tuple[list[Sample], Counter[str]]:
     """`Model.write`'s samples, with a progress bar, a trace, and a tally of the work."""
     tally = Counter[str]()
-    trace = _Trace(model, canvases[0]).show if run.trace else None
+    trace = _Trace(model, canvases[0].ids).show if run.trace else None
     total = len(canvases) * run.num_samples
     with ranks.bar(total=total, unit="sample", leave=False, delay=1) as bar:
         watchers = {"tally": tally, "progress": bar.update, "trace": trace}
@@ -2501,7 +2542,7 @@ def _sample(run: _Run, ranks: _Ranks) -> _Values:
         model, run, ranks, canvases, _sampling_flags(model, run, {}), batch_size
     )
     return {
-        "texts": [sample.text for sample in samples],
+        "texts": [x.text if run.json else _readable(model, x) for x in samples],
         "answers": [sample.answer for sample in samples],
         "ids": [sample.ids for sample in samples],
         **tally,
@@ -2588,19 +2629,25 @@ class _Ranks(Ranks):
                 self.leave(_LOST, f"rank {rank} is gone")
 
     def start_nccl(self, share_gpu: bool) -> None:
-        """On some machines the very first sum hangs. That one gets only a minute."""
         with self.watchdog.within(self.watchdog.timeout, _NCCL_HANGS):
             super().start_nccl(share_gpu)
+
+    def _first_sum(self) -> None:
+        """On some machines it hangs, so it gets only a minute."""
         with self.watchdog.within(min(self.watchdog.timeout, 60), _NCCL_HANGS):
-            tiny = self.sum(cp.zeros(1, np.float32))
-            self.wait()
-            kernels.to_host(tiny)
+            super()._first_sum()
 
     def wait(self) -> None:
         super().wait()
         if self._nccl:
             event = self._stream.record()
-            self.watchdog.expect(lambda: event.done, self.watchdog.timeout, _NCCL_HANGS)
+            gpu = cp.cuda.Device()
+
+            def is_done() -> bool:
+                gpu.use()  # the watchdog's thread would be on GPU 0, as any new thread is
+                return event.done
+
+            self.watchdog.expect(is_done, self.watchdog.timeout, _NCCL_HANGS)
 
     def _shift(self, x: _Array) -> _Array:
         """Sends x to the next rank of this ring, and returns what the one before has sent."""
@@ -3182,6 +3229,8 @@ def _parser() -> _Parser:
 
 def _parse(argv: list[str]) -> _Run:
     typed = _check_values(vars(_parser().parse_args(argv)))
+    for name in typed.keys() & {"data", "tokenizer", "out", "checkpoint", "checkpoint_dir"}:
+        typed[name] = os.path.expanduser(typed[name])  # a shell leaves the ~ of --out=~/a
     run = _Run(typed, typed, **_fields_of(_Run, typed))
     for name, value in typed.items():
         word = f"--no-{name}" if value is False else f"--{name}"

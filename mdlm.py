@@ -1845,6 +1845,12 @@ class _Canvases(NamedTuple):
     traced: np.ndarray  # (B,) True for the row that a trace shows, if it is among these
 
 
+def _after_the_prompt(ids: np.ndarray, real: np.ndarray, mask_id: int) -> np.ndarray:
+    """The holes that no given token follows. An end token there ends the text."""
+    given = real & (ids != mask_id)
+    return real & (given[:, ::-1].cumsum(1)[:, ::-1] == 0)
+
+
 class _View(NamedTuple):
     """What the state knows about some of its places: (rows, width) each, in int32."""
 
@@ -1902,10 +1908,9 @@ class _State:
         keys = np.pad(batch.keys, spare_row)
         real = np.pad(batch.real, spare_row, constant_values=True)
         given = real & (canvas != self.config.mask_id)
-        after_the_prompt = given[:, ::-1].cumsum(1)[:, ::-1] == 0
         stop = np.full(canvas.shape, -2)
         if self.how.end is not None:
-            stop[after_the_prompt & real] = self.how.end
+            stop[_after_the_prompt(canvas, real, self.config.mask_id)] = self.how.end
         whole = _View(
             canvas=canvas,
             steps_left=np.zeros_like(canvas),
@@ -2025,7 +2030,10 @@ class _State:
         chain = [view]
         for _ in range(plan.drafts):
             chain.append(self._keep(chain[-1], tokens, scores, plan.most))
-        stacked = _View(*map(np.concatenate, zip(*chain, strict=True)))
+        planes = self.xp.empty((len(view), len(chain), rows, plan.width), np.int32)
+        for n, draft in enumerate(chain):  # a graph cannot record a `stack` of over eight arrays
+            planes[:, n] = np.stack(draft)
+        stacked = _View(*planes.reshape(len(view), -1, plan.width))
         new_tokens, new_scores = self._guess(stacked, plan, paging)
         holes = (stacked.canvas == self.config.mask_id).sum(1)
         bands = _band_of(self.config, holes, stacked.real.sum(1))
@@ -2462,6 +2470,8 @@ def _pseudo_likelihoods(
     mask = sampler.config.mask_id
     own = np.arange(filled.shape[1]) < batch.lengths[:, None]  # without the rest of a last block
     written = own & (batch.ids == mask)
+    ends = (filled == how.end) & _after_the_prompt(batch.ids, batch.real, mask)
+    written &= ends.cumsum(1) == ends  # what follows the first end is no part of the text
     groups = (written.cumsum(1) - 1) % 8
     in_one_step = Sampling(steps=1, order="confidence", no_cache=how.no_cache)
     total = np.zeros(len(filled))
@@ -2482,17 +2492,24 @@ def _pseudo_likelihoods(
 def _stacked(
     tensors: Weights, prefixes: list[str], names: dict[str, str], config: Config
 ) -> Weights:
-    """A band, from each layer's prefix and their names for our weights. Several go side by side."""
+    """A band, from each layer's prefix and their names for our weights. Several go side by side.
+    It takes them out of `tensors`."""
     table = _layer_table(config)
     band = {}
     for ours, theirs in names.items():
         if ours not in table:
             continue
-        layers = [[tensors[prefix + name] for name in theirs.split()] for prefix in prefixes]
+        layers = [[tensors.pop(prefix + name) for name in theirs.split()] for prefix in prefixes]
         band[ours] = np.array([np.concatenate(parts, axis=-1) for parts in layers], np.float32)
         if ours in ("qk_gain", "ada_bias"):  # which they store flat
             band[ours] = band[ours].reshape(-1, *table[ours].shape)
     return band
+
+
+def _refuse_the_rest(tensors: Weights, unused: str) -> None:
+    """A tensor that is left over, and not known as `unused`, is a part that we would leave out."""
+    for name in tensors:
+        _require(re.search(unused, name), f"it has the tensor {name}, which our model lacks")
 
 
 _CUPYDIFF_SHARED = {
@@ -2517,6 +2534,7 @@ _CUPYDIFF_LAYER = {
 def from_cupydiff(tensors: Weights, seq_len: int = 2048) -> tuple[Config, Weights]:
     """The same model under other names, with no config: the shapes give it. Its two edit heads
     are left out. A missing tensor raises KeyError."""
+    tensors = dict(tensors)
     V, D = tensors["token_emb"].shape
     first = "blocks.0.layer_0."
     E = len(tensors[first + "attn.q_norm"])
@@ -2532,12 +2550,13 @@ def from_cupydiff(tensors: Weights, seq_len: int = 2048) -> tuple[Config, Weight
         diff_blocks_num=1 + max(int(band) for band, _ in places),
         layers_per_block=1 + max(int(layer) for _, layer in places),
     )
-    weights = {ours: tensors[name].astype(np.float32) for ours, name in _CUPYDIFF_SHARED.items()}
+    weights = {ours: tensors.pop(x).astype(np.float32) for ours, x in _CUPYDIFF_SHARED.items()}
     for band in range(config.diff_blocks_num):
         prefixes = [f"blocks.{band}.layer_{i}." for i in range(config.layers_per_block)]
         w = _stacked(tensors, prefixes, _CUPYDIFF_LAYER, config)
         w["ada"] = w["ada"].reshape(-1, D, 6, D).swapaxes(1, 2).copy()  # theirs is (D, 6D)
         weights |= {f"band{band}.{name}": stack for name, stack in w.items()}
+    _refuse_the_rest(tensors, "^(del|ins)_head$")
     return config, weights
 
 
@@ -2590,7 +2609,6 @@ def from_llama(
     tied = "embed_tokens" if "embed_tokens" in theirs else "lm_head"  # either name may be saved
     table = theirs[tied].astype(np.float32)
     _require(np.array_equal(theirs.get("lm_head", table), table), "lm_head is not the embedding")
-    _require(not any(name.endswith(".bias") for name in theirs), "it has a bias, and we have none")
     V, D = table.shape
     H = settings["num_attention_heads"]
     is_qwen3 = settings["model_type"] == "qwen3"
@@ -2609,9 +2627,10 @@ def from_llama(
         qk_norm=is_qwen3,
         scale_embedding=False,
     )
-    layers = min(config.layers_per_block, len(theirs))  # a wild number then fails at once
+    layers = config.layers_per_block
     transposed = {name: x.T for name, x in theirs.items()}  # their matrices are (out, in)
     band = _stacked(transposed, [f"layers.{i}." for i in range(layers)], _LLAMA_LAYER, config)
+    _refuse_the_rest(transposed, "^(embed_tokens|lm_head|norm)$|inv_freq$")
     band["ada"] = np.zeros((layers, 6, D, D), np.float32)
     band["ada_bias"] = np.zeros((layers, 6, 1, D), np.float32)
     band["ada_bias"][:, [2, 5]] = 1  # the two gates

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -184,3 +185,13 @@ def tokenizer_file():
     }
     Path("tok.json").write_text(json.dumps(spec))
     return "tok.json"
+
+
+@pytest.fixture(scope="session")
+def harness():
+    """The example's class, which can be registered only once in a process."""
+    pytest.importorskip("lm_eval")
+    path = sys.path.copy()
+    kind = runpy.run_path(str(ROOT / "examples/harness.py"))["FlatMDLM"]
+    assert sys.path == path  # transformers must still find its own `kernels`
+    return kind

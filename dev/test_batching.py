@@ -102,10 +102,12 @@ def test_a_rows_neighbours_and_padding_never_matter(kind, best_of, seed):
         assert as_lists(together) == as_lists(alone)
 
 
-def plain_pseudo_likelihood(weights, config, canvas, answer):
+def plain_pseudo_likelihood(weights, config, canvas, answer, end):
     """One hole at a time, with the rest of its group hidden too. In a block model that is only the
     rest in its own block, since earlier blocks are whole again by then."""
     holes = np.flatnonzero(np.equal(canvas, MASK))
+    stops = [hole for hole in holes if answer[hole] == end and set(canvas[hole:]) == {MASK}]
+    holes = holes[holes <= min(stops, default=len(canvas))]  # the text ends there
     size = config.block_size or config.seq_len
     total = 0
     for n, hole in enumerate(holes):
@@ -130,7 +132,7 @@ def test_the_best_has_the_highest_pseudo_likelihood_of_its_own_holes(kind, seed,
         assert len(filled) <= 7
         for ids, length, seen, answer, score in zip(*batch[:3], filled, scores, strict=True):
             canvas = ids[:length]
-            want = plain_pseudo_likelihood(weights, config, canvas, answer[seen])
+            want = plain_pseudo_likelihood(weights, config, canvas, answer[seen], how.end)
             assert score == pytest.approx(want, rel=1e-4)
             candidates[tuple(canvas)].append((want, answer[:length].tolist()))
         return scores

@@ -103,7 +103,7 @@ def test_only_the_word_marks_a_shard():
     held_out = "val val_01 x/validation/y fineweb-valid3 eval myDev Held-Out"
     instructions = "sft_1 x/smoltalk2 SmolTalk openmathinstruct/z"
     for name in f"{held_out} {instructions} interval medieval msft latest test".split():
-        shard(f"instruct/val/{name}.bin", IDS)  # words above the data folder do not count
+        shard(f"instruct/val/{name}.bin", [*IDS, *name.encode()])  # the folders above do not count
     corpus = data.open_corpus("instruct/val")
     for shards, names in [
         (corpus.train, "interval medieval msft latest"),
@@ -126,7 +126,7 @@ def test_only_the_word_marks_a_shard():
 )
 def test_an_array_beside_text_is_not_taken_for_the_data(names, is_read):
     for name in names.split():
-        file = shard(f"in/{name}", IDS)
+        file = shard(f"in/{name}", [*IDS, *name.encode()])
         if file.suffix not in (".bin", ".npy"):
             file.write_text('{"text": "a"}' if file.suffix == ".jsonl" else "{}")
     if is_read:
@@ -166,9 +166,30 @@ def test_the_curriculum(ranks):
     share = np.array([(rows >= 40_000).mean() for rows in steps])
     wanted = np.interp(np.arange(85) + 0.5, [25, 65], [0, 0.08])
     assert not share[:25].any() and np.abs(share - wanted).max() <= 1 / 120
-    assert len({(rows[:, 0] >= 40_000).argmax() % 2 for rows in steps[65:75]}) == 2
+    assert len({(rows[:, 0] >= 40_000).argmax() % 2 for rows in steps[75:]}) == 2
     assert abs(share.mean() - wanted.mean()) < 2e-4
-    assert len(np.unique(steps[:75])) == np.size(steps[:75]), "ranks or steps share rows"
+    assert len(np.unique(np.concatenate(steps, None))) == 85 * 480, "ranks or steps share rows"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_epoch_sees_each_token_once_wherever_the_long_stage_begins(seed):
+    """Some corpora have instruction shards, and some are drawn in windows, as the Hub's are."""
+    rng = np.random.default_rng(seed)
+    edges = np.append(0, rng.integers(300, 900, size=rng.integers(1, 7)).cumsum())
+    for start, stop in zip(edges, edges[1:], strict=False):
+        shard(f"s/{start}.bin", range(start, stop))
+    shard("s/val.bin", [5])
+    if seed % 2:
+        shard("s/sft.bin", range(9_000, 9_400))
+    corpus = data.open_corpus("s")
+    if seed % 3 == 0:
+        for part in corpus.train, corpus.instruct:
+            part[:] = (data._HubShard(x.name, x.read, x.start, x.stop, x.stamp) for x in part)
+    steps = edges[-1] // 8
+    plan = data.Curriculum(corpus, 3, 9_999, seed, 4, steps, 0.5, rng.integers(steps // 2))
+    ids = np.concatenate([plan.take(step) for step in range(steps + 300)], None)
+    for wanted in range(edges[-1]), range(9_000, 9_400) if seed % 2 else []:
+        assert sorted(ids[np.isin(ids, wanted)][: len(wanted)]) == list(wanted)
 
 
 def test_a_tokenizer_travels_from_the_text_to_the_sample(tokenizer_file):

@@ -1,5 +1,6 @@
 """The whole program on a GPU. The kernels themselves are test_gradcheck.py's subject."""
 
+import copy
 import gc
 import os
 import shutil
@@ -294,10 +295,10 @@ def test_writing_between_steps_is_fresh_and_its_memory_is_flat():
         prompts = ["x" * n for n in rng.integers(1, 50, size=16)]
         written.append(model.write(prompts, length=8, seed=number))
         if number in (1, 199):
-            copy = {name: w.copy() for name, w in model.weights.items()}
-            fresh = launch.Model(model.config, copy, model.tokenizer)
+            copied = {name: w.copy() for name, w in model.weights.items()}
+            fresh = launch.Model(model.config, copied, model.tokenizer)
             assert fresh.write(prompts, length=8, seed=number) == written[-1]
-            del fresh, copy
+            del fresh, copied
         trainer.step(random_ids((16, 64), seed=number))
         if number in (50, 199):
             held.append(bytes_held())
@@ -313,3 +314,60 @@ def test_padded_rows_allowed_tokens_and_the_best_of_several_match_the_cpu(kind):
         alike = [np.array_equal(a, b) for a, b in zip(gpu, cpu, strict=True)]
         assert np.mean(alike) >= 0.7, how  # bfloat16 can tip a close draw
     assert {token for ids in gpu for token in ids[-6:]} <= {*b"abc", 256}
+
+
+SAMPLING_ENDS = {
+    "steps": [1, 10_000],
+    "order": list(mdlm.ORDERS),
+    "threshold": [1e-9, 1],
+    "temperature": [0, 1e-6, 1e6],
+    "top_k": [1, 10_000],
+    "top_p": [1e-9, 1],
+    "speculate": [1, 8, 9, 100],
+    "guidance": [1e-6, 1e3],
+    "span": [1, 10_000],
+    "end_bias": [-1e9, 1e9],
+    "best_of": [2, 70],
+    "allowed": ["a", "".join(map(chr, range(1, 128)))],
+    "seed": [2**64 - 1],
+    "length": [1, 300],
+    "num_samples": [130],
+    "batch_size": [1],
+}
+MODEL_ENDS = [
+    *({"window": w, "global_tokens": g} for w, g in [(1, 0), (1, 64), (10_000, 1)]),
+    *({"block_size": n} for n in (1, 64)),
+    *({"conv_width": n} for n in (2, 4)),
+    *({"experts": x, "experts_per_token": k} for x, k in [(1, 1), (9, 9), (64, 17), (256, 1)]),
+    *({"head_dim": e, "heads": 4, "kv_heads": g} for e, g in [(16, 1), (128, 4)]),
+    {"dim": 8, "mlp_dim": 8, "seq_len": 1, "layers_per_block": 1},
+    {"diff_blocks_num": 64, "layers_per_block": 1},
+    {"layers_per_block": 12, "qk_norm": False, "scale_embedding": False, "rope_theta": 1},
+]
+
+
+@pytest.mark.parametrize("ends", [SAMPLING_ENDS, *MODEL_ENDS], ids=lambda x: str(x)[:50])
+def test_each_flag_and_option_near_both_ends_of_its_range(ends):
+    assert set(SAMPLING_ENDS) >= set(vars(mdlm.Sampling())) - {"no_cache", "candidates", "end"}
+    if ends is SAMPLING_ENDS:
+        model = open_model("cuda")
+        calls = [{name: x} for name, values in ends.items() for x in values]
+    else:
+        model = open_model("cuda", **ends)
+        rows = random_ids((4, model.config.seq_len))
+        assert 0 < float(launch.Trainer(model, total_steps=1).step(rows)) < 20
+        calls = [{}, {"speculate": 9}] + [{"no_cache": True}] * ("block_size" in ends)
+    for how in calls:
+        for sample in model.write(["Line", "L"], **{"length": 20} | how):
+            assert max(sample.ids) < model.config.mask_id, how
+
+
+def test_eight_nccl_ranks_learn_real_text():
+    flags = "--device cuda --preset tiny --nproc 8 --share_gpu --total_steps 100"
+    assert ok(flags)["val_nelbo"] < 3.2  # on the built-in corpus
+
+
+def test_a_copy_of_a_model_that_has_written():
+    model = open_model("cuda")
+    written = model.write("Line", length=8)
+    assert copy.deepcopy(model).write("Line", length=8) == written

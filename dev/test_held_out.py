@@ -3,11 +3,10 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import MICRO, PROSE, ok, refused, shared_file
+from conftest import MICRO, PROSE, ok, refused, run, shared_file
 from test_reading import write
 from test_records import SUMS, lines, objects, texts
 
@@ -155,7 +154,7 @@ def test_at_most_16_million_tokens_of_pairs_are_held_out():
     pairs = np.zeros(1000, data._PAIR)
     pairs["by_prompt"] = np.arange(1000)[::-1]
     pairs["answer"] = 999_999
-    assert np.flatnonzero(data._hashed_tenth(pairs)).tolist() == list(range(984, 1000))
+    assert np.flatnonzero(data._hashed_tenth(pairs, False)).tolist() == list(range(984, 1000))
 
 
 def test_a_pair_in_two_named_splits_leaves_the_held_out_one():
@@ -169,35 +168,95 @@ def test_a_pair_in_two_named_splits_leaves_the_held_out_one():
     assert texts(alone.val) == texts(corpus.val) and texts(alone.train) == SUMS[12:15]
 
 
-@pytest.mark.parametrize("scoring", [False, True])
-def test_a_checkpoint_that_does_not_say_keeps_the_last_tenth_of_its_records(scoring):
-    old = {
-        "pairs": True,
-        "data": 1288092750,
-    }  # as the release that split so wrote it for these pairs
-    assert split_of(objects(), learnt=old, scoring=scoring) == (SUMS[:18], SUMS[18:])
-    resumed = data.open_corpus("a.jsonl", learnt=old, scoring=scoring)
-    assert resumed.fingerprint() == data.open_corpus("a.jsonl").fingerprint() == old["data"]
-    assert split_of(objects(), learnt=info_of(resumed))[1] == SUMS[18:]
-    Path("a.jsonl").rename("test.jsonl")
-    assert texts(scored("test.jsonl", old).val) == SUMS[18:]
+def chat(*said, system=None):
+    turns = [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(said)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+
+
+def test_a_split_by_an_older_rule_is_never_scored():
+    old = {"pairs": True, "data": 1288092750}  # as a release wrote it that cut off the last tenth
+    train, val = split_of(objects(), learnt=old)
+    assert sorted(train) == sorted(SUMS) and not val
+    again = data.open_corpus("a.jsonl", learnt=old)
+    assert again.fingerprint() == old["data"] and not again.is_same
+    assert not scored("a.jsonl", old).val and not scored("a.jsonl", info_of(again)).val
 
     hashed = split_of(objects())
-    assert hashed[1] != SUMS[18:]
-    for learnt in {"pairs": False, "data": 1}, {"pairs": True}:  # of text; of a `Trainer`
-        assert split_of(objects(), learnt=learnt, scoring=scoring) == hashed
+    for learnt in {"pairs": False, "data": 1}, {"pairs": True}, old | {"hashed": True}:
+        assert split_of(objects(), learnt=learnt, scoring=True) == hashed
 
-    def turns(n):
-        return [{"role": x, "content": str(n)} for x in ["user", "assistant"] * (1 + n // 5)]
+    assert split_of(chat(f"{n}?", "yes") for n in range(20))[1]
+    now = info_of(data.open_corpus("a.jsonl"))
+    assert scored("a.jsonl", now).val
+    by_first_turns = {name: now[name] for name in ("data", "trained_on", "pairs")}
+    assert not scored("a.jsonl", by_first_turns | {"hashed": True}).val
 
-    _, val = split_of(({"messages": turns(n)} for n in range(10)), learnt=old, scoring=scoring)
-    assert [answer for _, answer in val] == ["9", "9"]
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_set_of_distinct_chats_holds_out_about_a_tenth(seed):
+    """They differ in any of their parts, and share the others, which have a few values or one."""
+    rng = random.Random(seed)
+    kinds = [rng.choice([1, 1, 2, 5, 40]) for _ in range(5)]
+    kinds[rng.randrange(5)] = 10**6
+    chats = {tuple(f"x{rng.randrange(count)}" for count in kinds) for _ in range(500)}
+    train, val = split_of(chat(*said, system=system) for system, *said in sorted(chats))
+    held = {x for x in val if x[0].count("user:") == 2}
+    kept = {x for x in train if x[0].count("user:") == 2}
+    assert len(held) + len(kept) == len(chats) and 0.06 < len(held) / len(chats) < 0.11
 
 
-def test_an_old_run_whose_held_out_pairs_are_all_repeats_goes_on_but_is_not_scored():
-    old = {"pairs": True, "data": 1}
-    assert split_of(objects() * 2, learnt=old)[1] == SUMS[16:]
-    assert split_of(objects() * 2, learnt=old, scoring=True)[1] == []
+def test_both_answers_to_one_question_are_learnt():
+    train, val = split_of(chat("Even?", ("yes", "no")[n % 2], system=str(n)) for n in range(200))
+    answers = [answer for _, answer in train]
+    assert len(val) == 20 and min(answers.count("yes"), answers.count("no")) > 80
+
+
+@pytest.mark.parametrize("more", [{}, {"prompt": "b"}])
+def test_a_response_beside_a_chat_is_its_last_turn(more):
+    said = ["q", "a"] if more else ["q", "a", "b"]
+    (last,) = split_of([chat(*said) | more | {"response": "LAST"}])[0][-1:]
+    assert last == ("user:\nq\nassistant:\na\nuser:\nb\nassistant:\n", "LAST")
+
+
+def test_a_long_chat_takes_the_memory_of_what_is_kept():
+    write("a.jsonl", lines([chat(*["x" * 20] * 400), *(chat(f"{n}?", "ok") for n in range(50))]))
+    corpus = data.open_corpus("a.jsonl", longest=128)
+    assert sum(shard.size for shard in corpus.train + corpus.val) < 2_000
+    whole = data.open_corpus("a.jsonl")
+    assert corpus.fingerprint() == whole.fingerprint() and whole.longest_pair > 10_000
+    some, all_ = (data.Pairs(x.train + x.val, x.tokenizer, 128) for x in (corpus, whole))
+    assert some.left_out == all_.left_out == 198
+    assert (some.take(range(52))[0] == all_.take(range(52))[0]).all()
+
+
+@pytest.mark.parametrize("kind", ["md", "py"])
+def test_beside_a_train_the_names_count_for_source_files_too(kind):
+    for name, letter in {"train/test_a": "a", "val/b": "b", "test/c": "c"}.items():
+        write(f"in/{name}.{kind}", letter * 50)
+    corpus = data.open_corpus("in")
+    assert (items(corpus.train, "text"), items(corpus.val, "text")) == ({"a"}, {"b"})
+
+
+def test_a_copy_of_a_training_file_is_no_validation():
+    write("in/train.txt", PROSE), write("in/val.txt", PROSE)
+    refused(MICRO, "--data in", naming="train.txt val.txt")
+
+
+@pytest.mark.parametrize("how", ["--resume --new_data --checkpoint_dir a", "--checkpoint a"])
+def test_what_was_trained_on_is_remembered_whatever_comes_after(how):
+    write("in/z.txt", PROSE[:2000]), write("other.txt", PROSE.upper())
+    ok(MICRO, "--data in --checkpoint_dir a")
+    write("in/a.txt", PROSE.title())  # now the last tenth is most of z.txt
+    done = run(MICRO, "--data in --total_steps 4 --json", how)
+    assert json.loads(done.stdout)["val_nelbo"] is None and "with val in its name" in done.stderr
+    later = ok(MICRO, "--data other.txt --total_steps 5", how)
+    assert later["val_nelbo"] > 0
+    refused("--mode eval --data in/z.txt --checkpoint", later["checkpoint"], naming="--split all")
+
+
+def test_a_runs_folder_is_no_data():
+    ok(MICRO, "--data . --checkpoint_dir runs/a")
+    assert ok("--device cpu --resume --total_steps 4 --checkpoint_dir runs/a")["step"] == 4
 
 
 def test_the_sample_splits_to_tune_on():

@@ -118,7 +118,8 @@ def hub(tmp_path):
     server.requests, server.created, server.fault = [], [], lambda request: None
     server.seconds_per_mib, server.upload_mode = 0, "regular"
     ids = {f"x/{n}.bin": random_ids(1280, seed=n).astype("<u2").tobytes() for n in range(8)}
-    server.repos = {"me/corpus": ids | {"val.bin": ids["x/0.bin"], "README.md": b"Noise."}}
+    val = random_ids(1280, seed=8).astype("<u2").tobytes()
+    server.repos = {"me/corpus": ids | {"val.bin": val, "README.md": b"Noise."}}
     env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": TOKEN}
     env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}

@@ -138,7 +138,8 @@ def test_row_weights_and_a_loss_of_ones_own_pass_central_differences(loss):
     def losses():
         return np.array([mdlm.loss_terms(w, config, x, mix, loss=loss).sum() for x in each_row])
 
-    assert reported == pytest.approx(losses().sum(), rel=1e-6)
+    free = (~given).sum(1)  # over which a row's loss is a mean
+    assert reported == pytest.approx(3 * losses() @ free / free.sum(), rel=1e-6)
     for name, x in w.items():
         slopes = checks.differences(lambda: row_weights * losses(), x)
         checks.within(1e-6, name, trainer.grads[name], slopes)

@@ -262,12 +262,7 @@ def test_the_evaluation_harness(capitals):
     assert 1 < results["read"]["bits_per_byte,none"] < math.inf
 
 
-def test_the_harness_scores_joins_draws_repeats_and_takes_chats(trained, tokenizer_file):
-    pytest.importorskip("lm_eval")
-    path = sys.path.copy()
-    harness = runpy.run_path(str(ROOT / "examples/harness.py"))["FlatMDLM"]
-    assert sys.path == path  # transformers must still find its own `kernels`
-
+def test_the_harness_scores_joins_draws_repeats_and_takes_chats(harness, trained, tokenizer_file):
     def requests(*args):
         return [SimpleNamespace(args=args)] * 6
 

@@ -6,13 +6,13 @@ import socket
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from conftest import (
     LAUNCH,
     MICRO,
+    ROOT,
     assert_same_tensors,
     finish,
     metrics,
@@ -24,7 +24,6 @@ from conftest import (
     wait_for,
 )
 
-import launch
 import mdlm
 
 THREE_STEPS = f"{MICRO} --data text.txt --batch_size 24"
@@ -189,6 +188,7 @@ def wait(ranks):
     event = SimpleNamespace(done=hasattr(ranks, "_stream"))
     ranks._stream = SimpleNamespace(record=lambda: event)
     ranks._nccl = True
+launch.cp = SimpleNamespace(cuda=SimpleNamespace(Device=lambda: SimpleNamespace(use=int)))
 launch.Ranks.wait = wait"""
 
 
@@ -245,16 +245,40 @@ def test_a_meeting_that_cannot_happen_gets_one_line():
     refused(THREE_STEPS, "--timeout 1", naming="rank 0 never", **as_rank(1, free_port()))
 
 
-@pytest.mark.parametrize("gpus, chip, naming", [(1, "90", "on GPU 0"), (8, "75", "bfloat16")])
-def test_slurms_one_gpu_a_task_and_a_gpu_that_is_too_old(gpus, chip, naming, monkeypatch):
-    def device(number):
-        return SimpleNamespace(compute_capability=chip, use=lambda: sys.exit(f"on GPU {number}"))
+def on_mock_gpus(*flags, code="", **env):
+    """Runs up to the first step's set-up, on the stand-in for CuPy."""
+    code = f"import mock_cupy, launch\nmock_cupy.install(launch)\n{code}\nlaunch.main()"
+    env["PYTHONPATH"] = f"{ROOT}{os.pathsep}{ROOT / 'dev'}"
+    job = start(
+        "--data text.txt --timeout 5", *flags, program=[sys.executable, "-c", code], env=env
+    )
+    done = finish(job, timeout=30)
+    return done, [tuple(line.split()) for line in Path("contexts.txt").read_text().splitlines()]
 
-    runtime = SimpleNamespace(getDeviceCount=lambda: gpus)
-    cuda = SimpleNamespace(is_available=lambda: True, runtime=runtime, Device=device)
-    monkeypatch.setattr(launch, "cp", SimpleNamespace(cuda=cuda), raising=False)
-    monkeypatch.setattr(launch, "find_spec", bool)
-    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
-    monkeypatch.setenv("SLURM_LOCALID", "5")
-    with pytest.raises((SystemExit, ValueError), match=naming):
-        launch._take_device(launch._parse([]), 5)
+
+def test_no_call_of_any_thread_names_another_ranks_gpu():
+    done, contexts = on_mock_gpus("--nproc 8")
+    assert done.returncode == 5 and "never ended" in done.stderr, done.stderr
+    gpus = {}
+    for process, _, gpu in contexts:
+        gpus.setdefault(process, set()).add(int(gpu))
+    assert sorted(map(list, gpus.values())) == [[gpu] for gpu in range(8)]
+    assert any(thread != "MainThread" and gpu != "0" for _, thread, gpu in contexts)
+
+
+def test_a_failure_in_nccls_first_sum_is_one_line():
+    done, _ = on_mock_gpus("--nproc 8", code="mock_cupy.sums_fail = True")
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "NCCL" in done.stderr
+
+
+@pytest.mark.parametrize("gpus, chip, gpu", [(1, "90", "0"), (8, "90", "5"), (8, "75", "5")])
+def test_slurms_one_gpu_a_task_and_a_gpu_that_is_too_old(gpus, chip, gpu):
+    code = f"mock_cupy.gpus, mock_cupy.chip = {gpus}, '{chip}'"
+    done, contexts = on_mock_gpus(code=code, SLURM_STEP_NUM_TASKS="1", SLURM_LOCALID="5")
+    assert {x for _, _, x in contexts} == {gpu}
+    assert ("bfloat16" in done.stderr) == (chip == "75")
+
+
+def test_eight_ranks_learn_real_text():
+    flags = MICRO, "--nproc 8 --total_steps 60 --adamw_lr 0.02"  # on the built-in corpus
+    assert ok(*flags)["val_nelbo"] < 3.6

@@ -157,13 +157,14 @@ def test_named_splits(trained):
 
     ok("--mode prepare --data in --out out")
     for path in ("in", "out"):
-        assert [letters(path, "train"), letters(path, "val")] == ["adefg", "b"]
-        assert letters(path, "val", None, "test") == "c"
+        assert [letters(path, "train"), letters(path, "val")] == ["adg", "bf"]
+        assert letters(path, "val", None, "test") == "ce"
     told = run(MICRO, "--data in").stderr
-    assert "x/valid-1.txt held out" in told and "test/a.txt kept for --split test" in told
-    assert ok("--mode eval --split test --data in --checkpoint", trained)["tokens"] == 50
-    Path("in/train.txt").unlink()  # the others' names count without it
-    assert [letters("in", "train"), letters("in", "val")] == ["defg", "b"]
+    assert "val.md held out" in told and "test/a.txt kept for --split test" in told
+    assert ok("--mode eval --split test --data in --checkpoint", trained)["tokens"] == 101
+    for name in "train.txt", "train.py":  # without these, only the names of texts count
+        Path("in", name).unlink()
+    assert [letters("in", "train"), letters("in", "val")] == ["efg", "b"]
     Path("in/test/a.txt").unlink()
     refused("--mode eval --split test --data in --checkpoint", trained, naming="test")
 

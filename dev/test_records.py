@@ -202,7 +202,7 @@ def test_prompts_that_do_not_end_alike_need_a_mark():
         return data.open_corpus("a.jsonl")
 
     assert not corpus_of(objects()).needs_mark and not data.open_corpus("text.txt").needs_mark
-    assert not corpus_of({"prompt": "", "response": b} for _, b in SUMS).needs_mark
+    assert corpus_of({"prompt": "", "response": b} for _, b in SUMS).needs_mark
     assert not corpus_of({"system": "", "prompt": b, "response": a} for a, b in SUMS).needs_mark
     corpus = corpus_of([{"prompt": "ab", "response": "c"}, {"prompt": "d", "response": ""}])
     assert corpus.needs_mark and corpus.longest_pair == 4

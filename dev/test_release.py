@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import ROOT, ok, run, tensors
+from conftest import ROOT, ok, refused, run, tensors
 
 import data
 import kernels
@@ -86,7 +86,13 @@ def test_a_shard_of_version_1():
 
 @pytest.mark.parametrize(
     "name, log_p",  # of one token, which no noise enters, as the releases compute it
-    [("plain", -2.518167), ("extended", -2.288071), ("6645ddb", -1.629218), ("94ef4bf", -2.698100)],
+    [
+        ("plain", -2.518167),
+        ("extended", -2.288071),
+        ("6645ddb", -1.629218),
+        ("94ef4bf", -2.698100),
+        ("8ed038e", -3.103394),
+    ],
 )
 def test_a_releases_checkpoint_opens_scores_and_resumes(name, log_p):
     file = DEV / f"v1_{name}.safetensors"
@@ -109,21 +115,23 @@ def test_a_releases_checkpoint_opens_scores_and_resumes(name, log_p):
     assert tensors(result)["embedding.steps"] == 230
 
 
-def test_a_releases_pairs_keep_their_split_and_get_no_mark():
+def test_a_releases_pairs_get_no_mark_and_are_not_scored_on_what_they_may_have_learnt():
     words = ["".join(letters) for letters in itertools.product("abcdef", repeat=3)]
     words = words[::2] + words[1::2]
     lines = [json.dumps({"prompt": word, "response": word.upper()}) + "\n" for word in words]
-    lines_held_out = lines[-21:]
     Path("pairs.jsonl").write_text("".join(lines))
-    Path("last.jsonl").write_text("".join(lines_held_out))
     Path("a").mkdir()
     shutil.copy(DEV / "v1_94ef4bf_pairs.safetensors", "a/step_200.safetensors")
+    sample = ok("--mode sample --checkpoint a --prompt fad --temperature 0 --order confidence")
+    assert sample["ids"] == [[*b"fadFAD", 256, 256]]
+    evaluate = "--mode eval --checkpoint a --data pairs.jsonl"
+    assert ok(evaluate, "--split all")["exact_match"] == 1
 
-    for more in "", "--total_steps 210":
-        ok("--device cpu --data pairs.jsonl --checkpoint_dir a --resume", more)
-        scored = ok("--mode eval --checkpoint a --data pairs.jsonl")
-        last_tenth = ok("--mode eval --checkpoint a --data last.jsonl --split all")
-        assert (scored["pairs"], scored["exact_match"]) == (21, 1)
-        assert scored["val_nelbo"] == pytest.approx(last_tenth["val_nelbo"], rel=0.02)
-        sample = ok("--mode sample --checkpoint a --prompt fad --temperature 0 --order confidence")
-        assert sample["ids"] == [[*b"fadFAD", 256, 256]]
+    resume = "--device cpu --data pairs.jsonl --checkpoint_dir a --resume --total_steps"
+    refused(evaluate, naming="--split all")
+    refused(resume, "210", naming="--new_data")
+    for more in "210 --new_data", "220":
+        result = ok(resume, more)
+        assert result["val_nelbo"] is None and not launch.load("a").marks_prompts
+        refused(evaluate, naming="--split all")
+    assert tensors(result)["embedding.steps"] == 220

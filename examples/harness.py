@@ -76,12 +76,8 @@ class FlatMDLM(LM):
     def context_ids(self, context: str) -> list[int]:
         if context.startswith(CHAT):
             turns, end = json.JSONDecoder().raw_decode(context, len(CHAT))
-            ids = data.chat_canvas(turns, self.tokenizer, self.config.mask_id)
-            return ids + self.encode(context[end:])
-        if self.model.chat:
-            return data.chat_canvas(context, self.tokenizer, self.config.mask_id)
-        mark = [self.tokenizer.end] if self.model.marks_prompts else []
-        return self.encode(context) + mark
+            return self.model.prompt_ids(turns) + self.encode(context[end:])
+        return self.model.prompt_ids(context) or [self.tokenizer.end]  # a document follows an end
 
     def fit(self, context: list[int], room: int) -> list[int]:
         """As much of the context's end as leaves `room` in a row."""
@@ -99,12 +95,13 @@ class FlatMDLM(LM):
             size = self.config.block_size or self.config.seq_len
             ends = size - (len(prompt) + len(answer)) % size
             return prompt, answer + [self.tokenizer.end] * ends
-        if not context.startswith(CHAT):  # a token that spans the join is the continuation's
+        if context and not context.startswith(CHAT):  # a token may span the join: it is scored
             whole = self.encode(context + continuation)
             prompt = self.encode(context.rstrip())
             while prompt != whole[: len(prompt)]:
                 prompt.pop()
             answer = whole[len(prompt) :]
+            prompt = prompt or self.context_ids("")
         return self.fit(prompt, len(answer)), answer
 
     # ---- The three kinds of request --------------------------------------------------------------
@@ -115,7 +112,7 @@ class FlatMDLM(LM):
     def score(self, context: list[int], text: list[int]) -> float:
         """The lower bound on log p(text | context). A long text goes half a row at a time."""
         L = self.config.seq_len
-        size = L if len(text) <= L else L // 2
+        size = L if len(text) < L else L // 2
         total = 0.0
         for start in range(0, len(text), size):
             piece = text[start : start + size]
@@ -138,7 +135,8 @@ class FlatMDLM(LM):
         ]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        return [self.score([], self.encode(request.args[0])) for request in tqdm(requests, delay=1)]
+        texts = [self.encode(request.args[0]) for request in requests]
+        return [self.score([self.tokenizer.end], text) for text in tqdm(texts, delay=1)]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Requests with equal options go together. Each has noise of its own, so repeats differ."""

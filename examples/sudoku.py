@@ -30,7 +30,7 @@ else:
 
 TRAINING = {  # narrow and deep learns this far sooner than wide and shallow
     6: "--dim 64 --heads 4 --head_dim 16 --mlp_dim 128 --layers_per_block 4 --batch_size 32 "
-    "--seq_len 37 --muon_lr 0.02 --weight_decay 0.01",
+    "--seq_len 38 --muon_lr 0.02 --weight_decay 0.01",
     9: "--dim 256 --heads 4 --head_dim 64 --mlp_dim 704 --layers_per_block 8 --batch_size 512",
 }
 STEPS = {6: 2_000, 9: 7_000}
@@ -164,22 +164,23 @@ def trained_model(size: int, steps: int | None, folder: Path) -> launch.Model:
 
 
 def as_canvases(model: launch.Model, puzzles: np.ndarray) -> np.ndarray:
-    """A blank is a mask, and ends fill the row as they did in training."""
+    """A blank is a mask. The mark opens the row and ends fill it, as they did in training."""
     text = as_bytes(puzzles).astype(int)
     rows = np.where(text == ord("0"), model.config.mask_id, text)
-    ends = model.config.seq_len - text.shape[1]
-    return np.pad(rows, ((0, 0), (0, ends)), constant_values=data.Tokenizer().end)
+    marks = len(model.prompt_ids(""))
+    ends = model.config.seq_len - marks - text.shape[1]
+    return np.pad(rows, ((0, 0), (marks, ends)), constant_values=data.Tokenizer().end)
 
 
-def as_grids(canvases: list[np.ndarray], size: int) -> np.ndarray:
+def as_grids(model: launch.Model, canvases: list[np.ndarray], size: int) -> np.ndarray:
     cells = np.flatnonzero(as_bytes(np.zeros((1, size * size)))[0] != ord("\n"))
-    return np.array(canvases)[:, cells] - ord("0")
+    return np.array(canvases)[:, len(model.prompt_ids("")) + cells] - ord("0")
 
 
 def solved_share(model: launch.Model, puzzles: np.ndarray, **how: object) -> float:
     """One cell a pass, and by default with the likeliest digit."""
     filled = model.fill(as_canvases(model, puzzles), batch_size=256, **{"temperature": 0} | how)
-    grids = as_grids(filled, math.isqrt(puzzles.shape[1]))
+    grids = as_grids(model, filled, math.isqrt(puzzles.shape[1]))
     return float(np.mean(list(map(is_solved, grids, puzzles))))
 
 
@@ -188,7 +189,7 @@ def stages(model: launch.Model, puzzle: np.ndarray) -> np.ndarray:
     canvas = as_canvases(model, puzzle[None])
     how = mdlm.Sampling(temperature=0, order="confidence")
     passes = [rows[0] for rows in mdlm.generate(model.weights, model.config, canvas, how)]
-    return np.array([puzzle, *as_grids(passes, math.isqrt(len(puzzle)))])
+    return np.array([puzzle, *as_grids(model, passes, math.isqrt(len(puzzle)))])
 
 
 # ---- The command ---------------------------------------------------------------------------------
