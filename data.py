@@ -15,28 +15,31 @@ The core, which works with all below its last line cut off:
     Files           a text file, and bare shards
     Held-out data   what is kept from training, and `open_plain`
     Checkpoints     one file, which appears whole or not at all
+    A run's folder  its checkpoints, its metrics, its flags, and a lock
 
 Below that line, where much of the code tells a user what is wrong with a file:
 
     Other people's tokenizers; prompts with holes; chats; records; files of records; folders;
     from files to ids; pairs; shards with headers; the corpus; the curriculum;
-    loading checkpoints; a run's folder; the Hub's downloads and uploads
+    loading any model; the Hub's downloads and uploads
 """
 
 import contextlib
 import functools
+import hashlib
 import json
 import math
 import os
 import re
 import shutil
 import sysconfig
+import time
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -44,6 +47,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import ArrayLike
 
+_Arrays: TypeAlias = dict[str, np.ndarray]
 _Json: TypeAlias = dict[str, Any]  # an object out of a file, which may hold anything
 
 
@@ -179,6 +183,13 @@ class Rows:
         return ids
 
 
+def rows_of_step(rows: Any, batch_size: int, rank: int, ranks: int, step: int) -> Any:
+    """One rank's slice of a step's rows: of 64 on eight ranks, rank 3 has 24..31."""
+    size = batch_size // ranks
+    first = (step * ranks + rank) * size
+    return rows.take(range(first, first + size))
+
+
 # ---- Files ---------------------------------------------------------------------------------------
 #
 # Text is read into memory. A *bare shard*, a .bin, is nothing but ids as little-endian uint16, and
@@ -294,16 +305,31 @@ def _fingerprint(*parts: list[Shard]) -> int:
     return zlib.crc32(repr(stretches).encode())
 
 
+def _hash(content: bytes) -> int:
+    """48 bits, which are the same on every machine."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=6).digest())
+
+
+def _sign(file: Path) -> int:
+    """By which a checkpoint knows a file again: a hash of its start, or of an empty one's name."""
+    return _hash(_head(file) or bytes(file))
+
+
 @dataclass
 class PlainCorpus:
     train: list[Shard]
     val: list[Shard]
     vocab_size: int
     tokenizer: Tokenizer | None  # bare shards do not say what their ids spell
+    _stored: _Json
+
+    def stored(self) -> _Json:
+        """The keys of a checkpoint's `info` that say what it has learnt."""
+        return dict(self._stored)
 
     def fingerprint(self) -> int:
-        """A checksum, by which a checkpoint knows its data again."""
-        return _fingerprint(self.train, [], self.val)  # the gap is for a curriculum's shards
+        """A checksum of both parts, by which a checkpoint knows its data again."""
+        return self._stored["data"]
 
 
 _BEYOND = "the core reads a UTF-8 file or bare uint16 shards, and the full command all else"
@@ -316,8 +342,8 @@ def open_plain(path: str | None) -> PlainCorpus:
     """A UTF-8 file, a bare shard or a folder of them, or with None the built-in corpus."""
     root = _path(path or "")
     if not path or not (root.is_dir() or re.search(_NOT_PLAIN_TEXT, path.lower())):
-        text = _read_text([root] if path else _built_in_files())
-        return PlainCorpus(*_hold_out([text]), Tokenizer.vocab_size, Tokenizer())
+        files = [root] if path else _built_in_files()
+        return _plain_corpus(files, [_read_text(files)], [], Tokenizer())
 
     splits: dict[str, list[Shard]] = {"train": [], "val": [], "test": []}
     for file in sorted(root.glob("[!.]*")) if root.is_dir() else [root]:
@@ -332,9 +358,19 @@ def open_plain(path: str | None) -> PlainCorpus:
             raise InputError(f"{file} is no bare shard: {_BEYOND}")
     train, val, _ = splits.values()
     _require(train, f"{path} has no bare shard to train on: {_BEYOND}")
+    return _plain_corpus([Path(shard.name) for shard in train], train, val, None)
+
+
+def _plain_corpus(
+    files: list[Path], train: list[Shard], val: list[Shard], tokenizer: Tokenizer | None
+) -> PlainCorpus:
+    """`train` has been read from these files."""
     if not val:
         train, val = _hold_out(train)
-    return PlainCorpus(train, val, _BARE_VOCAB_SIZE, None)
+    fingerprint = _fingerprint(train, [], val)  # the gap is for a curriculum's shards
+    stored = {"data": fingerprint, "trained_on": sorted(map(_sign, files))}
+    vocab_size = tokenizer.vocab_size if tokenizer else _BARE_VOCAB_SIZE
+    return PlainCorpus(train, val, vocab_size, tokenizer, stored)
 
 
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -362,31 +398,177 @@ def _replacing(file: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _checksum(arrays: dict[str, np.ndarray]) -> int:
+def _checksum(arrays: _Arrays) -> int:
     """The CRC-32 of the list of the tensors' own, which threads work out side by side."""
     with ThreadPoolExecutor() as pool:
         crcs = pool.map(zlib.crc32, [arrays[name] for name in sorted(arrays)])
     return zlib.crc32(repr(list(crcs)).encode())
 
 
-def save_checkpoint(file: str | Path, arrays: dict[str, np.ndarray], info: _Json) -> None:
+def save_checkpoint(file: str | Path, arrays: _Arrays, info: _Json) -> None:
     """`info` is anything that JSON can hold. Its key "format" is set to the format's version,
     and "tensors_crc" to a checksum, by which a reader notices a damaged file."""
     dense = {name: np.asarray(x, order="C") for name, x in arrays.items()}  # or it is saved wrong
-    metadata = json.dumps(info | {"format": 1, "tensors_crc": _checksum(dense)}, ensure_ascii=False)
+    info = info | {"format": 1, "tensors_crc": _checksum(dense)}
+    metadata = json.dumps(info, ensure_ascii=False, sort_keys=True)
     with _replacing(_path(file)) as new:
         safetensors.numpy.save_file(dense, new, {"flat-mdlm": metadata})
 
 
-# ==== The core ends here. Below are other tokenizers, records, chats, pairs, runs and the Hub =====
+def _parse(text: str, where: str | Path, decode: Callable[[str], Any] = json.loads) -> Any:
+    try:
+        return decode(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not JSON that can be read ({error}): mend it") from None
+
+
+def _read_json(file: Path) -> _Json:
+    content = _parse(file.read_text("utf-8-sig", "replace"), file)
+    _require(isinstance(content, dict), f"{file} holds no settings: replace it")
+    return content
+
+
+@contextlib.contextmanager
+def _open_safetensors(file: Path) -> Iterator[tuple[Any, _Json]]:
+    """The open file, and its metadata."""
+    _head(file)
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            info = _parse((stored.metadata() or {}).get("flat-mdlm", "{}"), f"{file}'s metadata")
+            later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
+            _require(not info or info.get("format") == 1, later)
+            yield stored, info
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or of odd types
+        raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
+
+
+def read_checkpoint(file: Path) -> tuple[_Arrays, _Json]:
+    """The arrays and the `info` that were saved."""
+    with _open_safetensors(file) as (stored, info):
+        if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
+            import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
+        arrays = {key: stored.get_tensor(key) for key in stored.keys()}
+    if "tensors_crc" in info:
+        is_sound = info.pop("tensors_crc") == _checksum(arrays)
+        _require(is_sound, f"{file} is damaged, for its tensors fail their checksum: take another")
+    return arrays, info
+
+
+# ---- A run's folder ------------------------------------------------------------------------------
+#
+# It has checkpoints such as step_2500.safetensors, metrics.jsonl with a line of JSON every few
+# steps, and run.json with the flags.
+
+_OUR_METRICS = re.compile(rb'{"step": \d+, "seq_len"|$')  # how a line begins, if there is one yet
+
+
+def _newest_first(names: Iterable[str]) -> list[str]:
+    """Those of the names that are a run's checkpoints."""
+    matches = (re.search(r"step_(\d+)\.safetensors$", name) for name in names)
+    by_step = sorted((int(match[1]), match.string) for match in matches if match)
+    return [name for _, name in reversed(by_step)]
+
+
+def _names_in(folder: Path) -> list[str]:
+    files = [*folder.glob("*"), *folder.glob("checkpoints/*")]
+    return [file.relative_to(folder).as_posix() for file in files]
+
+
+def checkpoints(folder: str | Path) -> list[Path]:
+    """Those in a run's folder, or in a copy of its repository, with the newest first."""
+    return [_path(folder) / name for name in _newest_first(_names_in(_path(folder)))]
+
+
+def newest_checkpoint(folder: str | Path) -> Path | None:
+    return next(iter(checkpoints(folder)), None)
+
+
+def open_run(
+    name: str | None, resume_at: int | None = None, lock: contextlib.ExitStack | None = None
+) -> Path:
+    """A run's folder, by default a new one in runs/. Only a resume may enter one that has metrics
+    or a checkpoint, and it forgets the metrics of the steps that it will take again.
+
+    Until `lock` closes, or the process dies, other runs are kept out."""
+    minute = time.strftime("%Y-%m-%d_%H%M")
+    unnamed = (Path("runs", f"{minute}_{number}") for number in count(1))
+    folder = _path(name) if name else next(x for x in unnamed if not x.exists())
+    read_run(folder)  # refuses another program's run.json, which ours would replace
+    folder.mkdir(parents=True, exist_ok=True)
+    if lock:
+        # The lock has a file of its own, since on an SMB share it would block our own writes.
+        # filelock will not do: where there are no locks, its versions each act in another way.
+        try:
+            import fcntl
+
+            held = lock.enter_context(open(folder / ".lock", "a"))
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            remedy = "take another `checkpoint_dir`"
+            raise InputError(f"{folder} is in use by a run: {remedy}") from None
+        except (ImportError, OSError):  # Windows, or a file system that has no locks
+            pass
+
+    file = folder / "metrics.jsonl"
+    file.open("a").close()
+    lines = file.read_bytes().splitlines(keepends=True)
+    saved = newest_checkpoint(folder)
+    if resume_at is None and (lines or saved):
+        raise InputError(f"{folder} holds a run: pass `resume`, or another `checkpoint_dir`")
+    ours = saved or all(map(_OUR_METRICS.match, lines))
+    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
+
+    steps = (re.match(rb'{"step": (\d+).*\n', line) for line in lines)
+    kept = [step.string for step in steps if step and int(step[1]) <= (resume_at or 0)]
+    with file.open("r+b") as log:  # what is kept is the file's beginning, so a kill loses nothing
+        log.write(b"".join(kept))
+        log.truncate()
+    return folder
+
+
+def log_metrics(folder: str | Path, metrics: _Json) -> None:
+    """Appends a line to the run's metrics.jsonl. It needs a "step", which goes first."""
+    line = json.dumps({"step": None} | metrics, default=lambda number: number.item())
+    try:
+        with (_path(folder) / "metrics.jsonl").open("a") as log:
+            print(line, file=log)
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}. Checkpoints stand") from None
+
+
+def write_run(folder: str | Path, record: _Json) -> None:
+    """Writes run.json, whole or not at all. The record has a dictionary under "flags"."""
+    with _replacing(_path(folder) / "run.json") as new:
+        new.write_text(json.dumps(record, indent=1) + "\n")
+
+
+def read_run(folder: str | Path) -> _Json:
+    """What `write_run` wrote there. With no such file it is empty."""
+    file = _path(folder) / "run.json"
+    if not file.exists():
+        return {}
+    record = _read_json(file)
+    ours = isinstance(record.get("flags"), dict)
+    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
+    return record
+
+
+def check_room(folder: str | Path, size: int) -> None:
+    """Refuses a folder, which need not exist yet, whose disk cannot hold `size` more bytes."""
+    path = _path(folder).resolve()
+    disk = shutil.disk_usage(next(x for x in [path, *path.parents] if x.exists()))
+    if disk.total and disk.free < size:  # a mounted bucket may give no figures
+        found = f"{folder} has {disk.free / 1e6:,.1f} MB free, and needs {size / 1e6:,.1f}"
+        raise InputError(f"{found}: make room, or take another `checkpoint_dir`")
+
+
+# ==== The core ends here. Below are other tokenizers, records, chats, pairs and the Hub ===========
 
 import csv
 import gzip
-import hashlib
 import io
 import tempfile
 import threading
-import time
 from array import array
 from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future
@@ -394,7 +576,7 @@ from datetime import datetime
 from decimal import Decimal
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import chain, count, groupby, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
@@ -423,26 +605,8 @@ def _at(where: str | Path) -> Iterator[None]:
         raise type(error)(f"{where}: {error}") from None
 
 
-def _parse(text: str, where: str | Path, decode: Callable[[str], Any] = json.loads) -> Any:
-    try:
-        return decode(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not JSON that can be read ({error}): mend it") from None
-
-
-def _read_json(file: Path) -> _Json:
-    content = _parse(file.read_text("utf-8-sig", "replace"), file)
-    _require(isinstance(content, dict), f"{file} holds no settings: replace it")
-    return content
-
-
 def _crc(text: str) -> int:
     return zlib.crc32(text.encode())
-
-
-def _hash(content: bytes) -> int:
-    """48 bits, which are the same on every machine."""
-    return int.from_bytes(hashlib.blake2b(content, digest_size=6).digest())
 
 
 # ---- Other people's tokenizers -------------------------------------------------------------------
@@ -1170,7 +1334,6 @@ def _prompt_in(record: _Json, how: Reading) -> str | list[_Turn]:
 # Adds a search for the data among other files, at any depth. `_split_of` sorts what it finds.
 
 _SHARDS = ".bin", ".npy"
-_OUR_METRICS = re.compile(rb'{"step": \d+, "seq_len"|$')  # how a line begins, if there is one yet
 
 
 class _Found(NamedTuple):
@@ -1821,14 +1984,6 @@ class Corpus(PlainCorpus):
     needs_mark: bool  # whether it has plain prompts that are empty, or do not all end in one token
     is_unprompted: bool  # whether all of them are empty
     is_same: bool  # whether it is the checkpoint's own corpus, and split as that was
-    _stored: _Json
-
-    def fingerprint(self) -> int:
-        return self._stored["data"]
-
-    def stored(self) -> _Json:
-        """The keys of a checkpoint's `info` that say what it learnt."""
-        return dict(self._stored)
 
     def count_bytes(self, shards: list[Shard]) -> float:
         """The size of these shards' text. What a tokenizer loses is spread evenly over a shard."""
@@ -1961,6 +2116,7 @@ def open_corpus(
         val,
         vocab_size,
         tokenizer,
+        stored,
         instruct,
         is_text=bool(reader.kind),
         source="; ".join([*found.notes, *reader.notes.values()]),
@@ -1969,7 +2125,6 @@ def open_corpus(
         needs_mark=len(reader.prompt_ends) > 1 or b"" in reader.prompt_ends,
         is_unprompted=reader.prompt_ends == {b""},
         is_same=is_own,
-        _stored=stored,
     )
 
 
@@ -1978,10 +2133,7 @@ def _signs(found: _Found, held_out: str) -> dict[Path, int]:
     the sign of one that is trained on."""
     signs = {}
     for file in chain(*found.splits.values()):
-        # An empty file is known by its name, or all of those would be copies of each other.
-        signs[file] = (
-            found.remote[file].stamp if found.remote else _hash(_head(file) or bytes(file))
-        )
+        signs[file] = found.remote[file].stamp if found.remote else _sign(file)
     trained = {signs[file]: file for file in found.splits.get("train", [])}
     for file in found.splits.get(held_out, []):
         original = trained.get(signs[file])
@@ -2105,48 +2257,11 @@ def _check_ids(shard: Shard, vocab_size: int) -> None:
     _require(largest < vocab_size, f"{found}: check `token_dtype`, or pass `vocab_size` {fits}")
 
 
-# ---- Loading checkpoints -------------------------------------------------------------------------
+# ---- Loading any model ---------------------------------------------------------------------------
 #
-# Adds the way back from `save_checkpoint`, and from a model that transformers saved.
-
-_Arrays: TypeAlias = dict[str, np.ndarray]
+# Adds `read_checkpoint` for a folder, for the Hub, and for a model that transformers saved.
 
 _INDEX = "model.safetensors.index.json"  # in which transformers lists the files of a large model
-
-
-def _newest_first(names: Iterable[str]) -> list[str]:
-    """Those of the names that are a run's checkpoints."""
-    matches = (re.search(r"step_(\d+)\.safetensors$", name) for name in names)
-    by_step = sorted((int(match[1]), match.string) for match in matches if match)
-    return [name for _, name in reversed(by_step)]
-
-
-def _names_in(folder: Path) -> list[str]:
-    files = [*folder.glob("*"), *folder.glob("checkpoints/*")]
-    return [file.relative_to(folder).as_posix() for file in files]
-
-
-def checkpoints(folder: str | Path) -> list[Path]:
-    """Those in a run's folder, or in a copy of its repository, with the newest first."""
-    return [_path(folder) / name for name in _newest_first(_names_in(_path(folder)))]
-
-
-def newest_checkpoint(folder: str | Path) -> Path | None:
-    return next(iter(checkpoints(folder)), None)
-
-
-@contextlib.contextmanager
-def _open_safetensors(file: Path) -> Iterator[tuple[Any, _Json]]:
-    """The open file, and its metadata."""
-    _head(file)
-    try:
-        with safetensors.safe_open(file, "numpy") as stored:
-            info = _parse((stored.metadata() or {}).get("flat-mdlm", "{}"), f"{file}'s metadata")
-            later = f"{file} has the unknown format version {info.get('format')}: update flat-mdlm"
-            _require(not info or info.get("format") == 1, later)
-            yield stored, info
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:  # or of odd types
-        raise InputError(f"{file} is cut short or no checkpoint ({error}): take another") from None
 
 
 def read_info(file: str | Path) -> _Json:
@@ -2154,17 +2269,6 @@ def read_info(file: str | Path) -> _Json:
     with _open_safetensors(_path(file)) as (_, info):
         info.pop("tensors_crc", None)
         return info
-
-
-def _read_checkpoint(file: Path) -> tuple[_Arrays, _Json]:
-    with _open_safetensors(file) as (stored, info):
-        if any(stored.get_slice(key).get_dtype() == "BF16" for key in stored.keys()):
-            import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which can take a second)
-        arrays = {key: stored.get_tensor(key) for key in stored.keys()}
-    if "tensors_crc" in info:
-        is_sound = info.pop("tensors_crc") == _checksum(arrays)
-        _require(is_sound, f"{file} is damaged, for its tensors fail their checksum: take another")
-    return arrays, info
 
 
 def load_checkpoint(
@@ -2178,7 +2282,7 @@ def load_checkpoint(
     source = str(name)
     path = _path(name)
     if path.is_file():
-        return _read_checkpoint(path)
+        return read_checkpoint(path)
     names, fetch = _hub_model(source) if _is_hub_name(source) else (_names_in(path), lambda _: path)
 
     saved = _newest_first(names)
@@ -2190,7 +2294,7 @@ def load_checkpoint(
     _require(saved or models, f"there is no checkpoint at {name}: check `checkpoint`")
     _require(saved or len(models) == 1, f"{name} has several models, {models}: give one file")
     file = (saved or models)[0]
-    return _read_checkpoint(fetch([file]) / file)
+    return read_checkpoint(fetch([file]) / file)
 
 
 def _is_ours(file: Path) -> bool:
@@ -2226,94 +2330,9 @@ def _load_transformers(
     arrays: _Arrays = {}
     for file in sorted(set(files)):
         _require(file in names, f"{source} lacks {file}, which its index lists: fetch it")
-        some, own_info = _read_checkpoint(fetch([file]) / file)
+        some, own_info = read_checkpoint(fetch([file]) / file)
         arrays |= some
     return arrays, own_info or info
-
-
-# ---- A run's folder ------------------------------------------------------------------------------
-#
-# Adds what stands beside a run's checkpoints: metrics.jsonl, run.json, and a lock.
-
-
-def open_run(
-    name: str | None, resume_at: int | None = None, lock: contextlib.ExitStack | None = None
-) -> Path:
-    """A run's folder, by default a new one in runs/. Only a resume may enter one that has metrics
-    or a checkpoint, and it forgets the metrics of the steps that it will take again.
-
-    Until `lock` closes, or the process dies, other runs are kept out."""
-    minute = time.strftime("%Y-%m-%d_%H%M")
-    unnamed = (Path("runs", f"{minute}_{number}") for number in count(1))
-    folder = _path(name) if name else next(x for x in unnamed if not x.exists())
-    read_run(folder)  # refuses another program's run.json, which ours would replace
-    folder.mkdir(parents=True, exist_ok=True)
-    if lock:
-        # The lock has a file of its own, since on an SMB share it would block our own writes.
-        # filelock will not do: where there are no locks, its versions each act in another way.
-        try:
-            import fcntl
-
-            held = lock.enter_context(open(folder / ".lock", "a"))
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            remedy = "take another `checkpoint_dir`"
-            raise InputError(f"{folder} is in use by a run: {remedy}") from None
-        except (ImportError, OSError):  # Windows, or a file system that has no locks
-            pass
-
-    file = folder / "metrics.jsonl"
-    file.open("a").close()
-    lines = file.read_bytes().splitlines(keepends=True)
-    saved = newest_checkpoint(folder)
-    if resume_at is None and (lines or saved):
-        raise InputError(f"{folder} holds a run: pass `resume`, or another `checkpoint_dir`")
-    ours = saved or all(map(_OUR_METRICS.match, lines))
-    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
-
-    steps = (re.match(rb'{"step": (\d+).*\n', line) for line in lines)
-    kept = [step.string for step in steps if step and int(step[1]) <= (resume_at or 0)]
-    with file.open("r+b") as log:  # what is kept is the file's beginning, so a kill loses nothing
-        log.write(b"".join(kept))
-        log.truncate()
-    return folder
-
-
-def log_metrics(folder: str | Path, metrics: _Json) -> None:
-    """Appends a line to the run's metrics.jsonl. It needs a "step", which goes first."""
-    others = {name: value for name, value in metrics.items() if name != "step"}
-    line = json.dumps({"step": int(metrics["step"]), **others}, default=float)
-    try:
-        with (_path(folder) / "metrics.jsonl").open("a") as log:
-            print(line, file=log)
-    except OSError as error:
-        raise InputError(f"cannot write in {folder}: {error.strerror}. Checkpoints stand") from None
-
-
-def write_run(folder: str | Path, record: _Json) -> None:
-    """Writes run.json, whole or not at all. The record has a dictionary under "flags"."""
-    with _replacing(_path(folder) / "run.json") as new:
-        new.write_text(json.dumps(record, indent=1) + "\n")
-
-
-def read_run(folder: str | Path) -> _Json:
-    """What `write_run` wrote there. With no such file it is empty."""
-    file = _path(folder) / "run.json"
-    if not file.exists():
-        return {}
-    record = _read_json(file)
-    ours = isinstance(record.get("flags"), dict)
-    _require(ours, f"{file} is another program's: move it, or take another `checkpoint_dir`")
-    return record
-
-
-def check_room(folder: str | Path, size: int) -> None:
-    """Refuses a folder, which need not exist yet, whose disk cannot hold `size` more bytes."""
-    path = _path(folder).resolve()
-    disk = shutil.disk_usage(next(x for x in [path, *path.parents] if x.exists()))
-    if disk.total and disk.free < size:  # a mounted bucket may give no figures
-        found = f"{folder} has {disk.free / 1e6:,.1f} MB free, and needs {size / 1e6:,.1f}"
-        raise InputError(f"{found}: make room, or take another `checkpoint_dir`")
 
 
 # ---- The Hub: calls, and downloads ---------------------------------------------------------------

@@ -67,6 +67,7 @@ if _HAS_TRITON:
     from triton.language import tensor as _Pointer  # the address of an array's first element
     from triton.language import tensor as _Tile  # a small array inside the chip
     from triton.language import tensor_descriptor as _Tiled  # an array and a tile shape: _tiled
+    from triton.language import tuple as _Walk  # for attention with a mask
     from triton.tools.tensor_descriptor import TensorDescriptor as _Descriptor
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
@@ -1041,21 +1042,10 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 #
 #     owners    ascending numbers: q[s] reads k[owners[s]], so short queries can share long keys
 #     lengths   how many keys of each sequence are real
-#     mask      which keys each query sees. `make_mask`, below the core, makes one
+#     mask      which keys each query sees. `make_mask`, below the core, makes one. Its own
+#               kernels call these with a `walk`: the tiles to visit, and the scores to hide
 
-
-class Mask(NamedTuple):
-    """A query sees two ranges of keys. The kernels get a list for each program, of the tiles that
-    it meets. An entry is 2 * that tile's number, plus 1 if some of its scores are hidden:
-
-    [where each list begins, and where the last ends] [the lists] [the ranges]
-    """
-
-    shape: tuple[int, int]  # queries, keys
-    ranges: np.ndarray  # (queries, 2, 2): a start and a stop, twice
-    seen: Callable[[], np.ndarray]  # for the twin: whether each query sees each key
-    by_query: Array  # that int32 array, for programs that each hold a tile of queries
-    by_key: Array  # and for those that each hold a tile of keys
+_Mask: TypeAlias = Any
 
 
 def _logsumexp(x: Array) -> Array:
@@ -1068,7 +1058,7 @@ def _exp_minus(x: Array, base: Array) -> Array:
     return np.exp(x - np.maximum(base, np.finfo(x.dtype).min)[..., None])
 
 
-def _scores_numpy(q: Array, k: Array, mask: Mask | None) -> Array:
+def _scores_numpy(q: Array, k: Array, mask: _Mask) -> Array:
     """(B, H, queries, keys), with minus infinity where the mask hides a key."""
     q, k = _by_head(q.shape[2], q, k)
     scores = q @ k.mT / math.sqrt(q.shape[-1])
@@ -1080,7 +1070,7 @@ def _of_owners(x: Array, owners: Array | None) -> Array:
 
 
 def _tuned_attention_numpy(
-    q: Array, k: Array, v: Array, owners: Array | None, mask: Mask | None, lengths: Array | None
+    q: Array, k: Array, v: Array, owners: Array | None, mask: _Mask, lengths: Array | None
 ) -> tuple[Array, Array]:
     """`attention_numpy` with the options. It returns lse in the place of p."""
     scores = _scores_numpy(q, _of_owners(k, owners), mask)
@@ -1095,7 +1085,7 @@ def _tuned_attention_numpy(
 
 def _tuned_attention_backward_numpy(
     dout: Array, q: Array, k: Array, v: Array, out: Array, lse: Array,
-    owners: Array | None, mask: Mask | None,
+    owners: Array | None, mask: _Mask,
 ) -> list[Array]:  # fmt: skip
     """Makes p again from lse, for the plain backward."""
     keys = _of_owners(k, owners)
@@ -1105,38 +1095,6 @@ def _tuned_attention_backward_numpy(
         dk = np.stack([dk[owners == owner].sum(0) for owner in range(len(k))])
         dv = np.stack([dv[owners == owner].sum(0) for owner in range(len(k))])
     return [dq, dk, dv]
-
-
-# With no mask, a program walks over every tile and hides nothing. With one, it follows its list.
-@_jit
-def _steps(mask: _Pointer, every: int) -> tuple[int, int]:
-    """The steps of this program's walk: its list, or with no mask every tile."""
-    begin = 0 if mask is None else tl.load(mask + tl.program_id(0))
-    end = every if mask is None else tl.load(mask + tl.program_id(0) + 1)
-    return begin, end
-
-
-@_jit
-def _corner(mask: _Pointer, step: int, unmasked: int) -> int:
-    """The first token of this step's tile."""
-    return unmasked if mask is None else tl.load(mask + step) // 2 * 64
-
-
-@_jit
-def _hide(mask: _Pointer, step: int, scores: _Tile, TRANSPOSED: tl.constexpr = False) -> _Tile:
-    """scores is (queries, keys), or (keys, queries) if TRANSPOSED."""
-    if mask is not None:
-        entry = tl.load(mask + step)
-        if entry % 2 == 1:
-            own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
-            other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
-            query = other if TRANSPOSED else own
-            key = own if TRANSPOSED else other
-            spans = mask + tl.load(mask + tl.num_programs(0)) + 4 * query
-            seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
-            seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
-            scores = tl.where(seen, scores, -float("inf"))
-    return scores
 
 
 @_jit
@@ -1161,18 +1119,18 @@ def _scores(q: _Tile, k: _Tile, key: int, keys: int, RAGGED: tl.constexpr) -> _T
 
 @_jit
 def _walk_keys(
-    q: _Tile, ks: _Tiled, vs: _Tiled, seq: int, group: int, keys: int, mask: _Pointer,
+    q: _Tile, ks: _Tiled, vs: _Tiled, seq: int, group: int, keys: int, walk: _Walk,
     SCALE: tl.constexpr, RAGGED: tl.constexpr, TRACK_PEAK: tl.constexpr,
 ) -> tuple[_Tile, _Tile]:  # fmt: skip
     """Returns the output and lse of a tile of queries. Scores and lse are in powers of two."""
     peak = tl.full((q.shape[0],), -1e30 if TRACK_PEAK else 0.0, tl.float32)
     total = tl.zeros((q.shape[0],), tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
-    begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
-    for step in range(begin, end):
-        key = _corner(mask, step, step * ks.block_shape[2])
+    for step in range(tl.cdiv(keys, ks.block_shape[2]) if walk is None else walk.steps):
+        key = step * ks.block_shape[2] if walk is None else walk.corner(walk, step)
         scores = _scores(q, _get(ks, seq, group, key), key, keys, RAGGED)
-        scores = _hide(mask, step, scores) * SCALE
+        scores = scores if walk is None else walk.hide(walk, step, scores)
+        scores *= SCALE
         if TRACK_PEAK:
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shrink = tl.exp2(peak - new_peak)
@@ -1190,8 +1148,8 @@ def _walk_keys(
 @_jit
 def _attention_kernel(
     qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer,
-    owners: _Pointer, lengths: _Pointer, mask: _Pointer, L: int, keys: int,
-    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    owners: _Pointer, lengths: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr, walk: _Walk = None,
     SAFE: tl.constexpr = _SAFE, LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query = tl.program_id(0) * qs.block_shape[2]
@@ -1203,9 +1161,9 @@ def _attention_kernel(
     if lengths is not None:
         keys = tl.minimum(tl.load(lengths + owner), keys)
 
-    out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, False)
+    out, lse = _walk_keys(q, ks, vs, owner, group, keys, walk, SCALE * LOG2_E, RAGGED, False)
     if tl.max(tl.abs(lse)) > SAFE * LOG2_E:  # then once more, with the peak
-        out, lse = _walk_keys(q, ks, vs, owner, group, keys, mask, SCALE * LOG2_E, RAGGED, True)
+        out, lse = _walk_keys(q, ks, vs, owner, group, keys, walk, SCALE * LOG2_E, RAGGED, True)
     _put(outs, seq, head, query, out)
     row = query + tl.arange(0, qs.block_shape[2])
     tl.store(lses + (seq.to(tl.int64) * tl.num_programs(1) + head) * L + row, lse / LOG2_E, row < L)
@@ -1216,7 +1174,7 @@ def _by_tokens(tokens: int, *arrays: Array) -> list[_Descriptor]:
     return [_tiled(x.swapaxes(1, 2), tokens, _head_size(x.shape[3])) for x in arrays]
 
 
-def _check_sharing(q: Array, k: Array, owners: Array | None, mask: Mask | None) -> None:
+def _check_sharing(q: Array, k: Array, owners: Array | None, mask: _Mask) -> None:
     sequences = len(k) if owners is None else len(owners)
     if q.shape[2] % k.shape[2] or sequences != len(q):
         raise ValueError(f"queries {q.shape} cannot share keys {k.shape}")
@@ -1229,7 +1187,7 @@ def attention(
     k: Array,
     v: Array,
     owners: Array | None = None,
-    mask: Mask | None = None,
+    mask: _Mask = None,
     lengths: Array | None = None,
 ) -> tuple[Array, Array]:
     """Returns out (B, L, H, E) and lse (B, H, L). There may be more or fewer keys than queries.
@@ -1244,10 +1202,10 @@ def attention(
     out = _empty_like(q)
     lse = _empty((B, H, L), np.float32)
     rows, _, step, options = _tile("masked" if mask else "attention", large=E > 64)
-    launch(
+    start = mask.launch if mask else launch
+    start(
         _attention_kernel, [_cdiv(L, rows), H, B],
-        *_by_tokens(rows, q, out), *_by_tokens(step, k, v), lse,
-        owners, lengths, mask.by_query if mask else None, L, keys,
+        *_by_tokens(rows, q, out), *_by_tokens(step, k, v), lse, owners, lengths, L, keys,
         SHARING=H // G, SCALE=E**-0.5, RAGGED=keys % step > 0 or lengths is not None, **options,
     )  # fmt: skip
     return out, lse
@@ -1271,8 +1229,8 @@ def attention(
 @_jit
 def _attention_dq_kernel(
     qs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled, notes: _Tiled,
-    lses: _Pointer, owners: _Pointer, mask: _Pointer, L: int, keys: int,
-    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+    lses: _Pointer, owners: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr, walk: _Walk = None,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     query = tl.program_id(0) * qs.block_shape[2]
@@ -1291,12 +1249,12 @@ def _attention_dq_kernel(
     dq = tl.zeros(q.shape, tl.float32)
     owner = seq if owners is None else tl.load(owners + seq)
     group = head // SHARING
-    begin, end = _steps(mask, tl.cdiv(keys, ks.block_shape[2]))
-    for step in range(begin, end):
-        key = _corner(mask, step, step * ks.block_shape[2])
+    for step in range(tl.cdiv(keys, ks.block_shape[2]) if walk is None else walk.steps):
+        key = step * ks.block_shape[2] if walk is None else walk.corner(walk, step)
         k = _get(ks, owner, group, key)
         v = _get(vs, owner, group, key)
-        scores = _hide(mask, step, _scores(q, k, key, keys, RAGGED))
+        scores = _scores(q, k, key, keys, RAGGED)
+        scores = scores if walk is None else walk.hide(walk, step, scores)
         p = tl.exp2(scores * (SCALE * LOG2_E) - lse[:, None])
         dscores = p * (tl.dot(dout, v.T) - delta[:, None])
         dq = tl.dot(dscores.to(k.dtype), k, dq)
@@ -1307,7 +1265,7 @@ def _attention_dq_kernel(
 @_jit
 def _attention_dkv_kernel(
     ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled, notes: _Tiled,
-    runs: _Pointer, mask: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+    runs: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr, walk: _Walk = None,
     LOG2_E: tl.constexpr = _LOG2_E,
 ) -> None:  # fmt: skip
     key = tl.program_id(0) * ks.block_shape[2]
@@ -1321,15 +1279,17 @@ def _attention_dkv_kernel(
     # These keys were read by SHARING heads, of the sequences of queries first..stop.
     first = owner if runs is None else tl.load(runs + owner).to(tl.int32)
     stop = owner + 1 if runs is None else tl.load(runs + owner + 1).to(tl.int32)
-    begin, end = _steps(mask, (stop - first) * tl.cdiv(L, qs.block_shape[2]))
+    steps = (stop - first) * tl.cdiv(L, qs.block_shape[2]) if walk is None else walk.steps
     for head in range(group * SHARING, (group + 1) * SHARING):
         seq = first
         query = 0
-        for step in range(begin, end):
-            query = _corner(mask, step, query)
+        for step in range(steps):
+            query = query if walk is None else walk.corner(walk, step)
             q = _get(qs, seq, head, query)
             dout = _get(douts, seq, head, query)  # zero past the end, so such queries add nothing
-            scores = _hide(mask, step, tl.dot(k, q.T), TRANSPOSED=True) * (SCALE * LOG2_E)
+            scores = tl.dot(k, q.T)
+            scores = scores if walk is None else walk.hide(walk, step, scores, TRANSPOSED=True)
+            scores *= SCALE * LOG2_E
             lse = notes.load([seq, head, 0, query]).reshape(1, q.shape[0])
             p = tl.exp2(scores - lse)
             dp = tl.dot(v, dout.T)
@@ -1337,7 +1297,7 @@ def _attention_dkv_kernel(
             dscores = p * (dp - delta)
             dv = tl.dot(p.to(k.dtype), dout, dv)
             dk = tl.dot(dscores.to(k.dtype), q, dk)
-            if mask is None:  # on to the next tile, or to the next sequence
+            if walk is None:  # on to the next tile, or to the next sequence
                 has_more = query + q.shape[0] < L
                 seq = tl.where(has_more, seq, seq + 1)
                 query = tl.where(has_more, query + q.shape[0], 0)
@@ -1353,7 +1313,7 @@ def attention_backward(
     out: Array,
     lse: Array,
     owners: Array | None = None,
-    mask: Mask | None = None,
+    mask: _Mask = None,
     into: tuple[Array, ...] | None = None,
 ) -> tuple[Array, ...]:
     """Returns dq, dk and dv. `into` names three arrays to take them, such as views of one."""
@@ -1367,20 +1327,21 @@ def attention_backward(
         dq[...], dk[...], dv[...] = grads
         return dq, dk, dv
 
+    start = mask.launch if mask else launch
     notes = _empty((B, H, 2, _cdiv(L, 32) * 32), np.float32)
     rows, _, step, options = _tile("masked" if mask else "attention_dq", large=E > 64)
-    launch(
+    start(
         _attention_dq_kernel, [_cdiv(L, rows), H, B],
         *_by_tokens(rows, q, out, dout, dq), *_by_tokens(step, k, v), _descriptor(notes, 1, rows),
-        lse, owners, mask.by_query if mask else None, L, keys,
+        lse, owners, L, keys,
         SHARING=H // G, SCALE=E**-0.5, RAGGED=keys % step > 0, **options,
     )  # fmt: skip
     rows, _, step, options = _tile("masked" if mask else "attention_dkv", large=E > 64)
     runs = None if owners is None else _runs(owners, len(k))
-    launch(
+    start(
         _attention_dkv_kernel, [_cdiv(keys, rows), G, len(k)],
         *_by_tokens(rows, k, v, dk, dv), *_by_tokens(step, q, dout), _descriptor(notes, 1, step),
-        runs, mask.by_key if mask else None, L, SHARING=H // G, SCALE=E**-0.5, **options,
+        runs, L, SHARING=H // G, SCALE=E**-0.5, **options,
     )  # fmt: skip
     return dq, dk, dv
 
@@ -2416,9 +2377,107 @@ def draw(
 #                   | / | # | / |   |          not listed
 #                   +---+---+---+---+
 #
-# This adds `make_mask`. What it makes goes into the core through `attention(mask=...)`.
+# This adds `make_mask`, and three kernels that call the core's with a `walk` over those lists.
 
 _TILES["masked"] = [(64, 0, 64, 4, 2), (64, 0, 64, 4, 3), (64, 0, 64, 4, 2)]  # all three kernels
+
+
+class _List(NamedTuple):
+    """A program's walk. It holds functions, which Triton can pass on, but not assign or return."""
+
+    mask: _Pointer
+    entries: _Pointer
+    steps: int
+    corner: Callable[..., int]
+    hide: Callable[..., _Tile]
+
+
+@_jit
+def _own_list(mask: _Pointer) -> tuple[_Pointer, int]:
+    """Its entries, and their number."""
+    begin = tl.load(mask + tl.program_id(0))
+    end = tl.load(mask + tl.program_id(0) + 1)
+    return mask + begin, end - begin
+
+
+@_jit
+def _corner(walk: _List, step: int) -> int:
+    """The first token of this step's tile."""
+    return tl.load(walk.entries + step) // 2 * 64
+
+
+@_jit
+def _hide(walk: _List, step: int, scores: _Tile, TRANSPOSED: tl.constexpr = False) -> _Tile:
+    """scores is (queries, keys), or (keys, queries) if TRANSPOSED."""
+    entry = tl.load(walk.entries + step)
+    if entry % 2 == 1:
+        own = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+        other = entry // 2 * 64 + tl.arange(0, 64)[None, :]
+        query = other if TRANSPOSED else own
+        key = own if TRANSPOSED else other
+        spans = walk.mask + tl.load(walk.mask + tl.num_programs(0)) + 4 * query
+        seen = (tl.load(spans) <= key) & (key < tl.load(spans + 1))
+        seen |= (tl.load(spans + 2) <= key) & (key < tl.load(spans + 3))
+        scores = tl.where(seen, scores, -float("inf"))
+    return scores
+
+
+@_jit
+def _masked_attention_kernel(
+    mask: _Pointer, qs: _Tiled, outs: _Tiled, ks: _Tiled, vs: _Tiled, lses: _Pointer,
+    owners: _Pointer, lengths: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+) -> None:  # fmt: skip
+    _attention_kernel(
+        qs, outs, ks, vs, lses, owners, lengths, L, keys, SHARING, SCALE, RAGGED,
+        _List(mask, *_own_list(mask), _corner, _hide),
+    )  # fmt: skip
+
+
+@_jit
+def _masked_attention_dq_kernel(
+    mask: _Pointer, qs: _Tiled, outs: _Tiled, douts: _Tiled, dqs: _Tiled, ks: _Tiled, vs: _Tiled,
+    notes: _Tiled, lses: _Pointer, owners: _Pointer, L: int, keys: int,
+    SHARING: tl.constexpr, SCALE: tl.constexpr, RAGGED: tl.constexpr,
+) -> None:  # fmt: skip
+    _attention_dq_kernel(
+        qs, outs, douts, dqs, ks, vs, notes, lses, owners, L, keys, SHARING, SCALE, RAGGED,
+        _List(mask, *_own_list(mask), _corner, _hide),
+    )  # fmt: skip
+
+
+@_jit
+def _masked_attention_dkv_kernel(
+    mask: _Pointer, ks: _Tiled, vs: _Tiled, dks: _Tiled, dvs: _Tiled, qs: _Tiled, douts: _Tiled,
+    notes: _Tiled, runs: _Pointer, L: int, SHARING: tl.constexpr, SCALE: tl.constexpr,
+) -> None:  # fmt: skip
+    _attention_dkv_kernel(
+        ks, vs, dks, dvs, qs, douts, notes, runs, L, SHARING, SCALE,
+        _List(mask, *_own_list(mask), _corner, _hide),
+    )  # fmt: skip
+
+
+class Mask(NamedTuple):
+    """A query sees two ranges of keys. The kernels get a list for each program, of the tiles that
+    it meets. An entry is 2 * that tile's number, plus 1 if some of its scores are hidden:
+
+    [where each list begins, and where the last ends] [the lists] [the ranges]
+    """
+
+    shape: tuple[int, int]  # queries, keys
+    ranges: np.ndarray  # (queries, 2, 2): a start and a stop, twice
+    seen: Callable[[], np.ndarray]  # for the twin: whether each query sees each key
+    by_query: Array  # that int32 array, for programs that each hold a tile of queries
+    by_key: Array  # and for those that each hold a tile of keys
+
+    def launch(self, kernel: Any, grid: Sequence[int], *args: object, **named: object) -> None:
+        """Launches the masked form of one of the core's three kernels."""
+        masked, lists = {
+            _attention_kernel: (_masked_attention_kernel, self.by_query),
+            _attention_dq_kernel: (_masked_attention_dq_kernel, self.by_query),
+            _attention_dkv_kernel: (_masked_attention_dkv_kernel, self.by_key),
+        }[kernel]
+        launch(masked, grid, lists, *args, **named)
 
 
 _TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of 64 queries, some tiles of 64 keys

@@ -6,14 +6,15 @@ Read the lesson at the top of mdlm.py first. The core of this file is a whole tr
 
     The recipe      the defaults of a run
     A step          mask, find the gradients, sum them over the ranks, clip, update
+    The loop        take rows, step, and now and then validate, log and save
     Ranks           how several processes share a step, and how they are started
-    `plain_main`    the training loop, and its command line
+    `plain_main`    the command line, which hands the loop its data, its trainer and its ranks
 
-A run goes through them from the bottom: `plain_main`, `fork_ranks`, `_plain_run`, and then
-`PlainTrainer.step`. It needs numpy, safetensors, ml_dtypes and threadpoolctl. On GPUs it also needs
-CuPy 14.2, Triton 3.6 or later, and NCCL.
+Begin at `PlainTrainer.step` and `Run.train`. The core needs numpy, safetensors, ml_dtypes and
+threadpoolctl. On GPUs it also needs CuPy 14.2, Triton 3.6 or later, and NCCL.
 
-Below the core's line, unless this copy was cut there, are the library and the full command.
+Below the core's line, unless this copy was cut there, are the library and the full command,
+which runs the same loop.
 """
 
 from __future__ import annotations
@@ -43,13 +44,13 @@ import multiprocessing
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -64,9 +65,12 @@ if find_spec("cupy"):
 
 _Array: TypeAlias = kernels.Array
 _Values: TypeAlias = dict[str, Any]  # settings by name, or what goes into JSON
+_T = TypeVar("_T")
 
 
-_require = data._require  # or it raises an InputError, which is a ValueError
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise data.InputError(message)
 
 
 # ---- The recipe ----------------------------------------------------------------------------------
@@ -98,24 +102,22 @@ RUNS = {  # of each preset
     "base": {"total_steps": 85_000, "batch_size": 512},
 }
 
-# These suit any width: a step of Muon has the same effect at all, and `mdlm.adamw_factors` scales
-# AdamW's. Each of several bands has a narrow range of noise already, and so wants a flatter bell.
-_RECIPES: dict[str, dict[str, float]] = {
-    "one band": dict(muon_lr=0.03, adamw_lr=0.003, weight_decay=0.07, cooldown=0.8, bell=16),
-    "bands":    dict(muon_lr=0.03, adamw_lr=0.003, weight_decay=0.07, cooldown=0.8, bell=2),
-}  # fmt: skip
-
 
 def recipe(config: mdlm.Config, device: str, total_steps: int, batch_size: int) -> _Values:
-    """The `Settings` of a run from fresh weights."""
-    values: _Values = dict(_RECIPES["one band" if config.diff_blocks_num == 1 else "bands"])
-    # Weight decay forgets old steps, and a long run should remember more of them.
-    values["weight_decay"] *= math.sqrt(3_180 / max(total_steps, 3_180))
-    return values | {
+    """The `Settings` of a run from fresh weights. The rates suit any width: a step of Muon has the
+    same effect at all, and `mdlm.adamw_factors` scales AdamW's."""
+    return {
         "total_steps": total_steps,
         "batch_size": batch_size,
-        "warmup_steps": min(total_steps // 20, 2_000),
         "micro_batch_size": _rows_that_fit(config, device, config.seq_len),
+        "muon_lr": 0.03,
+        "adamw_lr": 0.003,
+        # Weight decay forgets old steps, and a long run should remember more of them.
+        "weight_decay": 0.07 * math.sqrt(3_180 / max(total_steps, 3_180)),
+        "warmup_steps": min(total_steps // 20, 2_000),
+        "cooldown": 0.8,
+        # Each of several bands has a narrow range of noise already, and so wants a flatter bell.
+        "bell": 16 if config.diff_blocks_num == 1 else 2,
     }
 
 
@@ -133,27 +135,35 @@ def _default_preset(is_text: bool, device: str) -> str:
     return "tiny" if device == "cpu" else "small"
 
 
+def _sizes(preset: str, said: _Values) -> _Values:
+    """The preset's, under those that a `depth` stands for, under those that are named."""
+    sizes = mdlm.PRESETS[preset] | (mdlm.sizes_at_depth(said["depth"]) if said.get("depth") else {})
+    sizes["kv_heads"] = said.get("heads", sizes["heads"])
+    return sizes | _fields_of(mdlm.Config, said)
+
+
+def _fields_of(kind: type, values: Mapping[str, object]) -> _Values:
+    """Those of the values that this dataclass has a field for."""
+    return {x.name: values[x.name] for x in fields(kind) if x.name in values}
+
+
 # ---- A step --------------------------------------------------------------------------------------
 #
 # A *rank* is one of the processes of a job, with a GPU of its own. Each takes a slice of a step's
-# rows. Until their section, two calls are all there is to know: `ranks.sum(x)` starts to add an
-# array up over the ranks, and `ranks.wait()` waits for such sums. With one rank both do nothing.
-#
-# A GPU runs a small kernel faster than Python can launch it. So it records a function's launches
-# once, as a *CUDA graph*, and replays them. But a graph of ours holds no sum over ranks. That
-# leaves two ways to take a step, and `_overlaps` says which:
-#
-#     The usual way    Replay the graphs, and sum all gradients at once, between them.
-#     Overlapping      With several ranks and large micro-batches, as in `base`, kernels are long
-#                      enough to need no graph. Then a layer's gradients travel while the backward
-#                      goes on, and the ranks share out Muon's work.
+# rows. Until their section, one call is all there is to know: `ranks.sum(x)` adds an array up over
+# the ranks, and with one rank it does nothing.
 
 
 class PlainTrainer:
     """Trains `weights` in place. They have all bands, as NumPy's arrays or as CuPy's."""
 
     def __init__(
-        self, config: mdlm.Config, weights: mdlm.Weights, settings: Settings, ranks: Ranks
+        self,
+        config: mdlm.Config,
+        weights: mdlm.Weights,
+        settings: Settings,
+        ranks: Ranks,
+        mix: mdlm.Mix | None = None,
     ) -> None:
         self.config = config
         self.weights = weights
@@ -161,98 +171,66 @@ class PlainTrainer:
         self.ranks = ranks
         self.steps_taken = 0
         self.state = _fresh_state(config, weights, settings)  # the optimizers'
-        self._xp = xp = kernels.array_module(weights["embedding"])
-        self._graphs = None if xp is np else kernels.Graphs()
-        self._overlaps = False
+        self._xp = kernels.array_module(weights["embedding"])
+        self._graphs = None if self._xp is np else kernels.Graphs()
+
+        # How it runs the model: for a step, for a validation, and for a sample.
+        self._mix = mix or mdlm.full_mix(config, weights)
+        self._narrow = mdlm.for_products
+        self.score: Callable[..., np.ndarray] = functools.partial(mdlm.score_text, weights, config)
+        self.sample: Callable[..., np.ndarray] = functools.partial(mdlm.sample, weights, config)
 
         # What a step finds. Python waits for the GPU only when it reads one of these.
-        self._buffer = _GradientBuffer(config, weights)
-        self.grads = self._buffer.by_name  # named as `mdlm.select_band` names
-        self.loss = xp.zeros((), np.float32)  # this rank's part of the mean over all places
-        self._real = 1.0  # and its real tokens, as a fraction of those places. The rest is padding
-        self.grad_norm = xp.zeros((), np.float32)  # before clipping
+        self._sums = _Sums(config, weights)
+        self.grads = self._sums.grads  # named as `mdlm.select_band` names
+        self.grad_norm = self._xp.zeros((), np.float32)  # before clipping
+        self._real = 1.0  # this rank's real tokens, over all places of the step. Padding is not
 
     def step(self, rows: np.ndarray) -> _Array:
-        """One step, on this rank's slice (B, L) of its rows."""
-        batches = self._mask(rows)
-        self._find_gradients(batches, self._full_mix)
-        self._sum_gradients()
-        self._update()
-        self._real = (rows != self.config.mask_id).mean() / self.ranks.size
-        return self.loss / np.float32(self._real or 1)
+        """One step, on this rank's slice (B, L) of its rows. Returns their nats for each token."""
+        self._sums.clear()
+        for batch in self._mask(rows):
+            self._call(self._add_gradients, self._sums, self.band, self._mix, *batch)
+        self._sum_over_ranks()
+
+        # The rates go in as an array, so that they can change while a graph stays the same.
+        full_rates = np.array([self.settings.muon_lr, self.settings.adamw_lr], np.float32)
+        self._call(self._update, self.band, full_rates * self.rate_share(self.steps_taken))
+        self.steps_taken += 1
+        return self._sums.loss / np.float32(self._real or 1)
 
     @property
     def band(self) -> int:
         """A step trains one band, and they follow each other."""
         return self.steps_taken % self.config.diff_blocks_num
 
-    @functools.cached_property
-    def _full_mix(self) -> mdlm.Mix:
-        """The model's attention, MLP and head."""
-        return mdlm.full_mix(self.config, self.weights)
-
-    def _mask(self, rows: np.ndarray) -> list[mdlm.Batch]:
-        """The noisy rows, as *micro-batches*: as many rows at a time as fit in memory."""
+    def _mask(self, rows: np.ndarray) -> Iterator[Any]:
+        """The noisy rows, as *micro-batches*: as many rows at a time as fit in memory. The CPU
+        masks each while the GPU works on the one before."""
         settings = self.settings
+        self._real = (rows != self.config.mask_id).mean() / self.ranks.size
         step = mdlm.Step(
             settings.seed, self.steps_taken, self.band, settings.batch_size, settings.bell
         )
         numbers = self.ranks.rank * len(rows) + np.arange(len(rows))  # among all ranks' rows
-        batches = []
         for start in range(0, len(rows), settings.micro_batch_size):
             part = slice(start, start + settings.micro_batch_size)
             noise = mdlm.text_noise(self.config, step, numbers[part])
-            batches.append(mdlm.hide(self.config, rows[part], noise))
-        return batches
+            yield mdlm.hide(self.config, rows[part], noise)
 
-    def _find_gradients(self, batches: list[mdlm.Batch], mix: mdlm.Mix) -> None:
-        """The micro-batches' gradients add up in the buffer. They are complete in the last one's
-        backward, layer by layer, so only that one may send any."""
-        self._buffer.flat.fill(0)
-        self.loss.fill(0)
-        self._overlaps = self.ranks.size > 1 and batches[0].tokens.size >= 32_768
-        for batch in batches:
-            sends_layers = self._overlaps and batch is batches[-1]
-            self._call(self._add_gradients, self.band, mix, sends_layers, *batch)
+    def _add_gradients(
+        self, sums: _Sums, band: int, mix: mdlm.Mix, *arrays: _Array, **options: Any
+    ) -> None:
+        weights = self._narrow(mdlm.select_band(self.weights, band))
+        batch = mdlm.Batch(*arrays)
+        sums.loss += mdlm.loss_and_grads(weights, sums.grads, self.config, batch, mix, **options)
 
-    def _add_gradients(self, band: int, mix: mdlm.Mix, sends_layers: bool, *batch: _Array) -> None:
-        weights = mdlm.select_band(self.weights, band)
-        layer_done = self._send_layer if sends_layers else None
-        self.loss += self._loss_and_grads(weights, self.grads, mdlm.Batch(*batch), mix, layer_done)
-
-    def _loss_and_grads(
-        self,
-        weights: mdlm.Weights,
-        grads: mdlm.Weights,
-        batch: mdlm.Batch,
-        mix: mdlm.Mix,
-        layer_done: Callable[[int], None] | None = None,
-    ) -> _Array:
-        narrow = mdlm.for_products(weights)
-        return mdlm.loss_and_grads(narrow, grads, self.config, batch, mix, layer_done=layer_done)
-
-    def _send_layer(self, index: int) -> None:
-        self.ranks.sum(self._buffer.layers[index])
-
-    def _sum_gradients(self) -> None:
+    def _sum_over_ranks(self) -> None:
         """`mdlm.plain_noise` has divided by all ranks' rows, so this sum is the step's mean."""
-        unsent = self._buffer.shared if self._overlaps else self._buffer.flat
-        self.ranks.sum(unsent)
-        self.ranks.wait()
+        self.ranks.sum(self._sums.flat)
 
-    def rate_share(self, step: int) -> float:
-        """The share of the full rates that this step gets."""
-        settings = self.settings
-        return optim.schedule(step, settings.total_steps, settings.warmup_steps, settings.cooldown)
-
-    def _update(self) -> None:
-        """The rates go in as an array, so that they can change while the graph stays the same."""
-        full_rates = np.array([self.settings.muon_lr, self.settings.adamw_lr], np.float32)
-        self._call(self._clip_and_move, self.band, full_rates * self.rate_share(self.steps_taken))
-        self.steps_taken += 1
-
-    def _clip_and_move(self, band: int, rates: _Array) -> None:
-        norm, scale = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
+    def _update(self, band: int, rates: _Array) -> None:
+        norm, scale = optim.clipping(self._sums.flat, squared_norm=kernels.squared_norm)
         self.grad_norm[...] = norm[0]
         prefix = f"band{band}."
         used = {name: w for name, w in self.weights.items() if prefix in name or "." not in name}
@@ -261,32 +239,25 @@ class PlainTrainer:
     def _move(self, groups: _Groups, rates: _Array, scale: _Array) -> None:
         hidden, matrices, vectors = groups
         muon_lr, adamw_lr = rates
-        grads = self._buffer.for_optimizers
+        grads = self._sums.for_optimizers
         decay = self.settings.weight_decay
         factors = mdlm.adamw_factors(self.config)
-        optim.muon_step(hidden, grads, self.state, muon_lr, decay, scale, self._orthogonalise)
+        optim.muon_step(hidden, grads, self.state, muon_lr, decay, scale, _newton_schulz)
         optim.adamw_step(matrices, grads, self.state, adamw_lr, decay, scale, factors)
         optim.adamw_step(vectors, grads, self.state, adamw_lr, 0.0, scale)
 
-    def _orthogonalise(self, stack: _Array) -> _Array:
-        """All ranks have the same matrices for Muon. In an overlapping step each does only
-        its share and leaves the rest zero, and a sum over the ranks gives them all the whole."""
-        if not self._overlaps:
-            return _newton_schulz(stack)
-        whole = np.zeros_like(stack, stack.dtype if self._xp is np else np.float16)
-        mine = slice(self.ranks.rank, None, self.ranks.size)
-        if self.ranks.rank < len(stack):
-            whole[mine] = _newton_schulz(stack[mine])
-        self.ranks.sum(whole)
-        self.ranks.wait()
-        return whole
+    def rate_share(self, step: int) -> float:
+        """The factor on the full rates at this step."""
+        settings = self.settings
+        return optim.schedule(step, settings.total_steps, settings.warmup_steps, settings.cooldown)
 
     def _call(self, function: Callable[..., None], *args: object) -> None:
-        """function(*args), with NumPy arrays copied to the device: as a graph, if it can be."""
-        if self._graphs and not self._overlaps:
+        """function(*args), with NumPy's arrays copied to the device. A GPU runs a small kernel
+        faster than Python can launch it. So it records the launches once, as a *CUDA graph*, and
+        from then on replays them."""
+        if self._graphs:
             self._graphs.replay(function, *args)
-            return
-        with self.scratch():
+        else:
             function(*(self._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
 
     def scratch(self) -> contextlib.AbstractContextManager[None]:
@@ -295,15 +266,37 @@ class PlainTrainer:
 
     def whole_loss(self) -> float:
         """The last step's nats for each real token, over all ranks. This waits for the GPU."""
-        loss, real = self.ranks.sum(np.array([float(self.loss), self._real])).tolist()
+        loss, real = self.ranks.sum(np.array([float(self._sums.loss), self._real])).tolist()
         return loss / (real or 1)
 
     def write_checkpoint(self, file: str | Path, info: _Values) -> None:
         arrays = {name: kernels.to_host(x) for name, x in (self.weights | self.state).items()}
-        if not all(np.isfinite(x).all() for x in arrays.values()):
-            raise FloatingPointError("the weights are not finite")
-        own = {"config": vars(self.config), "step": self.steps_taken, "flags": vars(self.settings)}
-        data.save_checkpoint(file, arrays, own | info)
+        _stop_unless_finite(*arrays.values())
+        own = {"config": vars(self.config), "step": self.steps_taken}
+        data.save_checkpoint(file, arrays, info | own)
+
+    def go_on_from(self, file: str | Path, arrays: mdlm.Weights, step: int) -> None:
+        """Takes over the arrays that `write_checkpoint` has stored in this file."""
+        own = self.weights | self.state
+        _check_tensors(file, arrays, {name: x.shape for name, x in own.items()})
+        for name, x in own.items():
+            x[...] = self._xp.asarray(arrays[name])
+        self.steps_taken = step
+
+
+def _stop_unless_finite(*values: _Array) -> None:
+    if not all(np.isfinite(x).all() for x in values):
+        raise FloatingPointError("the numbers are not finite: lower the rates")
+
+
+def _check_tensors(
+    file: str | Path, arrays: mdlm.Weights, shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    for name, shape in shapes.items():
+        whole = name in arrays and arrays[name].shape == shape and np.isfinite(arrays[name]).all()
+        _require(whole, f"{file} has no finite {name} of shape {shape}: take another")
+    for name in arrays:
+        _require(name in shapes, f"{file} has {name}, which this model lacks: use its own code")
 
 
 _Groups: TypeAlias = tuple[mdlm.Weights, mdlm.Weights, mdlm.Weights]
@@ -326,9 +319,9 @@ def _fresh_state(config: mdlm.Config, weights: mdlm.Weights, settings: Settings)
     return optim.muon_state(hidden) | optim.adamw_state(matrices | vectors)
 
 
-class _GradientBuffer:
-    """One flat array takes any band's gradients, so that one call zeroes them, finds their norm or
-    sums them over ranks. All else here is a view of it.
+class _Sums:
+    """What the micro-batches add up: the loss, and the gradients. One flat array takes any band's
+    gradients, so that one call zeroes them, finds their norm or sums them over the ranks.
 
     flat:   [ shared: embedding, time1, ... | layers[0]: ada, qkv, ... | layers[1] | ... ]
     """
@@ -338,15 +331,20 @@ class _GradientBuffer:
         shared = {name: w.shape for name, w in band.items() if name in weights}
         layer = {name: w.shape[1:] for name, w in band.items() if name not in shared}
         self.flat = np.zeros_like(band["embedding"], shape=sum(w.size for w in band.values()))
+        self.loss = np.zeros_like(self.flat, shape=())
         edge = sum(map(math.prod, shared.values()))
         self.shared = self.flat[:edge]
         self.layers = self.flat[edge:].reshape(config.layers_per_block, -1)
-        self.by_name = _carve(self.shared, shared) | _carve(self.layers, layer)
+        self.grads = _carve(self.shared, shared) | _carve(self.layers, layer)
 
         # The optimizers' names have a band, and every band's "qkv" is the same view.
-        in_full = {name: self.by_name[name.rpartition(".")[2]] for name in weights}
+        in_full = {name: self.grads[name.rpartition(".")[2]] for name in weights}
         hidden, matrices, vectors = mdlm.optimizer_groups(config, in_full)
         self.for_optimizers = hidden | matrices | vectors
+
+    def clear(self) -> None:
+        self.flat.fill(0)
+        self.loss.fill(0)
 
 
 def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
@@ -358,6 +356,180 @@ def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
         views[name] = flat[..., start:stop].reshape(*flat.shape[:-1], *shape)
         start = stop
     return views
+
+
+# ---- The loop ------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(mdlm.Checked):
+    """Those of a command's flags that are neither `Settings` nor sizes."""
+
+    said: _Values  # every flag that was given, of whichever class
+
+    preset: str = mdlm.setting("model and schedule (default: by data, device)", None, choices=RUNS)
+    depth: int = mdlm.setting("N layers, 64 N wide (default: the preset's)", None, most=1024)
+    device: str = mdlm.setting("default: a GPU if there is one", None, choices=["cpu", "cuda"])
+    log_interval: int = mdlm.setting("steps between lines of metrics.jsonl", 10)
+    eval_interval: int = mdlm.setting("between validations (default: a fifth, 100 to 2,500)", None)
+    data: str = mdlm.setting("default: the built-in corpus, which is Python's own library", None)
+    checkpoint_dir: str = mdlm.setting("default: a new folder in runs/", None)
+    checkpoint_interval: int = mdlm.setting("steps between checkpoints", 2_500)
+    resume: bool = mdlm.setting("continue the run in --checkpoint_dir, or start it", False)
+    nproc: int = mdlm.setting("processes to start, one for each GPU", 1, most=256)
+    share_gpu: bool = mdlm.setting("put all ranks on one GPU, as a test", False)
+    prompt: str = mdlm.setting("how the samples begin (default: with nothing)", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.checkpoint_dir or not self.resume, "`resume` needs a `checkpoint_dir`")
+
+
+@dataclass
+class Run:
+    """What every rank does, once it has a trainer and data. Only rank 0 writes in the folder."""
+
+    flags: Flags
+    trainer: PlainTrainer
+    take: Callable[[int], Any]  # from a step's number to this rank's rows
+    held_out: Any  # the rows to validate on
+    canvas: list[int]  # the ids that a sample starts from, and
+    spell: Callable[[np.ndarray], str]  # how they become text
+    info: _Values  # what its checkpoints say, beside their sizes and their step
+
+    def train(self) -> Iterator[_Values]:
+        """The loop. It yields each line of metrics."""
+        flags = self.flags
+        intervals = flags.log_interval, flags.eval_interval, flags.checkpoint_interval
+        since = self.step, time.perf_counter()
+        while self.step < self.trainer.settings.total_steps:
+            rows = self.ranks.together(self.take, self.step)
+            self.trainer.step(rows)
+            if not any(map(self.is_due, intervals)):
+                continue
+
+            line = self.metrics(np.shape(rows)[-1], *since)
+            if self.is_due(flags.eval_interval):
+                line = self.validate(line)
+            self.log(line)
+            if self.is_due(flags.checkpoint_interval):
+                self.save()
+            yield line
+            since = self.step, time.perf_counter()
+
+    @property
+    def step(self) -> int:
+        return self.trainer.steps_taken
+
+    def is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.step == self.trainer.settings.total_steps
+
+    def metrics(self, length: int, step_before: int, time_before: float) -> _Values:
+        """Of the last step, whose rows had this length. This waits for the GPU."""
+        trainer = self.trainer
+        loss = trainer.whole_loss()  # in this step's band, if there are several
+        grad_norm = float(trainer.grad_norm)
+        _stop_unless_finite(loss, grad_norm)
+        tokens = trainer.settings.batch_size * trainer.config.seq_len  # in each step
+        now = time.perf_counter()
+        return {
+            "step": self.step,
+            "seq_len": length,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": trainer.rate_share(self.step - 1),
+            "tokens": self.step * tokens,
+            "seconds": round(now - self.began, 3),
+            "tokens_per_s": round((self.step - step_before) * tokens / (now - time_before)),
+        }
+
+    def validate(self, line: _Values) -> _Values:
+        """The line, with the loss of 64 batches of held-out rows, and a sample of the `prompt`."""
+        trainer = self.trainer
+        if self.held_out:
+            count = 64 * trainer.settings.batch_size
+            with trainer.scratch():
+                scores = _evaluate(
+                    trainer.score, self.held_out, count, trainer.settings, self.ranks
+                )
+            nelbo, stderr = mdlm.nelbo(scores)
+            _stop_unless_finite(nelbo)
+            self.ranks.say(f"step {self.step}: validation NELBO {nelbo:.4f} +- {stderr:.4f}")
+            line = line | {"val_nelbo": nelbo, "val_stderr": stderr}
+        if self.flags.prompt is not None:
+            line = line | {"sample": self.ranks.together(self.sample)}
+            self.ranks.say(line["sample"])
+        return line
+
+    def sample(self) -> str:
+        if self.ranks.rank > 0:
+            return ""
+        return self.spell(self.trainer.sample(self.canvas, self.trainer.settings.seed))
+
+    def log(self, line: _Values) -> None:
+        if self.ranks.rank == 0:
+            data.log_metrics(self.folder, line)
+
+    def save(self) -> None:
+        if self.ranks.rank == 0:
+            self.trainer.write_checkpoint(self.folder / f"step_{self.step}.safetensors", self.info)
+
+    def open(self, last_line: int) -> contextlib.ExitStack:
+        """Makes sure of the folder before the first step: that it has room, can be written, and is
+        no other run's. A resume keeps the metrics up to the step `last_line`. Other runs are kept
+        out until the result is closed."""
+        flags = self.flags
+        trainer = self.trainer
+        self.ranks = trainer.ranks
+        self.folder = Path(flags.checkpoint_dir or "runs")
+        self.began = time.perf_counter()
+        lock = contextlib.ExitStack()
+        if self.ranks.rank > 0:
+            return lock
+        if self.step < trainer.settings.total_steps:
+            size = sum(x.nbytes for x in (trainer.weights | trainer.state).values())
+            data.check_room(self.folder, size)
+        self.folder = data.open_run(flags.checkpoint_dir, last_line if flags.resume else None, lock)
+
+        values = vars(flags) | vars(trainer.settings) | vars(trainer.config)
+        said = {name: values[name] for name in ["preset", *values.pop("said")]}
+        data.write_run(self.folder, {"flags": values, "said": said})
+        earlier = re.findall(r'"seconds": ([\d.]+)', (self.folder / "metrics.jsonl").read_text())
+        self.began -= float(earlier[-1]) if earlier else 0
+        return lock
+
+
+def _evaluate(
+    score: Callable[..., np.ndarray], rows: Any, count: int, settings: Settings, ranks: Ranks
+) -> np.ndarray:
+    """The scores of the first `count` rows, which the ranks share out."""
+
+    def score_these(numbers: np.ndarray) -> np.ndarray:
+        return score(rows.take(numbers), numbers, count, settings.seed)
+
+    size = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
+    mine = slice(ranks.rank, None, ranks.size)
+    scores = ranks.sum(ranks.together(mdlm.score_part, score_these, count, size, mine))
+    _require(scores[1].any(), "the data holds nothing but the mask id: check `vocab_size`")
+    return scores
+
+
+def _settled(flags: _SomeFlags, preset: str, settings: Settings, ranks: int) -> _SomeFlags:
+    """The flags, with the defaults that follow from the settings. The data's path becomes absolute,
+    so that run.json holds anywhere."""
+    uneven = f"{ranks} ranks cannot share {settings.batch_size} rows: change `batch_size`"
+    _require(settings.batch_size % ranks == 0, uneven)
+    interval = flags.eval_interval or min(max(settings.total_steps // 5, 100), 2_500)
+    path = flags.data and os.path.abspath(flags.data)
+    return replace(flags, preset=preset, eval_interval=interval, data=path)
+
+
+_SomeFlags = TypeVar("_SomeFlags", bound=Flags)
+
+
+def _check_same(file: str | Path, now: _Values, then: _Values) -> None:
+    for key, old in then.items():
+        _require(now.get(key, old) == old, f"{file} has `{key}` {old}, not {now.get(key)}: keep it")
 
 
 # ---- Ranks: data parallelism ---------------------------------------------------------------------
@@ -388,22 +560,20 @@ class Ranks:
     _nccl: cp.cuda.nccl.NcclCommunicator | None = None
 
     def sum(self, x: _Array) -> _Array:
-        """Replaces a contiguous array by its sum over the ranks. On a GPU this only starts the
-        sum, beside whatever is launched next: `wait` comes before its first use."""
+        """Replaces a contiguous array by its sum over the ranks. A GPU's must be float32, and its
+        sum is queued like a kernel: Python does not wait for it."""
         if isinstance(x, np.ndarray):
             self._sum_through_rank_0(x)
         elif self._nccl:
             nccl = cp.cuda.nccl
-            kind = getattr(nccl, f"NCCL_{x.dtype}".upper())
-            self._stream.wait_event(cp.cuda.get_current_stream().record())  # until x is written
+            stream = cp.cuda.get_current_stream().ptr
             address = x.data.ptr
-            self._nccl.allReduce(address, address, x.size, kind, nccl.NCCL_SUM, self._stream.ptr)
+            self._nccl.allReduce(address, address, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
         return x
 
-    def wait(self) -> None:
-        """Kernels that are launched from now on come after the sums. Python does not wait."""
-        if self._nccl:
-            cp.cuda.get_current_stream().wait_event(self._stream.record())
+    def together(self, work: Callable[..., _T], *args: object) -> _T:
+        """work(*args), which changes no weight. The full command's ranks can all stop in here."""
+        return work(*args)
 
     def _sum_through_rank_0(self, x: np.ndarray) -> None:
         if self.rank > 0:
@@ -430,14 +600,13 @@ class Ranks:
 
     def start_nccl(self, share_gpu: bool) -> None:
         """Rank 0 makes an id of 128 bytes, and shares it over the links. All who bring NCCL that id
-        become one group. Its sums get a *stream*: a queue that the GPU runs beside our kernels."""
+        become one group."""
         nccl = import_module("cupy.cuda.nccl")
         _require(nccl.available, 'CuPy cannot load NCCL: pip install ".[cuda]" brings it')
         if share_gpu:  # NCCL allows one rank a GPU on each host, so each poses as a host
             os.environ["NCCL_HOSTID"] = f"rank{self.rank}"
             os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         unique = self.broadcast(nccl.get_unique_id() if self.rank == 0 else b"", 128, sender=0)
-        self._stream = cp.cuda.Stream(non_blocking=True, priority=-1)
         try:
             self._nccl = nccl.NcclCommunicator(self.size, unique, self.rank)
             self._first_sum()
@@ -446,22 +615,20 @@ class Ranks:
 
     def _first_sum(self) -> None:
         """Only now does NCCL connect the GPUs, so this is where most of its failures show."""
-        tiny = self.sum(cp.zeros(1, np.float32))
-        self.wait()
-        kernels.to_host(tiny)
+        kernels.to_host(self.sum(cp.zeros(1, np.float32)))
 
     def say(self, line: str) -> None:
         if self.rank == 0:
-            print(_printable(line), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # a run goes on if its reader is gone
+                os.write(2, _printable(line + "\n").encode(errors="backslashreplace"))
 
     def leave(self, status: int, message: str) -> NoReturn:
         """Ends this process at once, with one line. Of several ranks', the parent prints one."""
-        line = _printable(" ".join(message.splitlines())).encode(errors="backslashreplace")
-        with contextlib.suppress(OSError):  # nobody is listening
-            if self.parent:
-                self.parent.send_bytes(line[:4000])  # so short a message is written in one piece
-            else:
-                os.write(2, b"mdlm: " + line + b"\n")
+        line = " ".join(message.splitlines())
+        if self.parent:  # so short a message is written in one piece
+            self.parent.send_bytes(line.encode(errors="backslashreplace")[:4000])
+        else:
+            Ranks().say(f"mdlm: {line}")
         os._exit(status)
 
 
@@ -482,7 +649,7 @@ def _linked(size: int) -> list[_Links]:
 def fork_ranks(size: int, work: Callable[[Ranks], None]) -> None:
     """Runs `work` in `size` copies of this process. CUDA does not survive a fork, so nothing may
     have touched a GPU yet. If one rank fails, the others would wait for it for ever: all end."""
-    _require(size > 1 and os.name == "posix", "--nproc must be 1, or more on Linux or macOS")
+    _require(os.name == "posix", "`nproc` needs Linux or macOS")
     last_words, to_parent = multiprocessing.Pipe(duplex=False)
     processes = []
     for rank, links in enumerate(_linked(size)):
@@ -511,14 +678,13 @@ def _be_a_rank(work: Callable[[Ranks], None], ranks: Ranks, parent_id: int) -> N
             time.sleep(0.1)
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    os.setsid()  # a terminal's Ctrl-C then reaches the parent alone
     threading.Thread(target=end_with_the_parent, daemon=True).start()
-    with threadpool_limits(1):  # the ranks are what uses a CPU's cores, and not NumPy's products
+    with _one_line_if_it_fails(ranks):
         work(ranks)
 
 
 _GET_CUPY = 'run pip install ".[cuda]" in a clone of flat-mdlm, or ".[cuda13]" for CUDA 13'
-_IDLE_GPU = f"This machine has an NVIDIA GPU. To use it, {_GET_CUPY}."
 
 
 def _machine_has_gpu() -> bool:
@@ -539,141 +705,139 @@ def _choose_device(device: str | None) -> str:
     return "cuda"
 
 
-def _check_chip() -> None:
-    has_bfloat16 = int(cp.cuda.Device().compute_capability) >= 80
-    remedy = "use an A100, an RTX 30 or later, or `device` cpu"
-    _require(has_bfloat16, f"this GPU has no bfloat16: {remedy}")
-
-
-def _take_gpu(number: int) -> None:
-    """From here on, this process's arrays and kernels are on that GPU."""
+def _take_device(flags: Flags, ranks: Ranks, gpu: int) -> str:
+    """From here on, this process's arrays and kernels are on the CPU, or on that GPU."""
+    if _choose_device(flags.device) == "cpu":
+        if flags.device is None and _machine_has_gpu():
+            ranks.say(f"This machine has an NVIDIA GPU. To use it, {_GET_CUPY}.")
+        return "cpu"
+    gpu = 0 if flags.share_gpu else gpu
     gpus = cp.cuda.runtime.getDeviceCount()
-    _require(number < gpus, f"more ranks than the {gpus} GPU(s) here: lower --nproc")
-    cp.cuda.Device(number).use()  # first, or the next call would take memory on GPU 0
-    _check_chip()
-    # Our kernels' stream. It is entered for good, since CuPy forgets `Stream.use` in some copies.
+    _require(gpu < gpus, f"more ranks than the {gpus} GPU(s) here: lower `nproc`")
+    cp.cuda.Device(gpu).use()  # first, or the next call would take memory on GPU 0
+    # A *stream* is a queue of kernels. Ours is entered for good: CuPy can forget a `Stream.use`.
     cp.cuda.Stream(non_blocking=True).__enter__()
-
-
-# ---- `plain_main`: the loop ----------------------------------------------------------------------
-
-
-def _plain_run(flags: argparse.Namespace, corpus: data.PlainCorpus, ranks: Ranks) -> None:
-    """What every rank does."""
-    device = _choose_device(flags.device)
-    if device == "cuda":
-        _take_gpu(0 if flags.share_gpu else ranks.rank)
-    if device == "cuda" and ranks.size > 1:
+    if ranks.size > 1:
         ranks.start_nccl(flags.share_gpu)
-    if device == "cpu" and flags.device is None and _machine_has_gpu():
-        ranks.say(_IDLE_GPU)
-    xp = cp if device == "cuda" else np
+    return "cuda"
 
+
+def _check_config(config: mdlm.Config, device: str) -> None:
+    """Whether such a model can run here."""
+    size = sum(map(math.prod, mdlm.weight_shapes(config).values()))
+    _require(size <= 2**34, f"{size:,} weights are over {2**34:,}: use fewer")
+    if device == "cuda":
+        remedy = "use an A100, an RTX 30 or later, or `device` cpu"
+        _require(int(cp.cuda.Device().compute_capability) >= 80, f"no bfloat16 here: {remedy}")
+        _require(config.dim % 8 == config.mlp_dim % 8 == 0, "8 must divide `dim` and `mlp_dim`")
+        _require(config.head_dim in (16, 32, 64, 128), "`head_dim` must be 16, 32, 64 or 128")
+
+
+# ---- `plain_main`: the command line --------------------------------------------------------------
+
+
+def _plain_run(flags: Flags, corpus: data.PlainCorpus, ranks: Ranks) -> None:
+    """What every rank does."""
+    device = _take_device(flags, ranks, gpu=ranks.rank)
     preset = flags.preset or _default_preset(corpus.tokenizer is not None, device)
-    config = mdlm.Config(vocab_size=corpus.vocab_size, **mdlm.PRESETS[preset])
-    total_steps = getattr(flags, "total_steps", RUNS[preset]["total_steps"])
-    batch_size = getattr(flags, "batch_size", RUNS[preset]["batch_size"])
-    _require(batch_size % ranks.size == 0, f"{ranks.size} ranks cannot share {batch_size} rows")
-    settings = Settings(seed=flags.seed, **recipe(config, device, total_steps, batch_size))
-    weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, flags.seed).items()}
+    config = mdlm.Config(**_sizes(preset, {"vocab_size": corpus.vocab_size} | flags.said))
+    _check_config(config, device)
+    said = RUNS[preset] | _fields_of(Settings, flags.said)
+    settings = Settings(**recipe(config, device, said["total_steps"], said["batch_size"]) | said)
+    flags = _settled(flags, preset, settings, ranks.size)
+
+    xp = cp if device == "cuda" else np
+    weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, settings.seed).items()}
     trainer = PlainTrainer(config, weights, settings, ranks)
-    rows = data.Rows(corpus.train, config.seq_len, config.vocab_size, flags.seed)
-    held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, flags.seed)
+
+    rows = data.Rows(corpus.train, config.seq_len, config.vocab_size, settings.seed)
+    held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, settings.seed)
     _require(rows and held_out, "the data is too short to train on and to validate on: add more")
-    Path(flags.checkpoint_dir).mkdir(parents=True, exist_ok=True)
-    ranks.say(f"{preset} on {ranks.size} x {device}: {settings}")
+    take = functools.partial(data.rows_of_step, rows, settings.batch_size, ranks.rank, ranks.size)
 
-    mine = np.arange(batch_size).reshape(ranks.size, -1)[ranks.rank]  # of 64, rank 3 has 24..31
-    for step in range(total_steps):
-        trainer.step(rows.take(step * batch_size + mine))
-        if (step + 1) % 10 == 0:
-            loss = trainer.whole_loss()  # in this step's band, if there are several
-            if not math.isfinite(loss):
-                raise FloatingPointError("the loss is not finite: lower the rates in `_RECIPES`")
-            ranks.say(f"step {step + 1}: loss {loss:.3f}, {time.perf_counter() - _STARTED:.1f} s")
+    tokenizer = corpus.tokenizer
+    prompt = tokenizer.encode(flags.prompt or "").tolist() if tokenizer else []
+    holes = min(config.seq_len - len(prompt), 256)
+    _require(holes > 0 and (prompt or not flags.prompt), "`prompt` needs text, and room in a row")
+    canvas = prompt + [config.mask_id] * holes
 
-    if ranks.rank == 0:
-        file = Path(flags.checkpoint_dir, f"step_{total_steps}.safetensors")
-        tokenizer = corpus.tokenizer.stored() if corpus.tokenizer else {}
-        trainer.write_checkpoint(file, tokenizer | {"data": corpus.fingerprint()})
-        ranks.say(f"saved {file}")
-    nelbo, stderr = _plain_validation(trainer, held_out)
-    ranks.say(f"validation NELBO {nelbo:.4f} +- {stderr:.4f}")
-    if ranks.rank == 0:
-        ids = mdlm.sample(weights, config, [config.mask_id] * min(config.seq_len, 256), flags.seed)
-        ranks.say(f"A sample:\n{corpus.tokenizer.decode(ids) if corpus.tokenizer else ids}")
+    # The last two say that the full command's extras were not in use.
+    kept = vars(settings) | {"preset": preset, "tilt": 0, "long_context_from": 1}
+    del kept["micro_batch_size"]  # which suits a machine, and not a run
+    info = corpus.stored() | (tokenizer.stored() if tokenizer else {}) | {"flags": kept}
+    file = data.newest_checkpoint(flags.checkpoint_dir) if flags.resume else None
+    if file:
+        arrays, then = data.read_checkpoint(file)
+        _require("flags" in then, f"{file} is no run's")
+        _check_same(file, vars(config) | kept, then["config"] | then["flags"])
+        _require(then.get("data") == corpus.fingerprint(), f"{file} has learnt other `data`")
+        trainer.go_on_from(file, arrays, then["step"])
 
-
-def _plain_validation(trainer: PlainTrainer, rows: data.Rows) -> tuple[float, float]:
-    """Scores 64 batches. Each rank fills in its own rows' scores, and leaves the others' zero."""
-    settings = trainer.settings
-    ranks = trainer.ranks
-    count = 64 * settings.batch_size
-    scores = np.zeros((2, count))
-    mine = np.arange(ranks.rank, count, ranks.size)
-    size = min(settings.micro_batch_size, settings.batch_size // ranks.size)
-    # The last rows have the most masks. They go first, and the rest then fit in the same memory.
-    for start in reversed(range(0, len(mine), size)):
-        numbers = mine[start : start + size]
-        with trainer.scratch():
-            scores[:, numbers] = mdlm.score_text(
-                trainer.weights, trainer.config, rows.take(numbers), numbers, count, settings.seed
-            )
-    return mdlm.nelbo(ranks.sum(scores))
+    run = Run(flags, trainer, take, held_out, canvas, tokenizer.decode if tokenizer else str, info)
+    with run.open(run.step):
+        ranks.say(f"{preset} on {ranks.size} x {device}, in {run.folder}: {settings}")
+        if run.step == settings.total_steps:
+            run.validate({})
+        for line in run.train():
+            ranks.say("step {step}: loss {loss:.3f}, {tokens_per_s:,} tokens/s".format(**line))
+        ranks.say(f"A sample:\n{run.sample()}")
 
 
 @contextlib.contextmanager
 def _one_line_if_it_fails(ranks: Ranks) -> Iterator[None]:
     try:
         yield
-    except (data.InputError, mdlm.SettingError, OSError) as error:
+    except (data.InputError, mdlm.SettingError, OSError, UnicodeError) as error:
         ranks.leave(2, str(error))
+    except MemoryError:
+        ranks.leave(2, "out of memory: lower `micro_batch_size`, or the model's size")
     except FloatingPointError as error:
         ranks.leave(1, str(error))
 
 
+def _add_flag(add: Callable[..., object], declared: Field, about: str) -> None:
+    """From a `mdlm.setting` to a flag. `add` is a parser's `add_argument`."""
+    kind = str(declared.type).removesuffix(" | None")
+    add = functools.partial(add, f"--{declared.name}", help=about, default=argparse.SUPPRESS)
+    if kind == "bool":
+        add(action="store_true")
+    elif kind == "str":
+        add(choices=declared.metadata.get("choices"))
+    else:
+        add(type=int if kind == "int" else float, metavar="N" if kind == "int" else "X")
+
+
 def plain_main(argv: list[str] | None = None) -> None:
-    """The core's command. It has no resume: it trains, saves, validates, and writes a sample."""
+    """The core's command. To resume a run, repeat its command with --resume."""
     parser = argparse.ArgumentParser(description="Trains a masked diffusion language model.")
-    parser.add_argument("--data", help="a UTF-8 file, or uint16 shards (default: Python's library)")
-    parser.add_argument("--preset", choices=RUNS, help="default: by the data and the device")
-    parser.add_argument("--total_steps", type=int, default=argparse.SUPPRESS)  # the preset's
-    parser.add_argument("--batch_size", type=int, default=argparse.SUPPRESS, help="over all ranks")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--nproc", type=int, default=1, help="ranks, one for each GPU")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
-    parser.add_argument("--share_gpu", action="store_true", help="all ranks on one GPU, as a test")
-    parser.add_argument(
-        "--checkpoint_dir", default=f"runs/{time.strftime('%F_%H%M')}_{os.getpid()}"
-    )
-    flags = parser.parse_args(argv)
+    sizes = [declared for declared in fields(mdlm.Config) if declared.default is MISSING]
+    for declared in *fields(Flags)[1:], *fields(Settings), *sizes:
+        _add_flag(parser.add_argument, declared, declared.metadata["about"])
+    said = vars(parser.parse_args(argv))
+    for name in said.keys() & {"data", "checkpoint_dir"}:
+        said[name] = os.path.expanduser(said[name])  # a shell leaves the ~ of --data=~/a
 
-    def work(ranks: Ranks) -> None:
-        with _one_line_if_it_fails(ranks):
-            _plain_run(flags, corpus, ranks)
-
+    threadpool_limits(1)  # the ranks are what uses a CPU's cores, and not NumPy's products
     with _one_line_if_it_fails(Ranks()):
-        is_taken = any(Path(flags.checkpoint_dir).glob("*.safetensors"))
-        _require(
-            not is_taken, f"{flags.checkpoint_dir} holds a model: pass another --checkpoint_dir"
-        )
+        flags = Flags(said=said, **_fields_of(Flags, said))
         corpus = data.open_plain(flags.data)
         if flags.nproc == 1:
-            work(Ranks())
+            _plain_run(flags, corpus, Ranks())
         else:
-            fork_ranks(flags.nproc, work)
+            fork_ranks(flags.nproc, functools.partial(_plain_run, flags, corpus))
 
 
 # ==== The core ends here. Below are the library and the full command, which build on it. ==========
 #
-#     `Model`      weights on a device, and what can be done without changing them
-#     `Trainer`    a `PlainTrainer` with any noise, FP8, a CPU's threads, and `save` and `restore`
-#     The command  its flags; training, with a run's folder; the other modes
-#     Long jobs    `Ranks` that stop together, with a watchdog, and on several machines
-#     The bench    a `Trainer` that times its calls
+#     `Model`          weights on a device, and what can be done without changing them
+#     Overlapping      a `PlainTrainer` whose gradients travel during the backward
+#     Side by side     the same, with threads or streams for a small model
+#     `Trainer`        the same, with any noise, FP8, and `save` and `restore`
+#     The command      its flags; `_Job`, which is a `Run` on any data; the other modes
+#     Long jobs        `Ranks` that stop together, with a watchdog, and on several machines
+#     The bench        a `Trainer` that times its calls
 
 import ctypes
-import dataclasses
 import hashlib
 import io
 import itertools
@@ -682,11 +846,11 @@ import platform
 import shlex
 import socket
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from types import FrameType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
@@ -694,7 +858,6 @@ from tqdm import tqdm
 
 _Prompt: TypeAlias = str | list[dict[str, str]]  # a text, or the turns of a chat
 _Loss: TypeAlias = Callable[[_Array, _Array], tuple[_Array, _Array]]  # like `kernels.cross_entropy`
-_T = TypeVar("_T")
 
 
 # ---- `Model`: weights on a device, and what can be done without changing them --------------------
@@ -867,6 +1030,125 @@ def load(
     return _restore(saved, config, device)
 
 
+# ---- Overlapping: a layer's gradients travel while the backward goes on --------------------------
+#
+# The core sums all gradients after the backward, while the GPU's arithmetic stands idle. But in a
+# step's last micro-batch, each layer's gradients are complete as soon as the backward has passed
+# it. So their sums can go on a second stream, which the GPU runs beside the first:
+#
+#     the core      our stream     forward | layer 2 | layer 1 | layer 0 | sum of all     | update
+#
+#     overlapping   our stream     forward | layer 2 | layer 1 | layer 0 |         | update
+#                   the sums'                        | sum 2   | sum 1   | 0, rest |
+#
+# A graph of ours holds no sum, so that micro-batch is launched from Python. It must be large, or
+# Python would not keep up.
+
+
+class _Overlapping(PlainTrainer):
+    _held_back: mdlm.Batch | None = None
+
+    def _all_but_a_large_last(self, batches: Iterator[mdlm.Batch]) -> Iterator[mdlm.Batch]:
+        last = next(batches)
+        for batch in batches:
+            yield last
+            last = batch
+        if last.tokens.size >= 32_768:
+            self._held_back = last
+        else:
+            yield last
+
+    def _sum_over_ranks(self) -> None:
+        batch = self._held_back
+        self._held_back = None
+        if batch is None:
+            super()._sum_over_ranks()
+            return
+        sums = self._sums
+        with self.scratch():
+            arrays = map(self._xp.asarray, batch)
+            self._add_gradients(sums, self.band, self._mix, *arrays, layer_done=self._send_layer)
+        self._send(sums.shared)
+        if self._xp is not np:  # the update comes after all sums
+            cp.cuda.get_current_stream().wait_event(self._stream.record())
+
+    @functools.cached_property
+    def _stream(self) -> cp.cuda.Stream:
+        return cp.cuda.Stream(non_blocking=True, priority=-1)
+
+    def _send_layer(self, index: int) -> None:
+        self._send(self._sums.layers[index])
+
+    def _send(self, x: _Array) -> None:
+        if self._xp is np:
+            self.ranks.sum(x)
+            return
+        self._stream.wait_event(cp.cuda.get_current_stream().record())  # until x is written
+        with self._stream:
+            self.ranks.sum(x)
+
+
+# ---- Side by side: a small model's ops leave most of a machine idle ------------------------------
+#
+# Its update is some hundred ops. So each of Muon's stacks, and each of AdamW's groups, gets a
+# *lane* of its own: a stream on a GPU, and a thread on a CPU.
+#
+# On a CPU the micro-batches go to lanes too. NumPy gives a product all cores, and everything else
+# one, and in a small model everything else is most of a step. But NumPy lets other threads run
+# while it works. So each thread takes some rows, with one core for its products and with sums of
+# its own. Those are added up in a fixed order, so that a run still repeats bit for bit.
+
+
+class _Threads:
+    """`kernels.Streams` for a CPU: the tasks of one lane run in order."""
+
+    def __init__(self, count: int) -> None:
+        self._lanes = [ThreadPoolExecutor(1) for _ in range(count)]
+        self._started: list[Future] = []
+
+    def start(self, task: Callable[[], object], lane: int) -> None:
+        """NumPy's error settings go along into the thread."""
+        self._started.append(self._lanes[lane % len(self._lanes)].submit(copy_context().run, task))
+
+    def wait(self) -> None:
+        while self._started:
+            self._started.pop().result()
+
+
+class _SideBySide(_Overlapping):
+    _lanes: kernels.Streams | _Threads | None = None
+
+    @functools.cached_property
+    def _spare_sums(self) -> Callable[[int], _Sums]:
+        """For each lane."""
+        return functools.cache(lambda lane: _Sums(self.config, self.weights))
+
+    def _deal_out(self, batches: Iterator[mdlm.Batch], threads: _Threads, count: int) -> None:
+        sums = [self._sums, *map(self._spare_sums, range(1, count))]
+        for spare in sums[1:]:
+            spare.clear()
+        for number, batch in enumerate(batches):
+            args = sums[number % count], self.band, self._mix, *batch
+            threads.start(functools.partial(self._add_gradients, *args), number)
+        threads.wait()
+        for spare in sums[1:]:
+            self._sums.flat += spare.flat
+            self._sums.loss += spare.loss
+
+    def _move(self, groups: _Groups, rates: _Array, scale: _Array) -> None:
+        if self._lanes is None:
+            super()._move(groups, rates, scale)
+            return
+        hidden, matrices, vectors = groups
+        stacks: dict[tuple[int, int], mdlm.Weights] = {}
+        for name, w in hidden.items():
+            stacks.setdefault(w.shape[-2:], {})[name] = w
+        parts: list[_Groups] = [(stack, {}, {}) for stack in stacks.values()]
+        for lane, part in enumerate([*parts, ({}, matrices, {}), ({}, {}, vectors)]):
+            self._lanes.start(functools.partial(super()._move, part, rates, scale), lane)
+        self._lanes.wait()
+
+
 # ---- `Trainer`: the core's step, with all options ------------------------------------------------
 
 
@@ -880,14 +1162,8 @@ class _AllSettings(Settings):
     cce_chunk_size: int = mdlm.setting("rows of logits held at a time", mdlm.CHUNK)
 
 
-# Full rates would undo trained weights. These are for steps of 8,192 tokens. A smaller step has a
-# noisier gradient, so they follow the root of its tokens, up to twice these. A short pair teaches a
-# new task in few tokens, and counts as 512.
-_RECIPES["trained"] = dict(muon_lr=0.004, adamw_lr=0.0006, weight_decay=0)
-
-
 def _settings(
-    model: Model, said: _Values, *, is_trained: bool, is_pairs: bool, length: int, ring: int = 1
+    model: Model, said: _Values, is_trained: bool, is_pairs: bool, length: int, ring: int = 1
 ) -> _AllSettings:
     """What is `said` is kept, and the recipe gives the rest. Rows have `length` tokens."""
     _check_names(said, _AllSettings)
@@ -896,10 +1172,14 @@ def _settings(
     values = recipe(config, model.device, said["total_steps"], said["batch_size"])
     held = config.seq_len // ring * (2 if config.block_size else 1)  # tokens of a row, on a rank
     values["micro_batch_size"] = _rows_that_fit(config, model.device, held)
+
+    # Full rates would undo trained weights. These are for steps of 8,192 tokens. A smaller step has
+    # a noisier gradient, so they follow the root of its tokens, up to twice these. A short pair
+    # teaches a new task in few tokens, and counts as 512.
     if is_trained:
         tokens = said["batch_size"] * (max(length, 512) if is_pairs else length)
         root = min(math.sqrt(tokens / 8_192), 2)
-        values |= {name: root * x for name, x in _RECIPES["trained"].items()}
+        values.update(muon_lr=0.004 * root, adamw_lr=0.0006 * root, weight_decay=0)
 
     # The bell and the tilt are two ways to one end, so by default only one is in use. On pairs the
     # bell gives no more right answers.
@@ -907,9 +1187,20 @@ def _settings(
         values["bell"] = 1
     values["tilt"] = 0.5 if (values | said)["bell"] == 1 else 0
     settings = _AllSettings(**values | said)
-    if settings.fp8:
-        _check_fp8(model)
+
+    _require(
+        not (settings.fp8 and config.experts), "`fp8` has no form for `experts`: leave one out"
+    )
+    if settings.fp8 and model.device == "cuda":
+        has_fp8 = int(cp.cuda.Device().compute_capability) >= 89
+        _require(has_fp8, "this GPU has no FP8: use an H100, an RTX 40 or later, or no `fp8`")
+        _require(config.dim % 16 == config.mlp_dim % 16 == 0, "`fp8` needs 16 to divide the widths")
     return settings
+
+
+def _to_store(settings: _Values) -> _Values:
+    """Without those that suit a machine, and not a run."""
+    return {x: settings[x] for x in settings if x not in ("micro_batch_size", "cce_chunk_size")}
 
 
 def _over(stored: _Values, said: _Values) -> _Values:
@@ -920,19 +1211,10 @@ def _over(stored: _Values, said: _Values) -> _Values:
     return stored | said
 
 
-def _check_fp8(model: Model) -> None:
-    config = model.config
-    _require(not config.experts, "`fp8` has no form for `experts`: leave one out")
-    if model.device == "cuda":
-        has_fp8 = int(cp.cuda.Device().compute_capability) >= 89
-        _require(has_fp8, "this GPU has no FP8: use an H100, an RTX 40 or later, or no `fp8`")
-        _require(config.dim % 16 == config.mlp_dim % 16 == 0, "`fp8` needs 16 to divide the widths")
-
-
-class Trainer(PlainTrainer):
-    """Trains a model in place. `settings` are the fields of `_AllSettings`. Some defaults follow
-    from the first step's rows. `loss` takes the place of the cross-entropy: from logits and targets
-    to each row's loss, and its gradient by the logits.
+class Trainer(_SideBySide):
+    """Trains a model in place. `settings` are the fields of `_AllSettings`. The first step's rows
+    settle some of their defaults, and also whether these are `pairs`. `loss` takes the place of the
+    cross-entropy: from logits and targets to each row's loss, and its gradient by the logits.
 
     trainer = launch.Trainer(model, total_steps=50)
     loss = trainer.step([model.tokenizer.encode("To be, or not to be.")] * 8)
@@ -947,44 +1229,42 @@ class Trainer(PlainTrainer):
         *,
         total_steps: int,
         loss: _Loss = kernels.cross_entropy,
-        ranks: _Ranks | None = None,
+        ranks: Ranks | None = None,
+        pairs: bool | None = None,
         **settings: object,
     ) -> None:
         _require(isinstance(model, Model), "`model` must be from `load` or `new_model`")
         _require(callable(loss), "`loss` must be a function, such as `kernels.cross_entropy`")
         self.model = model
         self._said = settings | {"total_steps": total_steps}
+        self._pairs = pairs
+        self._own_loss = None if loss is kernels.cross_entropy else loss  # the head has that fused
         self._is_trained = model._is_trained
         self._is_settled = False
         self._is_rehearsed = False
-        small = RUNS["small"]["batch_size"], model.config.seq_len
-        for_now = self._settings_for(self._said, small, is_pairs=False)
-        super().__init__(model.config, dict(model.weights), for_now, ranks or _Ranks())
 
-        self._own_loss = None if loss is kernels.cross_entropy else loss  # the head has that fused
-        self._mix = functools.lru_cache(16)(self._make_mix)
-        self._run_info: _Values = {"flags": {}}  # what the command adds to a checkpoint
-        self._expert_load = self._xp.zeros((self.config.layers_per_block, self.config.experts), "f")
-        if self._own_loss or self.ranks.ring:
+        config = model.config
+        ranks = ranks if isinstance(ranks, _Ranks) else _Ranks(ranks)
+        mix_for = functools.partial(mdlm.make_mix, weights=model.weights, ring=ranks.ring)
+        self._mix_for = functools.lru_cache(16)(mix_for)
+        for_now = self._settings_for(self._said, (64, config.seq_len), is_pairs=False)
+        super().__init__(config, dict(model.weights), for_now, ranks, self._mix_for(config))
+        self.score = functools.partial(_score, model, for_now.cce_chunk_size)
+        self.sample = lambda canvas, seed: model.fill([canvas], seed=seed)[0]
+        self.expert_load = self._xp.zeros((config.layers_per_block, config.experts), "f")
+
+        if self._own_loss or ranks.ring:
             self._graphs = None  # a user's loss may need its Python to run, and a ring talks
         if model._graphs:
             model._graphs.clear()  # so that an earlier trainer's memory is free
         model._graphs = self._graphs
-
-        # A small model's ops leave most of a machine idle. Ranks must keep theirs in one order.
-        self._is_small = self._buffer.flat.size <= 1 << 25 and self.ranks.size == 1
-        self._streams = kernels.Streams(6) if self._graphs and self._is_small else None
-        self._threads = 1  # in this step
-        self._spare_buffers: list[_GradientBuffer] = []  # of all threads but the first
+        self._is_small = self._sums.flat.size <= 1 << 25
+        if self._graphs and self._is_small:
+            self._lanes = kernels.Streams(6)
 
     def _settings_for(self, said: _Values, shape: tuple[int, ...], is_pairs: bool) -> _AllSettings:
         said = {"batch_size": shape[0]} | said
-        return _settings(
-            self.model, said, is_trained=self._is_trained, is_pairs=is_pairs, length=shape[1]
-        )
-
-    def _make_mix(self, config: mdlm.Config) -> mdlm.Mix:
-        return mdlm.make_mix(config, self.weights, self.ranks.ring)
+        return _settings(self.model, said, self._is_trained, is_pairs, length=shape[1])
 
     def step(
         self,
@@ -1000,190 +1280,149 @@ class Trainer(PlainTrainer):
         Returns the loss with no `row_weights`: an estimate of the bound in nats for each scored
         token, unless you chose the masks. Only `float()` of it waits for the GPU, and so does the
         check of a gradient that comes from your `row_weights` or `loss`."""
-        clean = _checked_rows(self, rows, given, row_weights, masked)
+        if self._pairs and isinstance(rows, tuple) and given is None:  # from `data.Pairs.take`
+            rows, given = rows
+        self._clean = clean = _checked_rows(self, rows, given, row_weights, masked)
         if not self._is_settled:
             self.settings = self._settings_for(self._said, clean.ids.shape, given is not None)
+        if self._pairs is None:
+            self._pairs = _are_pairs(self.model, clean)
         if self._graphs and self._graphs.recordings > 128 * self.config.diff_blocks_num:
             self._graphs.clear()  # the shapes keep changing: bound the memory
-        is_pairs = _are_pairs(self.model, clean)
-        self._threads = self._threads_worth_having(clean.ids)
+        self._mix = self._mix_for(clean.config)
+        self._narrow = mdlm.for_fp8 if self.settings.fp8 else mdlm.for_products
 
-        with _blas().limit(limits=1 if self._threads > 1 else None):
-            batches = self._mask_any(clean, is_pairs)
-            mix = self._mix(clean.config)
-            if self._graphs and not self._is_rehearsed:
-                self._rehearse(self._graphs, batches[0], mix)
-            self._find_gradients(batches, mix)
-            self._sum_gradients()
-            if row_weights is not None or self._own_loss:
-                norm, _ = optim.clipping(self._buffer.flat, squared_norm=kernels.squared_norm)
-                is_finite = math.isfinite(float(norm[0]) + float(self.loss))
-                _require(is_finite, "the gradient is not finite: check `row_weights` and `loss`")
-            self._update()
+        self._threads = self._threads_worth_having()
+        if self._xp is np:
+            self._lanes = _Threads(self._threads) if self._threads > 1 else None
+        with _blas().limit(limits=1 if self._threads > 1 or self.settings.threads else None):
+            loss = super().step(clean.ids)
 
         self._is_settled = True
         self.model._is_trained = True
-        self.model.pairs |= is_pairs
+        self.model.pairs |= self._pairs
         self.model._history["step"] = self.steps_taken
-        return self.loss / np.float32(self._real or 1)
+        return loss
 
-    def _rehearse(self, graphs: kernels.Graphs, batch: mdlm.Batch, mix: mdlm.Mix) -> None:
-        """Compiles a step's kernels side by side, and shares that work out over the ranks."""
-
-        def step(rates: _Array, *batch: _Array) -> None:
-            self._add_gradients(self.band, mix, False, *batch)
-            self._clip_and_move(self.band, rates)
-
-        rates = np.zeros(2, np.float32)
-        kernels.rehearse(graphs, step, rates, *batch, rank=self.ranks.rank, size=self.ranks.size)
-        self.ranks.sum(np.zeros(1))  # a barrier: all shares are in the cache
-        self._is_rehearsed = True
-
-    def _rows_at_a_time(self, ids: np.ndarray) -> int:
+    def _rows_at_a_time(self) -> int:
         """Longer rows go fewer at a time, and so take the same memory."""
-        B, L = ids.shape
+        B, L = self._clean.ids.shape
         return min(B, max(1, self.settings.micro_batch_size * self.config.seq_len // L))
 
-    def _mask_any(self, clean: _CleanRows, is_pairs: bool) -> list[mdlm.Batch]:
-        B = len(clean.ids)
-        scored = np.ones(clean.ids.shape, bool)  # the places over which a row's loss is a mean
-        real = scored
-        if clean.masked is None:
-            scored = scored if clean.given is None else ~clean.given
-            real = scored & (clean.ids != self.config.mask_id)
-        if is_pairs and clean.masked is None:  # as in a validation, a response counts with one end
-            real &= (scored & (clean.ids == _needed_tokenizer(self.model).end)).cumsum(1) <= 1
-        self._real = real.mean() / self.ranks.size
-        batches = mdlm.micro_batches(
-            clean.config,
-            clean.ids,
-            self.band,
-            self.settings.seed,
-            self.steps_taken,
-            micro_batch_size=math.ceil(self._rows_at_a_time(clean.ids) / self._threads),
-            first=B * self.ranks.group,
-            batch_size=B * self.ranks.groups,
-            ring=self.ranks.ring,
-            given=clean.given,
-            tilt=self.settings.tilt if clean.masked is None else 0,
-            bell=self.settings.bell,
-            row_weights=clean.row_weights,
-            masked=clean.masked,
-            loss_weights=scored.mean(1),
-        )
-        return list(batches)
-
-    def _loss_and_grads(
-        self,
-        weights: mdlm.Weights,
-        grads: mdlm.Weights,
-        batch: mdlm.Batch,
-        mix: mdlm.Mix,
-        layer_done: Callable[[int], None] | None = None,
-    ) -> _Array:
-        narrow = mdlm.for_fp8(weights) if self.settings.fp8 else mdlm.for_products(weights)
-        chunk = self.settings.cce_chunk_size
-        return mdlm.loss_and_grads(
-            narrow, grads, self.config, batch, mix, chunk, layer_done, self._own_loss
-        )
-
-    def _clip_and_move(self, band: int, rates: _Array) -> None:
-        if self.config.experts:
-            weights = mdlm.select_band(self.weights, band)
-            self._expert_load[...] = mdlm.balance_experts(weights, self.grads)
-        super()._clip_and_move(band, rates)
-
-    def _move(self, groups: _Groups, rates: _Array, scale: _Array) -> None:
-        """A small model's update is some hundred ops, each too small to keep a machine busy. So
-        each of Muon's stacks, and each of AdamW's groups, gets a stream or a thread of its own."""
-        hidden, matrices, vectors = groups
-        stacks: dict[tuple[int, int], mdlm.Weights] = {}
-        for name, w in hidden.items():
-            stacks.setdefault(w.shape[-2:], {})[name] = w
-        parts: list[_Groups] = [(stack, {}, {}) for stack in stacks.values()]
-        parts += [({}, matrices, {}), ({}, {}, vectors)]
-        move = functools.partial(super()._move, rates=rates, scale=scale)
-        if self._streams is None:
-            self._on_threads(move, parts)
-            return
-        for lane, part in enumerate(parts):
-            self._streams.start(functools.partial(move, part), lane)
-        self._streams.wait()
-
-    # NumPy gives a product all cores, and everything else one. In a small model, everything else is
-    # most of a step. But NumPy lets other threads run while it works. So each thread takes a part
-    # of every micro-batch, with one core for its products, and with gradients of its own. Those are
-    # added up in a fixed order, so that a run still repeats bit for bit.
-
-    def _threads_worth_having(self, ids: np.ndarray) -> int:
+    def _threads_worth_having(self) -> int:
         is_lone_cpu = self._xp is np and self.ranks.size == 1
         if not is_lone_cpu or self._own_loss:
             return 1  # a user's loss may not expect threads
-        rows = self._rows_at_a_time(ids)
-        if self.settings.threads:
-            return min(self.settings.threads, rows)
-        parts = ids[:rows].size * self.config.dim // 32_768  # smaller ones would wait for Python
-        return max(1, min(_cores(), 8, rows, parts)) if self._is_small else 1
+        rows = self._rows_at_a_time()
+        parts = self._clean.ids[:rows].size * self.config.dim // 32_768  # or Python would hold up
+        enough = max(1, min(_cores(), 8, parts)) if self._is_small else 1
+        return min(self.settings.threads or enough, rows)
 
-    def _on_threads(self, function: Callable[[_T], _Array], items: Iterable[_T]) -> list[_Array]:
-        """The results, in order. NumPy's error settings go along into the threads."""
-        if self._threads == 1:
-            return [function(item) for item in items]
-        with ThreadPoolExecutor(self._threads) as pool:
-            futures = [pool.submit(copy_context().run, function, item) for item in items]
-            return [future.result() for future in futures]
+    def _mask(self, rows: np.ndarray) -> Iterator[mdlm.Batch]:
+        config, _, given, masked, row_weights = self._clean
+        free = np.ones(rows.shape, bool)  # the places over which a row's loss is a mean
+        real = rows.size
+        if masked is None:
+            free = free if given is None else ~given
+            real = _real_tokens(self.model, rows, free, self._pairs and given is not None).sum()
+        self._real = real / (rows.size * self.ranks.size)
 
-    def _find_gradients(self, batches: list[mdlm.Batch], mix: mdlm.Mix) -> None:
-        if self._threads == 1:
-            super()._find_gradients(batches, mix)
-            return
-        while len(self._spare_buffers) < self._threads - 1:
-            self._spare_buffers.append(_GradientBuffer(self.config, self.weights))
-        buffers = [self._buffer, *self._spare_buffers][: self._threads]
-        weights = mdlm.select_band(self.weights, self.band)
+        batches = mdlm.micro_batches(
+            config,
+            rows,
+            self.band,
+            self.settings.seed,
+            self.steps_taken,
+            micro_batch_size=math.ceil(self._rows_at_a_time() / self._threads),
+            first=len(rows) * self.ranks.group,
+            batch_size=len(rows) * self.ranks.groups,
+            ring=self.ranks.ring,
+            given=given,
+            tilt=self.settings.tilt if masked is None else 0,
+            bell=self.settings.bell,
+            row_weights=row_weights,
+            masked=masked,
+            loss_weights=free.mean(1),
+        )
+        if self._graphs and not self._is_rehearsed:
+            first = next(batches)
+            self._rehearse(self._graphs, first)
+            batches = itertools.chain([first], batches)
+        if isinstance(self._lanes, _Threads):
+            self._deal_out(batches, self._lanes, self._threads)  # which leaves none
+        return self._all_but_a_large_last(batches) if self.ranks.size > 1 else batches
 
-        def work(thread: int) -> _Array:
-            buffers[thread].flat.fill(0)
-            grads = buffers[thread].by_name
-            mine = batches[thread :: self._threads]
-            return sum(self._loss_and_grads(weights, grads, batch, mix) for batch in mine)
+    def _rehearse(self, graphs: kernels.Graphs, batch: mdlm.Batch) -> None:
+        """Compiles a step's kernels side by side, and shares that work out over the ranks."""
 
-        self.loss[...] = sum(self._on_threads(work, range(self._threads)))
-        for buffer in buffers[1:]:
-            self._buffer.flat += buffer.flat
+        def step(rates: _Array, *batch: _Array) -> None:
+            self._add_gradients(self._sums, self.band, self._mix, *batch)
+            self._update(self.band, rates)
+
+        rates = np.zeros(2, np.float32)
+        kernels.rehearse(graphs, step, rates, *batch, rank=self.ranks.rank, size=self.ranks.size)
+        self.ranks.sum(np.zeros(1))  # a barrier: all ranks' kernels are in the cache
+        self._is_rehearsed = True
+
+    def _add_gradients(self, *args: Any, **options: Any) -> None:
+        chunk = self.settings.cce_chunk_size
+        super()._add_gradients(*args, chunk=chunk, loss=self._own_loss, **options)
+
+    def _sum_over_ranks(self) -> None:
+        super()._sum_over_ranks()
+        if self._own_loss or self._clean.row_weights is not None:
+            squares = kernels.squared_norm(self._sums.flat)
+            is_finite = math.isfinite(float(squares[0] + self._sums.loss))
+            _require(is_finite, "the gradient is not finite: check `row_weights` and `loss`")
+
+    def _update(self, band: int, rates: _Array) -> None:
+        if self.config.experts:
+            weights = mdlm.select_band(self.weights, band)
+            self.expert_load[...] = mdlm.balance_experts(weights, self.grads)
+        super()._update(band, rates)
 
     def save(self, file: str | Path) -> None:
         """A checkpoint: the weights, the optimizers' state, the settings and the step."""
         file = _free_to_write(file, is_checkpoint=True)
         flags = vars(self.settings) if self._is_settled else _check_values(self._said)
-        flags = {name: x for name, x in flags.items() if name not in _FOR_THIS_MACHINE}
-        info = _info(self.model) | self._run_info | {"flags": flags | self._run_info["flags"]}
-        self.write_checkpoint(file, info | {"step": self.steps_taken})
+        self.write_checkpoint(file, _info(self.model) | {"flags": _to_store(flags)})
 
-    def restore(self, file: str | Path | _Saved) -> None:
+    def restore(self, file: str | Path) -> None:
         """Goes on from a checkpoint of this model. It keeps its settings, but for those given."""
-        saved = file if isinstance(file, _Saved) else _read(file, self.model.tokenizer)
-        _require("flags" in saved.info, f"{saved.name} has no optimizer's state: `load` takes it")
-        _check_same(saved.name, vars(self.config), vars(saved.config))
+        saved = _read(file, self.model.tokenizer)
+        _require("flags" in saved.info, f"{file} has no optimizer's state: `load` takes it")
+        _check_same(file, vars(self.config), vars(saved.config))
         said = _over(_fields_of(_AllSettings, saved.info["flags"]), self._said)
-        shape = self.settings.batch_size, self.config.seq_len
-        settings = self._settings_for(said, shape, self.model.pairs)
-        needed = _fresh_state(self.config, saved.weights, settings)
-        _check_tensors(saved.name, saved.state, {name: x.shape for name, x in needed.items()})
+        settings = self._settings_for(said, (64, self.config.seq_len), self.model.pairs)
+        state = _fresh_state(self.config, self.weights, settings)
+        _check_tensors(file, saved.state, {name: x.shape for name, x in state.items()})
 
-        for name, w in self.weights.items():
-            w[...] = self._xp.asarray(saved.weights[name])
-        self.state = {name: self._xp.asarray(saved.state[name]) for name in needed}
+        self.state = state
         self.settings = settings
         self._said = said
-        self.steps_taken = saved.info["step"]
+        self.go_on_from(file, saved.weights | saved.state, saved.info["step"])
         self._is_settled = self.steps_taken > 0
         _recall(self.model, saved.info)
         if self._graphs:
             self._graphs.clear()  # they hold the old state's addresses
 
 
-_FOR_THIS_MACHINE = "micro_batch_size", "cce_chunk_size"
+def _real_tokens(model: Model, rows: np.ndarray, free: np.ndarray, is_pairs: object) -> np.ndarray:
+    """What each row's nats are divided by. A response counts with one end, however many follow."""
+    if is_pairs:
+        return 1 + (free & (rows != _needed_tokenizer(model).end)).sum(1)
+    return (free & (rows != model.config.mask_id)).sum(1)
+
+
+def _score(
+    model: Model, chunk: int, taken: Any, numbers: np.ndarray, count: int, seed: int
+) -> np.ndarray:
+    """`mdlm.score_any`, of what `data.Rows` or `data.Pairs` gives."""
+    scores = mdlm.score_any(model.weights, model.config, taken, numbers, count, seed, chunk)
+    if isinstance(taken, tuple):
+        rows, given = taken
+        scores[1] = _real_tokens(model, rows, ~given, is_pairs=True)
+    return scores
 
 
 def _cores() -> int:
@@ -1263,7 +1502,7 @@ def _truths(name: str, values: ArrayLike | None, shape: tuple[int, int]) -> np.n
 
 @functools.lru_cache(16)
 def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
-    return dataclasses.replace(config, seq_len=length)
+    return replace(config, seq_len=length)
 
 
 def _are_pairs(model: Model, clean: _CleanRows) -> bool:
@@ -1285,21 +1524,16 @@ def _are_pairs(model: Model, clean: _CleanRows) -> bool:
 
 def _check_values(values: Mapping[str, object]) -> _Values:
     """Holds each value to the limits that its name is declared with, if it is a flag's."""
-    flags = _flags()
+    flags = _all_flags()
     return {
         name: mdlm.checked(flags[name].declared, x) if name in flags else x
         for name, x in values.items()
     }
 
 
-def _fields_of(kind: type, values: Mapping[str, object]) -> _Values:
-    """Those of the values that this dataclass has a field for."""
-    return {x.name: values[x.name] for x in dataclasses.fields(kind) if x.name in values}
-
-
-def _check_names(values: Mapping[str, object], kind: type) -> None:
+def _check_names(values: Iterable[str], kind: type) -> None:
     """Each must be a field of this dataclass."""
-    names = [x.name for x in dataclasses.fields(kind)]
+    names = [x.name for x in fields(kind)]
     for name in values:
         _require(name in names, f"there is no `{name}` here, only {', '.join(names)}")
 
@@ -1330,33 +1564,12 @@ def _ids(name: str, values: ArrayLike, config: mdlm.Config, axes: int) -> np.nda
 
 # ---- From a preset or a file to a model ----------------------------------------------------------
 
-_MOST_WEIGHTS = 1 << 34
-
-
-def _check_config(config: mdlm.Config, device: str) -> None:
-    """Whether such a model can run here."""
-    size = sum(map(math.prod, mdlm.weight_shapes(config).values()))
-    _require(size <= _MOST_WEIGHTS, f"{size:,} weights are over {_MOST_WEIGHTS:,}: use fewer")
-    if device == "cuda":
-        _check_chip()
-        _require(config.dim % 8 == config.mlp_dim % 8 == 0, "8 must divide `dim` and `mlp_dim`")
-        _require(config.head_dim in (16, 32, 64, 128), "`head_dim` must be 16, 32, 64 or 128")
-
-
-def _with_depth(changes: _Values) -> _Values:
-    """`depth` stands for several sizes, and those that are named override it."""
-    changes = dict(changes)
-    depth = _check_values({"depth": changes.pop("depth", None)})["depth"]
-    if depth:
-        changes = mdlm.sizes_at_depth(depth) | {"kv_heads": changes.get("heads", depth)} | changes
-    return changes
-
 
 def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
-    _check_names(changes, mdlm.Config)
-    sizes = sizes | changes
+    """`changes` are those of the sizes that someone has asked for."""
+    _check_names([name for name in changes if name != "depth"], mdlm.Config)
     if changes.get("block_size") and "diff_blocks_num" not in changes:
-        sizes["diff_blocks_num"] = 1  # a block model has no bands
+        sizes = sizes | {"diff_blocks_num": 1}  # a block model has no bands
     config = mdlm.Config(**sizes)
     idle = "experts_per_token" in changes and not config.experts
     _require(not idle, "`experts_per_token` needs `experts`")
@@ -1364,9 +1577,7 @@ def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
 
 
 def _preset_config(preset: str, changes: _Values, device: str) -> mdlm.Config:
-    sizes = mdlm.PRESETS[preset]
-    shared_by_none = {"kv_heads": changes.get("heads", sizes["heads"])}
-    config = _make_config(sizes | shared_by_none, _with_depth(changes))
+    config = _make_config(_sizes(preset, _check_values(changes)), changes)
     _check_config(config, device)  # before gigabytes of weights are drawn
     return config
 
@@ -1426,15 +1637,14 @@ def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:  # JSON of another shape
         raise data.InputError(f"{name} is no whole model of ours ({error}): take another") from None
+    endings = ".momentum", ".mean", ".square", ".steps"
+    state = {key: arrays.pop(key) for key in list(arrays) if key.endswith(endings)}
     shapes = mdlm.weight_shapes(config)
     _check_tensors(name, arrays, shapes)
+    weights = {key: arrays[key] for key in shapes}  # their order is that of the gradients' norm
     if tokenizer and named:
         _require(tokenizer.spec == named.spec, f"{name} has another `tokenizer`: leave it out")
-    weights = {key: arrays.pop(key) for key in shapes}
-    for key in arrays:
-        is_state = key.endswith((".momentum", ".mean", ".square", ".steps"))
-        _require(is_state, f"{name} has {key}, which this model lacks: use the code that made it")
-    return _Saved(str(name), config, weights, arrays, info, tokenizer or named)
+    return _Saved(str(name), config, weights, state, info, tokenizer or named)
 
 
 def _restore(saved: _Saved, changes: _Values, device: str) -> Model:
@@ -1442,9 +1652,11 @@ def _restore(saved: _Saved, changes: _Values, device: str) -> Model:
     if saved.info.get("pretrained") and "step" not in saved.info:  # it has yet to learn how to look
         free |= {"block_size", "window"}
     sizes = vars(saved.config)
-    changes = _with_depth(changes)
-    _check_same(saved.name, changes, {key: x for key, x in sizes.items() if key not in free})
-    model = Model(_make_config(sizes, changes), saved.weights, saved.tokenizer, device=device)
+    changes = _check_values(changes)
+    asked = (mdlm.sizes_at_depth(changes["depth"]) if changes.get("depth") else {}) | changes
+    _check_same(saved.name, asked, {key: x for key, x in sizes.items() if key not in free})
+    config = _make_config(sizes | _fields_of(mdlm.Config, asked), changes)
+    model = Model(config, saved.weights, saved.tokenizer, device=device)
     _recall(model, saved.info)
     return model
 
@@ -1469,19 +1681,6 @@ def _info(model: Model) -> _Values:
     return info | {"trained": model._is_trained} | model._history
 
 
-def _check_tensors(
-    name: str | Path, arrays: mdlm.Weights, shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    for key, shape in shapes.items():
-        whole = key in arrays and arrays[key].shape == shape and np.isfinite(arrays[key]).all()
-        _require(whole, f"{name} has no finite {key} of shape {shape}: take another")
-
-
-def _check_same(name: str, now: _Values, then: _Values) -> None:
-    for key, old in then.items():
-        _require(now.get(key, old) == old, f"{name} has `{key}` {old}, not {now.get(key)}: keep it")
-
-
 # ---- From text to canvases, and back -------------------------------------------------------------
 
 
@@ -1500,7 +1699,9 @@ def _prompts(prompts: _Prompt | Iterable[_Prompt]) -> list[_Prompt]:
 
 
 def _needed_tokenizer(model: Model) -> data.Tokenizer:
-    return data._needed(model.tokenizer)
+    if model.tokenizer is None:
+        raise data.InputError("the checkpoint has no tokenizer: pass `tokenizer`")
+    return model.tokenizer
 
 
 class _Canvas(NamedTuple):
@@ -1594,17 +1795,19 @@ def _samples(
     rows = [canvas.ids for canvas in copies]
     filled = model._sampler.complete(rows, how, numbers=noise, batch_size=batch_size, **watchers)
 
+    return [_spelt(model, canvas, ids) for canvas, ids in zip(copies, filled, strict=True)]
+
+
+def _spelt(model: Model, canvas: _Canvas, ids: np.ndarray) -> Sample:
+    """From the ids with which this canvas was filled."""
     mask = model.config.mask_id
-    samples = []
-    for canvas, ids in zip(copies, filled, strict=True):
-        start = _answer_start(canvas.ids, mask)
-        text = data.to_text(ids[: canvas.stop], model.tokenizer, mask, start)
-        # Decoded by itself, an answer might lose its first space.
-        answer = text.removeprefix(data.to_text(ids[:start], model.tokenizer, mask, start))
-        if model.tokenizer is None:  # then a text is ids with spaces between
-            answer = answer.lstrip()
-        samples.append(Sample(text, answer, ids.tolist()))
-    return samples
+    start = _answer_start(canvas.ids, mask)
+    text = data.to_text(ids[: canvas.stop], model.tokenizer, mask, start)
+    # Decoded by itself, an answer might lose its first space.
+    answer = text.removeprefix(data.to_text(ids[:start], model.tokenizer, mask, start))
+    if model.tokenizer is None:  # then a text is ids with spaces between
+        answer = answer.lstrip()
+    return Sample(text, answer, ids.tolist())
 
 
 def _readable(model: Model, sample: Sample) -> str:
@@ -1684,25 +1887,17 @@ def _flag(modes: str, about: str, default: object = None, **more: object) -> Any
     return mdlm.setting(about, default, modes=modes, **more)
 
 
-@dataclass(frozen=True)
-class _Run:
+@dataclass(frozen=True, kw_only=True)
+class _Flags(Flags):
     """The command's own flags. The others are the fields of `_AllSettings`, `mdlm.Config` and
-    `mdlm.Sampling`, and stay in `said` until there is a model for their defaults to follow from."""
-
-    typed: _Values  # all flags of this command line,
-    said: _Values  # over those of the run that it resumes
+    `mdlm.Sampling`, and stay in `said` until there is a model for their defaults to follow from.
+    In a resume, `said` also has what was said at the run's earlier starts."""
 
     mode: str = _flag(_MODES, "what to do", "train", choices=_MODES.split(), group="Run")
-    preset: str = _flag(_STEPS, "model and schedule (default: above)", choices=RUNS)
-    depth: int = _flag(_STEPS, "one band of N layers, 64 N wide (default: the preset's)", most=1024)
-    device: str = _flag(_MODELS, "default: a GPU if there is one", choices=["cpu", "cuda"])
     json: bool = _flag(_MODES, "print the result as one JSON object", False)
-    log_interval: int = _flag("train", "steps between lines of metrics.jsonl", 10)
-    eval_interval: int = _flag("train", "between validations (default: a fifth, 100 to 2,500)")
     tensorboard: bool = _flag("train", "log the metrics and samples for TensorBoard too", False)
 
-    data: str = _flag(_READS, "default: the built-in corpus", alias="--data_dir", group="Data")
-    hf_dataset: str = _flag("train eval", "shards on the Hub, to be kept in --data")
+    hf_dataset: str = _flag("train eval", "shards on the Hub, to be kept in --data", group="Data")
     tokenizer: str = _flag(_SPELLS, "Hub name or file (default: bytes)")
     special_tokens: bool = _flag(_SPELLS, "a special token's spelling is that token", False)
     token_dtype: str = _flag(
@@ -1721,24 +1916,21 @@ class _Run:
     )
     out: str = _flag("prepare export", "a new folder for shards, or a file to export to", "shards")
 
-    checkpoint_dir: str = _flag("train", "default: a new folder in runs/", group="Saving")
-    checkpoint_interval: int = _flag("train", "steps between checkpoints", 2_500)
-    resume: bool = _flag("train", "continue the run in --checkpoint_dir, or start it", False)
-    new_data: bool = _flag("train", "let a resumed run go on with other data", False)
+    new_data: bool = _flag(
+        "train", "let a resumed run go on with other data", False, group="Saving"
+    )
     checkpoint: str = _flag("train eval sample export", "a file, a folder or a Hub repository")
     start_step: int = _flag("train", "the step that --checkpoint is at", 0, least=0)
     repo_id: str = _flag("train export", "upload checkpoints to this Hub repository")
     dtype: str = _flag("export", "of the weights", "float32", choices=["float32", "bfloat16"])
 
-    nproc: int = _flag(
-        _BATCHES, "processes to start", 1, most=256, alias="--nproc_per_node", group="Ranks"
+    timeout: float = _flag(
+        _BATCHES, "seconds that a rank may keep others waiting", 1_800, group="Ranks"
     )
-    share_gpu: bool = _flag(_BATCHES, "put all ranks on one GPU, as a test", False)
-    timeout: float = _flag(_BATCHES, "seconds that a rank may keep the others waiting", 1_800)
     context_parallel: int = _flag(_STEPS, "split each row over this many ranks", 1)
 
-    prompt: str = _flag("train sample", "text, with [MASK] or [MASK*n] for holes", group="Sampling")
-    prompts: str = _flag("sample", "a file of prompts: lines, or records")
+    prompts: str = _flag("sample", "a file of prompts: lines, or records", group="Sampling")
+    prompt: str = mdlm.setting("text, with [MASK] or [MASK*n] for holes (default: none)", None)
     chat: bool = _flag("sample", "a prompt is the user's turn, as in a model of chats", False)
     length: int = _flag(
         "sample", "holes to append (default: a row's worth, up to 256)", least=0, most=1 << 24
@@ -1749,7 +1941,7 @@ class _Run:
 
     bench_steps: int = _flag("bench", "timed steps (default: 21 for base, else 100)", group="Bench")
     bench_warmup: int = _flag("bench", "steps before those", 6, least=0)
-    profile: bool = _flag("bench", "time each op beside its floor", False)
+    profile: bool = _flag("bench", "time each op", False)
 
     def of(self, kind: type) -> _Values:
         """What is said of this dataclass's fields."""
@@ -1760,117 +1952,88 @@ class _Run:
 
 
 class _Flag(NamedTuple):
-    declared: dataclasses.Field
+    declared: Field
     modes: list[str]
     group: str
 
 
-_NO_FLAGS = "typed said rope_theta norm_eps qk_norm scale_embedding candidates end allowed".split()
-_OTHER_MODES = {  # than those of the rest of their class
-    **dict.fromkeys(["seed", "batch_size", "seq_len"], _MODELS),
-    **dict.fromkeys(["micro_batch_size", "cce_chunk_size"], _BATCHES),
-    **dict.fromkeys(["total_steps", "warmup_steps", "cooldown"], "train"),
+_NO_FLAGS = "said rope_theta norm_eps qk_norm scale_embedding candidates end allowed".split()
+_GROUPS = {  # in the help, of the core's flags
+    **dict.fromkeys(["preset", "depth", "device", "log_interval", "eval_interval"], "Run"),
+    "data": "Data",
+    **dict.fromkeys(["checkpoint_dir", "checkpoint_interval", "resume"], "Saving"),
+    **dict.fromkeys(["nproc", "share_gpu"], "Ranks"),
+    "prompt": "Sampling",
 }
+_OWN_MODES = {  # of the flags that differ in these from the rest of their class
+    **dict.fromkeys(["preset", "depth"], _STEPS),
+    **dict.fromkeys(["device", "seed", "batch_size", "seq_len"], _MODELS),
+    **dict.fromkeys(["nproc", "share_gpu", "micro_batch_size", "cce_chunk_size"], _BATCHES),
+    **dict.fromkeys(["total_steps", "warmup_steps", "cooldown"], "train"),
+    "data": _READS,
+    "prompt": "train sample",
+}
+_ALIASES = {"data": ["--data_dir"], "nproc": ["--nproc_per_node"]}
 
 
 @functools.cache
-def _flags() -> dict[str, _Flag]:
+def _all_flags() -> dict[str, _Flag]:
     flags: dict[str, _Flag] = {}
     for kind, modes, group in [
-        (_Run, "", ""),
+        (_Flags, "train", ""),
         (_AllSettings, _STEPS, "Training"),
         (mdlm.Config, _STEPS, "Model"),
         (mdlm.Sampling, _WRITES, "Sampling"),
     ]:
-        for declared in dataclasses.fields(kind):
-            group = declared.metadata.get("group", group)
-            own_modes = declared.metadata.get("modes") or _OTHER_MODES.get(declared.name, modes)
-            if declared.name not in _NO_FLAGS:
-                flags.setdefault(declared.name, _Flag(declared, own_modes.split(), group))
+        for declared in fields(kind):
+            name = declared.name
+            group = declared.metadata.get("group") or _GROUPS.get(name, group)
+            own_modes = declared.metadata.get("modes") or _OWN_MODES.get(name, modes)
+            if name not in _NO_FLAGS:
+                flags.setdefault(name, _Flag(declared, own_modes.split(), group))
     return flags
 
 
-def _run_settings(run: _Run, ranks: _Ranks, model: Model, defaults: _Values) -> _AllSettings:
+def _run_settings(flags: _Flags, model: Model, defaults: _Values) -> _AllSettings:
     """The recipe, under the mode's `defaults`, under what is said. With `start_step`, trained
     weights are a run that goes on, and get a fresh run's rates."""
-    config = model.config
-    ring = run.context_parallel
-    _require(
-        config.seq_len % ring == 0, f"--context_parallel must divide --seq_len {config.seq_len}"
-    )
-    _require(ring == 1 or not config.block_size, "--context_parallel cannot split --block_size")
-    _require(ring == 1 or not config.conv_width, "--context_parallel cannot split --conv_width")
-    settings = _settings(
+    return _settings(
         model,
-        _over(defaults, run.of(_AllSettings)),
-        is_trained=model._is_trained and not run.start_step,
+        _over(defaults, flags.of(_AllSettings)),
+        is_trained=model._is_trained and not flags.start_step,
         is_pairs=model.pairs,
-        length=config.seq_len,
-        ring=ring,
+        length=model.config.seq_len,
+        ring=flags.context_parallel,
     )
-    if run.mode in _STEPS:
-        uneven = f"{ranks.size} ranks cannot share {settings.batch_size} rows"
-        remedy = f"make --batch_size a multiple of {ranks.groups}"
-        _require(settings.batch_size % ranks.groups == 0, f"{uneven}: {remedy}")
-    return settings
 
 
-# ---- --mode train: the loop ----------------------------------------------------------------------
+# ---- --mode train: the core's loop, on any data --------------------------------------------------
 #
-# `ranks.together(f)` calls f in such a way that a failure or a signal stops all ranks at the same
-# step. Without a ring, `ranks.group` is this rank's number, and `ranks.groups` is their count.
+# Here `ranks.together(f)` calls f in such a way that a failure or a signal stops all ranks at the
+# same step. Without a ring, `ranks.group` is this rank's number, and `ranks.groups` is their count.
 
 
-def _steps(job: _Job, bar: tqdm) -> Iterator[_Values]:
-    """Take rows, step, and now and then validate and save. It yields each line of metrics."""
-    run = job.run
-    total_steps = job.settings.total_steps
-
-    def due(interval: int) -> bool:
-        return job.step % interval == 0 or job.step == total_steps
-
-    if job.unfinished_line:
-        yield job.validated(job.unfinished_line)
-    tokens = 0
-    clock = time.perf_counter()
-    while job.step < total_steps:
-        rows, given = job.ranks.together(job.next_rows)
-        job.trainer.step(rows, given)
-        tokens += rows.size * job.ranks.groups
-        bar.update()
-        if not (due(run.log_interval) or due(run.eval_interval) or due(run.checkpoint_interval)):
-            continue
-
-        line = {"step": job.step, "seq_len": rows.shape[1]} | job.metrics()
-        speed = round(tokens / (time.perf_counter() - clock))
-        line["tokens_per_s"] = speed
-        bar.set_postfix_str(f"loss {line['loss']:.3f}, {speed:,} tokens/s", refresh=False)
-        job.check_finite(line["loss"], line["grad_norm"])
-        yield job.validated(line) if due(run.eval_interval) else line
-        if due(run.checkpoint_interval):
-            job.save()
-        tokens = 0
-        clock = time.perf_counter()
-
-
-def _train(run: _Run, ranks: _Ranks) -> _Values:
-    job = _Job(run, ranks)
+def _train(flags: _Flags, ranks: _Ranks) -> _Values:
+    job = _Job(flags, ranks)
     _on_signals(ranks.on_signal)
-    job.announce()
     line: _Values = {}
     speeds = []
     stop = None
     try:
-        with ranks.bar(total=job.settings.total_steps, initial=job.step, unit="step") as bar:
-            for line in _steps(job, bar):
+        with ranks.bar(total=job.trainer.settings.total_steps, initial=job.step) as bar:
+            for line in job.train():
                 speeds.append(line["tokens_per_s"])
-                job.log(line)
-        line = line or job.validated({})  # a finished run that was resumed has taken no step
+                bar.set_postfix_str(f"loss {line['loss']:.3f}, {speeds[-1]:,} tokens/s", False)
+                bar.update(job.step - bar.n)
+        line = line or job.validate({})  # a finished run that was resumed has taken no step
         job.sign_off()
     except (_Stop, data.InputError, OSError) as error:  # these come between steps: save first
         job.save()
         status = error.status if isinstance(error, _Stop) else _BAD_INPUT
-        stop = _Stop(status, f"{error}. To go on from step {job.step}: {job.resume_command()}")
+        stop = _Stop(status, f"{error}. To go on from step {job.step}: {job.resume_command}")
+    except FloatingPointError as error:
+        kept = f"The last good checkpoint is {job.file}" if job.file else "Nothing is saved"
+        raise FloatingPointError(f"by step {job.step}, {error}. {kept}") from None
 
     if job.uploader:
         _on_signals(_interrupted)  # all is saved, so this wait may end
@@ -1882,7 +2045,7 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
         "val_nelbo": line.get("val_nelbo"),
         "val_stderr": line.get("val_stderr"),
         "tokens_per_s": int(np.median(speeds or [0])),
-        "checkpoint": str(job.file) if job.file else None,
+        "checkpoint": job.file and str(job.file),
     }
     if stop:
         stop.result = result
@@ -1890,326 +2053,280 @@ def _train(run: _Run, ranks: _Ranks) -> _Values:
     return result
 
 
-# ---- A run's data and files ----------------------------------------------------------------------
-
-# Beside the trainer's settings, a checkpoint keeps these flags.
+# A resume takes the flags that were said at earlier starts from run.json, and the run's other
+# settings from its checkpoint, which also has these flags:
 _KEPT = "preset sft_share long_context_from log_interval eval_interval checkpoint_interval".split()
 _FIXED = "preset seed batch_size sft_share long_context_from".split()  # they pick each step's rows
-_NOT_RESTORED = "nproc share_gpu device repo_id new_data".split()  # they are of one start alone
+_OF_ONE_START = "nproc share_gpu device repo_id new_data".split()
 _DATA_FLAGS = "data hf_dataset token_dtype text_field prompt_field response_field separator".split()
 
 
-def _with_stored_flags(run: _Run) -> _Run:
-    """A resumed run is told all that was said at its earlier starts, as run.json has it."""
-    stored = data.read_run(run.checkpoint_dir).get("said", {})
-    dropped = list(_NOT_RESTORED)
-    if data.newest_checkpoint(run.checkpoint_dir):  # which has the weights and their tokenizer
-        dropped += ["checkpoint", "start_step", "tokenizer", "special_tokens"]
-    if run.new_data and (run.data or run.hf_dataset):
+def _said_before(typed: _Values) -> _Values:
+    """What a resumed run was told at its earlier starts."""
+    folder = typed["checkpoint_dir"]
+    record = data.read_run(folder)
+    dropped = [*_OF_ONE_START, "json"]
+    if data.newest_checkpoint(folder):  # which has the weights and their tokenizer
+        dropped += ["tokenizer", "special_tokens"]
+        start = _absolute(typed.get("checkpoint"))
+        is_inside = Path(start or "/").is_relative_to(os.path.abspath(folder))
+        is_first = record["flags"].get("checkpoint") == start if record else not is_inside
+        back = "To go back to an older one, move away all after it"
+        _require(is_first or not start, f"--resume takes the newest checkpoint in {folder}. {back}")
+    if typed.get("new_data") and typed.keys() & {"data", "hf_dataset"}:
         dropped += _DATA_FLAGS
     try:
-        said = _over(_check_values({x: stored[x] for x in stored if x not in dropped}), run.typed)
-    except (TypeError, ValueError) as error:
-        raise data.InputError(f"{run.checkpoint_dir} has a damaged run.json ({error})") from None
-    return _Run(run.typed, said, **_fields_of(_Run, said))
+        return _check_values({x: v for x, v in record.get("said", {}).items() if x not in dropped})
+    except (TypeError, ValueError, AttributeError) as error:
+        raise data.InputError(f"{folder} has a damaged run.json ({error})") from None
 
 
-class _Job:
-    """A training run, new or resumed: its data, its trainer and its folder."""
+def _absolute(name: Any) -> Any:
+    """A name that is a path here, as one that holds in any folder."""
+    return os.path.abspath(name) if name and name != "bytes" and Path(name).exists() else name
 
-    def __init__(self, run: _Run, ranks: _Ranks) -> None:
-        self.ranks = ranks
-        self.folder = Path(run.checkpoint_dir or "runs")
-        self.file = data.newest_checkpoint(self.folder) if run.resume else None  # the last saved
-        resumed = _read_newest(self.file, run) if self.file else None
-        saved = resumed or (_read_checkpoint(run) if run.checkpoint else None)
-        step = resumed.info["step"] if resumed else run.start_step
+
+_PLAN = (
+    "run     steps {step} to {total_steps} of {batch_size} rows on {preset}'s schedule, "
+    "saved in {folder} and {places}\n"
+    "rates   Muon {muon_lr:.3g}, AdamW {adamw_lr:.3g}, decay {weight_decay:.3g}, "
+    "bell {bell:g}, tilt {tilt:g}"
+)
+
+
+class _Job(Run):
+    """A run, new or resumed, on any data. It can also save between steps, and upload."""
+
+    flags: _Flags
+    ranks: _Ranks
+
+    def __init__(self, flags: _Flags, ranks: _Ranks) -> None:
+        self.file = (
+            data.newest_checkpoint(flags.checkpoint_dir) if flags.resume else None
+        )  # the newest
+        resumed = _read_newest(self.file, flags) if self.file else None
+        saved = resumed or (_read_checkpoint(flags) if flags.checkpoint else None)
+        self.saved_step = step = resumed.info["step"] if resumed else flags.start_step
         agreed = ranks.sum(np.array([step])) == step * ranks.size
         _require(agreed, "the ranks find different checkpoints: give them one shared folder")
 
-        self.corpus = corpus = _open_corpus(run, saved)
+        # The model and the settings.
+        corpus = _open_corpus(flags, saved)
         stored = resumed.info["flags"] if resumed else {}
-        preset = run.preset or stored.get("preset") or _default_preset(corpus.is_text, run.device)
-        self.model = model = _starting_model(run, preset, corpus, saved, resumed)
-        defaults = RUNS[preset] | _fields_of(_AllSettings, stored)
-        self.settings = settings = _run_settings(run, ranks, model, defaults)
-        own: _Values = {
-            "preset": preset,
-            "eval_interval": min(max(settings.total_steps // 5, 100), 2_500),
-            "long_context_from": 75 / 85 if preset == "base" and not model.pairs else 1.0,
+        preset = (
+            flags.preset or stored.get("preset") or _default_preset(corpus.is_text, flags.device)
+        )
+        self.model = model = _starting_model(flags, preset, corpus, saved, resumed)
+        settings = _run_settings(flags, model, RUNS[preset] | _fields_of(_AllSettings, stored))
+        long_from: _Values = {
+            "long_context_from": 75 / 85 if preset == "base" and not model.pairs else 1
         }
-        self.run = run = dataclasses.replace(run, **own | _fields_of(_Run, stored | run.said))
+        paths = {"tokenizer": _absolute(flags.tokenizer), "checkpoint": _absolute(flags.checkpoint)}
+        flags = replace(flags, **long_from | _fields_of(_Flags, stored) | flags.of(_Flags) | paths)
+        flags = _settled(flags, preset, settings, ranks.groups)
         if resumed:
-            self._check_unchanged(resumed)
+            _check_unchanged(flags, settings, model, corpus, resumed)
         is_done = resumed and step == settings.total_steps
         _require(step < settings.total_steps or is_done, "no step is left: raise --total_steps")
-        self._cut_rows()
-        self.shown = self._prompt_to_show()
 
-        self.trainer = Trainer(model, ranks=ranks, **vars(settings))
-        self.trainer.steps_taken = self.saved_step = step
+        # What the loop is handed.
+        train = _Part(model, corpus, corpus.train + corpus.instruct, settings.seed)
+        val = _Part(model, corpus, corpus.val, settings.seed)
+        take, amounts = _rows_by_step(flags, settings, ranks, model.config, corpus, train, val)
+        pairs = val.rows or train.rows
+        if flags.prompt is None and isinstance(pairs, data.Pairs):
+            canvas = _question(model, pairs, 0)
+        else:
+            canvas = _canvas(model, flags.prompt or "", None)
+        trainer = Trainer(model, ranks=ranks, pairs=model.pairs, **vars(settings))
+        trainer.steps_taken = step
         if resumed:
-            self.trainer.restore(resumed)
-        _learns(model, corpus, resumed)
-        self.unfinished_line = resumed.info.get("line") if resumed else None  # see `validated`
+            trainer.go_on_from(resumed.name, resumed.weights | resumed.state, step)
+        kept = _to_store(vars(settings)) | {name: vars(flags)[name] for name in _KEPT}
+        info = _info(model) | {"trained": True, "flags": kept}
 
-        self.tensorboard: _TensorBoard | None = None
-        self.uploader: data.Uploader | None = None
-        has_board = not run.tensorboard or find_spec("tensorboardX")
+        def spell(ids: np.ndarray) -> str:
+            return _readable(model, _spelt(model, canvas, ids))
+
+        super().__init__(flags, trainer, take, val.rows, canvas.ids, spell, info)
+
+        # The folder comes last, so that a run which is refused leaves nothing behind.
+        has_board = not flags.tensorboard or find_spec("tensorboardX")
         _require(has_board, 'this needs tensorboardX: pip install ".[tensorboard]"')
-        self.began = time.perf_counter()
-        if ranks.rank == 0:  # last, so that a run which is refused leaves nothing behind
-            self._open_files()
-
-    @property
-    def step(self) -> int:
-        return self.trainer.steps_taken
-
-    def _check_unchanged(self, resumed: _Saved) -> None:
-        run = self.run
-        then = resumed.info["flags"]
-        fixed = list(_FIXED)
-        if run.long_context_from < 1 or self.corpus.instruct:  # stages are shares of the steps
-            fixed.append("total_steps")
-        if 0 in (self.settings.muon_lr, then.get("muon_lr")):  # that picks the optimizer
-            fixed.append("muon_lr")
-        now = vars(run) | vars(self.settings)
-        _check_same(resumed.name, now, {name: then[name] for name in fixed if name in then})
-        _check_same(resumed.name, vars(self.model.config), vars(resumed.config))
-        if self.corpus.is_same:
-            return
-        knows_its_data = run.data or run.hf_dataset or data.read_run(self.folder)
-        _require(
-            knows_its_data, f"{resumed.name} did not learn the built-in corpus: pass its --data"
-        )
-        if not run.new_data:
-            raise data.InputError(
-                f"{resumed.name} saw other tokens than --data or --hf_dataset now gives. To go on "
-                f"with these, add --new_data. Or take the weights alone to a new folder, with "
-                f"--checkpoint {resumed.name} --start_step {resumed.info['step']}"
-            )
-
-    def _cut_rows(self) -> None:
-        run, settings, corpus = self.run, self.settings, self.corpus
-        config = self.model.config
-        _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
-        _require(corpus.instruct or not run.typed.get("sft_share"), "--sft_share finds no shards")
-        has_val = corpus.val or corpus.stored()["trained_before"]  # which may have left none
-        _require(has_val, f"{corpus.source} is too little to hold some out: add data")
-        train = _Part(self.model, corpus, corpus.train + corpus.instruct, settings.seed)
-        self.val = _Part(self.model, corpus, corpus.val, settings.seed)
-        self.amounts = (
-            f"{train.size:,} {train.unit} to train on, and {self.val.size:,} to validate on"
-        )
-
-        self.train: data.Curriculum | data.Pairs
-        if isinstance(train.rows, data.Pairs):
-            self.train = train.rows
-            _require(run.long_context_from == 1, "--long_context_from has no effect on pairs")
-            too_long = _too_long(config, train, self.val)
-            most_fit = (
-                train.size and train.left_out + self.val.left_out <= train.size + self.val.size
-            )
-            _require(most_fit, f"{too_long}: raise --seq_len, up to {train.longest}")
-            self.amounts += f". {too_long}, and are left out" if too_long else ""
-            idle = train.rows.prompts.min() * config.diff_blocks_num // config.seq_len
-            if idle:
-                self.amounts += (
-                    f". The prompts are so long that the first {idle} band(s) get no rows"
-                )
-            return
-
-        short = f"{corpus.source} has less than one row of {config.seq_len} tokens to train on"
-        _require(train.size >= config.seq_len, f"{short}: add data, or lower --seq_len")
-        long_from = round(run.long_context_from * settings.total_steps)
-        groups = self.ranks.groups
-        if long_from < settings.total_steps and settings.batch_size % (2 * groups):
-            half = f"{groups} rank(s) cannot share half of {settings.batch_size} rows"
-            remedy = "change --batch_size, or pass --long_context_from 1"
-            raise data.InputError(f"{half} in the long stage: {remedy}")
-        self.train = data.Curriculum(
-            corpus,
-            config.seq_len,
-            config.vocab_size,
-            settings.seed,
-            settings.batch_size,
-            settings.total_steps,
-            run.sft_share,
-            long_from,
-        )
-
-    def _prompt_to_show(self) -> _Canvas:
-        pairs = self.val.rows or self.train
-        if self.run.prompt is None and isinstance(pairs, data.Pairs):
-            ids = pairs.questions([0], self.model.config.mask_id)[0].tolist()
-            return _Canvas(ids, len(ids))
-        return _canvas(self.model, self.run.prompt or "", None)
-
-    def _open_files(self) -> None:
-        run = self.run
-        if self.step < self.settings.total_steps:
-            arrays = self.trainer.weights | self.trainer.state
-            data.check_room(self.folder, sum(x.nbytes for x in arrays.values()))
-        last_whole_line = self.step - 1 if self.unfinished_line else self.step
-        resume_at = last_whole_line if run.resume else None
-        self.folder = data.open_run(run.checkpoint_dir, resume_at, lock=self.ranks.held)
-        if run.repo_id:
-            self.uploader = data.Uploader(run.repo_id, self.folder, self.ranks.note)
+        self.unfinished = resumed.info.get("line") if resumed else None  # see `validate`
+        last_line = step - 1 if self.unfinished else step
+        ranks.held.enter_context(self.open(last_line))
+        self.uploader = None
+        self.board = None
+        if flags.repo_id and ranks.rank == 0:
+            self.uploader = data.Uploader(flags.repo_id, self.folder, ranks.note)
             if self.file:  # the run may have ended before this one got through
                 self.uploader.send(self.file)
-        data.write_run(self.folder, self._record())
-        if run.tensorboard:
-            self.tensorboard = _TensorBoard(self.folder, last_whole_line)
-            self.ranks.held.callback(self.tensorboard.close)
-        earlier = re.findall(r'"seconds": ([\d.]+)', (self.folder / "metrics.jsonl").read_text())
-        self.began = time.perf_counter() - (float(earlier[-1]) if earlier else 0)
+        if flags.tensorboard and ranks.rank == 0:
+            self.board = ranks.held.enter_context(_TensorBoard(self.folder, last_line))
 
-    def _record(self) -> _Values:
-        """For run.json: every flag's value, the model's sizes, and which flags were said."""
-        names = [name for name, flag in _flags().items() if "train" in flag.modes]
-        flags: _Values = {name: vars(self.run).get(name) for name in names}
-        flags |= vars(self.settings) | vars(self.model.config)
-        for name in "data", "tokenizer", "checkpoint":
-            if flags[name] and flags[name] != "bytes" and Path(flags[name]).exists():
-                flags[name] = os.path.abspath(flags[name])
-        unsaid = "json", "resume", "checkpoint_dir"
-        said = {name: flags[name] for name in ["preset", *self.run.said] if name not in unsaid}
-        return {"flags": flags, "said": said}
+        values = vars(flags) | vars(settings) | {"step": step, "folder": self.folder}
+        ranks.say(_describe(model, ranks))
+        ranks.note(f"data    {corpus.source}: {amounts}")
+        if model.marks_prompts:
+            ranks.say("the prompts have no mark of their own, so the end token follows each")
+        ranks.say(_PLAN.format(**values, places=flags.repo_id or "not uploaded"))
+        if settings.fp8:
+            ranks.say("numbers FP8 in the large products, which a CPU imitates, slowly")
 
+    @property
     def resume_command(self) -> str:
         words = [sys.executable, __file__, "--resume", "--checkpoint_dir", str(self.folder)]
-        for name in _NOT_RESTORED:
-            value = self.run.typed.get(name)
-            if value:
-                words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+        for name in filter(self.flags.said.get, _OF_ONE_START):
+            value = self.flags.said[name]
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
         return shlex.join(words)
 
-    def announce(self) -> None:
-        run = self.run
-        settings = self.settings
-        steps = f"steps {self.step} to {settings.total_steps} of {settings.batch_size} rows"
-        places = f"saved in {self.folder} and {run.repo_id or 'not uploaded'}"
-        rates = f"Muon {settings.muon_lr:.3g}, AdamW {settings.adamw_lr:.3g}"
-        noise = f"bell {settings.bell:g}, tilt {settings.tilt:g}"
-        self.ranks.say(_describe(self.model, self.ranks))
-        self.ranks.note(f"data    {self.corpus.source}: {self.amounts}")
-        if self.model.marks_prompts:
-            self.ranks.say("prompts do not all end alike, so the end token marks where each stops")
-        self.ranks.say(f"run     {steps} on {run.preset}'s schedule, {places}")
-        self.ranks.say(f"rates   {rates}, decay {settings.weight_decay:.3g}, {noise}")
-        if settings.fp8:
-            cost = ", which a CPU imitates, slowly" if run.device == "cpu" else ""
-            self.ranks.say(f"numbers FP8 in the large products{cost}")
+    def train(self) -> Iterator[_Values]:
+        if self.unfinished:
+            line = self.validate(self.unfinished)
+            self.log(line)
+            yield line
+        yield from super().train()
+
+    def validate(self, line: _Values) -> _Values:
+        """A run that stops in here saves the line in its checkpoint, for the resume to finish."""
+        self.info["line"] = line
+        line = super().validate(line)
+        del self.info["line"]
+        return line
+
+    def metrics(self, *args: Any) -> _Values:
+        line = super().metrics(*args)
+        if isinstance(self.trainer, Trainer) and self.model.config.experts:
+            load = kernels.to_host(self.trainer.expert_load).astype(float).round(3)
+            line |= {"max_load": load.max(), "expert_load": load.tolist()}
+        return line
+
+    def log(self, line: _Values) -> None:
+        if self.board:
+            self.board.log(line)
+        super().log(line)
+
+    def save(self) -> None:
+        if self.saved_step < self.step:
+            super().save()
+            self.saved_step = self.step
+            self.file = self.folder / f"step_{self.step}.safetensors"
+            if self.uploader:
+                self.uploader.send(self.file)
 
     def sign_off(self) -> None:
-        if self.ranks.rank > 0:
-            return
         more = f"{_PROGRAM} --mode sample --checkpoint {shlex.quote(str(self.folder))}"
         more += " --prompt '...'" if self.model.pairs and not self.model.unprompted else ""
         self.ranks.say(f"A sample:\n{self.sample()}\nFor more: {more}")
-        if self.run.preset == "tiny" and not (self.run.data or self.run.hf_dataset):
+        if self.flags.preset == "tiny" and not (self.flags.data or self.flags.hf_dataset):
             self.ranks.say("Minutes on a CPU teach indentation and some short words, but no sense.")
             self.ranks.say("For a task that is mastered in that time, run examples/sudoku.py.")
 
-    def next_rows(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """This rank's rows of the step, and their given tokens if they are pairs."""
-        ranks = self.ranks
-        if isinstance(self.train, data.Curriculum):
-            return self.train.take(self.step, ranks.group, ranks.groups), None
-        size = self.settings.batch_size // ranks.groups
-        first = (self.step * ranks.groups + ranks.group) * size
-        return self.train.take(range(first, first + size))
 
-    def sample(self) -> str:
-        how = _sampling(self.model, {"seed": self.settings.seed})
-        (sample,) = _samples(self.model, [self.shown], how, num_samples=1, batch_size=1)
-        return _readable(self.model, sample)
-
-    def metrics(self) -> _Values:
-        """Of the last step. This waits for the GPU."""
-        trainer = self.trainer
-        line: _Values = {"loss": trainer.whole_loss(), "grad_norm": float(trainer.grad_norm)}
-        if self.model.config.experts:
-            load = kernels.to_host(trainer._expert_load).astype(float).round(3)
-            line |= {"max_load": load.max(), "expert_load": load.tolist()}
-        return line | {
-            "lr": trainer.rate_share(self.step - 1),
-            "tokens": self.step * self.settings.batch_size * self.model.config.seq_len,
-            "seconds": round(time.perf_counter() - self.began, 3),
-        }
-
-    def validated(self, line: _Values) -> _Values:
-        """A run that stops in here saves the line in its checkpoint, for the resume to finish."""
-        self.unfinished_line = line
-        found: _Values = {}
-        if self.val.rows:
-            count = 64 * self.settings.batch_size
-            with self.trainer.scratch():
-                score = _evaluate(self.model, self.settings, self.ranks, self.val.rows, count)
-            self.check_finite(score.nelbo)
-            figure = f"{score.nelbo:.4f} +- {score.stderr:.4f}"
-            self.ranks.say(f"step {self.step}: validation NELBO {figure}")
-            found = {"val_nelbo": score.nelbo, "val_stderr": score.stderr}
-        if self.run.prompt is not None:
-            found["sample"] = self.ranks.together(self.sample)
-            self.ranks.say(found["sample"])
-        self.unfinished_line = None
-        return line | found
-
-    def check_finite(self, *values: float) -> None:
-        if not np.isfinite(values).all():
-            self._diverged()
-
-    def _diverged(self) -> NoReturn:
-        kept = f"the last good checkpoint is {self.file}" if self.file else "nothing is saved"
-        raise FloatingPointError(f"not finite by step {self.step}; {kept}: lower the rates")
-
-    def log(self, line: _Values) -> None:
-        if self.tensorboard:
-            self.tensorboard.log(line)
-        if self.ranks.rank == 0:
-            data.log_metrics(self.folder, line)
-
-    def save(self) -> None:
-        if self.ranks.rank > 0 or self.saved_step == self.step:
-            return
-        self.trainer._run_info = {"flags": {name: getattr(self.run, name) for name in _KEPT}}
-        if self.unfinished_line:
-            self.trainer._run_info["line"] = self.unfinished_line
-        file = self.folder / f"step_{self.step}.safetensors"
-        try:
-            self.trainer.save(file)
-        except FloatingPointError:
-            self._diverged()
-        self.file = file
-        self.saved_step = self.step
-        if self.uploader:
-            self.uploader.send(file)
+def _check_unchanged(
+    flags: _Flags, settings: _AllSettings, model: Model, corpus: data.Corpus, resumed: _Saved
+) -> None:
+    then = resumed.info["flags"]
+    fixed = list(_FIXED)
+    if flags.long_context_from < 1 or corpus.instruct:  # the stages are fractions of the steps
+        fixed.append("total_steps")
+    if 0 in (settings.muon_lr, then.get("muon_lr")):  # that picks the optimizer
+        fixed.append("muon_lr")
+    now = vars(flags) | vars(settings)
+    _check_same(resumed.name, {name: now[name] for name in fixed}, then)
+    _check_same(resumed.name, vars(model.config), vars(resumed.config))
+    if corpus.is_same:
+        return
+    knows_its_data = flags.data or flags.hf_dataset or data.read_run(flags.checkpoint_dir)
+    _require(knows_its_data, f"{resumed.name} did not learn the built-in corpus: pass its --data")
+    _require(
+        flags.new_data,
+        f"{resumed.name} saw other tokens than --data or --hf_dataset now gives. To go on with "
+        f"these, add --new_data. Or take the weights alone to a new folder, with --checkpoint "
+        f"{resumed.name} --start_step {resumed.info['step']}",
+    )
 
 
-def _named_tokenizer(run: _Run) -> data.Tokenizer | None:
-    return _with_special_tokens(run, _tokenizer(run.tokenizer or None))
+def _rows_by_step(
+    flags: _Flags,
+    settings: _AllSettings,
+    ranks: _Ranks,
+    config: mdlm.Config,
+    corpus: data.Corpus,
+    train: _Part,
+    val: _Part,
+) -> tuple[Callable[[int], Any], str]:
+    """The loop's `take`, and in words how much data there is."""
+    _require(corpus.train, f"{corpus.source} is all for validation: rename it, or add data")
+    _require(corpus.instruct or not flags.said.get("sft_share"), "--sft_share finds no shards")
+    has_val = corpus.val or corpus.stored()["trained_before"]  # which may have left none
+    _require(has_val, f"{corpus.source} is too little to hold some out: add data")
+    amounts = f"{train.size:,} {train.unit} to train on, and {val.size:,} to validate on"
+    B = settings.batch_size
+
+    if isinstance(train.rows, data.Pairs):
+        _require(flags.long_context_from == 1, "--long_context_from has no effect on pairs")
+        too_long = _too_long(config, train, val)
+        most_fit = train.size and train.left_out + val.left_out <= train.size + val.size
+        _require(most_fit, f"{too_long}: raise --seq_len, up to {train.longest}")
+        amounts += f". {too_long}, and are left out" if too_long else ""
+        idle = train.rows.prompts.min() * config.diff_blocks_num // config.seq_len
+        amounts += (
+            f". The prompts are so long that the first {idle} band(s) get no rows" if idle else ""
+        )
+        take = functools.partial(data.rows_of_step, train.rows, B, ranks.group, ranks.groups)
+        return take, amounts
+
+    short = f"{corpus.source} has less than one row of {config.seq_len} tokens to train on"
+    _require(train.size >= config.seq_len, f"{short}: add data, or lower --seq_len")
+    steps = settings.total_steps
+    long_from = round(flags.long_context_from * steps)
+    half = f"{ranks.groups} rank(s) cannot share half of {B} rows in the long stage"
+    is_even = long_from == steps or B % (2 * ranks.groups) == 0
+    _require(is_even, f"{half}: change --batch_size, or pass --long_context_from 1")
+    plan = data.Curriculum(
+        corpus,
+        config.seq_len,
+        config.vocab_size,
+        settings.seed,
+        B,
+        steps,
+        flags.sft_share,
+        long_from,
+    )
+    return functools.partial(plan.take, rank=ranks.group, ranks=ranks.groups), amounts
 
 
-def _with_special_tokens(run: _Run, tokenizer: data.Tokenizer | None) -> data.Tokenizer | None:
-    return tokenizer.with_special_tokens() if tokenizer and run.special_tokens else tokenizer
+def _question(model: Model, pairs: data.Pairs, number: int) -> _Canvas:
+    (ids,) = pairs.questions([number], model.config.mask_id).tolist()
+    return _Canvas(ids, len(ids))
 
 
-def _read_checkpoint(run: _Run, name: str | Path | None = None) -> _Saved:
-    saved = _read(name or run.checkpoint, _named_tokenizer(run))
+def _named_tokenizer(flags: _Flags) -> data.Tokenizer | None:
+    return _with_special_tokens(flags, _tokenizer(flags.tokenizer or None))
+
+
+def _with_special_tokens(flags: _Flags, tokenizer: data.Tokenizer | None) -> data.Tokenizer | None:
+    return tokenizer.with_special_tokens() if tokenizer and flags.special_tokens else tokenizer
+
+
+def _read_checkpoint(flags: _Flags, name: str | Path | None = None) -> _Saved:
+    saved = _read(name or flags.checkpoint, _named_tokenizer(flags))
     has_some = saved.tokenizer and saved.tokenizer.spec != "bytes"
-    _require(has_some or not run.special_tokens, f"{saved.name} has no --special_tokens")
-    return saved._replace(tokenizer=_with_special_tokens(run, saved.tokenizer))
+    _require(has_some or not flags.special_tokens, f"{saved.name} has no --special_tokens")
+    return saved._replace(tokenizer=_with_special_tokens(flags, saved.tokenizer))
 
 
-def _read_newest(file: Path, run: _Run) -> _Saved:
+def _read_newest(file: Path, flags: _Flags) -> _Saved:
     """If a run's newest checkpoint is damaged, the message names the last whole one."""
     try:
-        saved = _read_checkpoint(run, file)
+        saved = _read_checkpoint(flags, file)
     except data.InputError as error:
-        for older in data.checkpoints(run.checkpoint_dir)[1:]:
+        for older in data.checkpoints(flags.checkpoint_dir)[1:]:
             try:
-                _read_checkpoint(run, older)
+                _read_checkpoint(flags, older)
             except data.InputError:
                 continue
             remedy = f"Move away all after {older}, and --resume goes on there"
@@ -2219,49 +2336,45 @@ def _read_newest(file: Path, run: _Run) -> _Saved:
     return saved
 
 
-def _open_corpus(run: _Run, saved: _Saved | None) -> data.Corpus:
+def _open_corpus(flags: _Flags, saved: _Saved | None) -> data.Corpus:
     """`saved` brings the tokenizer, and says what it has trained on."""
     usual = saved.config.seq_len if saved else mdlm.PRESETS["base"]["seq_len"]
-    tokenizer = saved.tokenizer if saved else _named_tokenizer(run)
+    tokenizer = saved.tokenizer if saved else _named_tokenizer(flags)
     corpus = data.open_corpus(
-        run.data,
+        flags.data,
         tokenizer,
-        run.token_dtype,
-        run.hf_dataset,
-        _reading(run),
-        held_out="test" if run.split == "test" else "val",
-        scoring=run.mode == "eval",
+        flags.token_dtype,
+        flags.hf_dataset,
+        _reading(flags),
+        held_out="test" if flags.split == "test" else "val",
+        scoring=flags.mode == "eval",
         learnt=saved.info if saved else None,
-        longest=run.said.get("seq_len", usual),
+        longest=flags.said.get("seq_len", usual),
     )
     _require(tokenizer or not (saved and corpus.is_text), "the checkpoint needs a --tokenizer")
     return corpus
 
 
-def _reading(run: _Run) -> data.Reading:
-    return data.Reading(run.text_field, run.separator, run.prompt_field, run.response_field)
+def _reading(flags: _Flags) -> data.Reading:
+    return data.Reading(flags.text_field, flags.separator, flags.prompt_field, flags.response_field)
 
 
 def _starting_model(
-    run: _Run, preset: str, corpus: data.Corpus, saved: _Saved | None, resumed: _Saved | None
+    flags: _Flags, preset: str, corpus: data.Corpus, saved: _Saved | None, resumed: _Saved | None
 ) -> Model:
-    changes = run.sizes()
+    changes = flags.sizes()
     if corpus.longest_pair and not resumed:  # rows need only hold the longest pair
         sizes = vars(saved.config) if saved else mdlm.PRESETS[preset]
         grain = math.lcm(8, (sizes | changes).get("block_size") or 1)
         longest = corpus.longest_pair + (1 if corpus.needs_mark else 0)
         changes.setdefault("seq_len", min(sizes["seq_len"], math.ceil(longest / grain) * grain))
     if saved:
-        model = _restore(saved, changes, run.device)
+        model = _restore(saved, changes, flags.device)
     else:
         changes.setdefault("vocab_size", corpus.vocab_size)
-        model = new_model(preset, device=run.device, seed=run.said.get("seed", 0), **changes)
-    _learns(model, corpus, resumed)
-    return model
+        model = new_model(preset, device=flags.device, seed=flags.said.get("seed", 0), **changes)
 
-
-def _learns(model: Model, corpus: data.Corpus, resumed: _Saved | None) -> None:
-    """Has the model say what it is trained on. A run keeps its marks while it keeps its data."""
+    # It says what it is trained on. A run keeps its marks while it keeps its data.
     model.tokenizer = corpus.tokenizer
     model.pairs = corpus.longest_pair > 0
     model.chat = corpus.is_chat
@@ -2270,22 +2383,21 @@ def _learns(model: Model, corpus: data.Corpus, resumed: _Saved | None) -> None:
         model.unprompted = corpus.is_unprompted
     model._history.pop("fields", None)
     model._history |= corpus.stored()
+    return model
 
 
 def _describe(model: Model, ranks: _Ranks) -> str:
-    config = model.config
     where = "CPU, on the NumPy twins"
     if model.device == "cuda":
         chip = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
         where = f"{chip}, on the Triton kernels"
     size = sum(w.size for w in model.weights.values())
-    layers = config.layers_per_block
     return (
-        f"model   {size / 1e6:.1f}M weights, width {config.dim}, {config.diff_blocks_num} x "
-        f"{layers} layers (a step runs {layers}), {config.heads} heads of {config.head_dim}, "
-        f"MLP {config.mlp_dim}, {config.vocab_size:,} ids, length {config.seq_len}\n"
-        f"device  {ranks.size} x {where}"
-    )
+        "model   {size:.1f}M weights, width {dim}, {diff_blocks_num} x {layers_per_block} layers "
+        "(a step runs {layers_per_block}), {heads} heads of {head_dim}, MLP {mlp_dim}, "
+        "{vocab_size:,} ids, length {seq_len}\n"
+        "device  {ranks} x {where}"
+    ).format(**vars(model.config), size=size / 1e6, ranks=ranks.size, where=where)
 
 
 class _Part:
@@ -2321,7 +2433,7 @@ def _too_long(config: mdlm.Config, *parts: _Part) -> str:
     return f"{lost:,} of {total:,} pairs do not fit in {config.seq_len} tokens" if lost else ""
 
 
-class _TensorBoard:
+class _TensorBoard(contextlib.AbstractContextManager):
     """tensorboardX's usual writer queues events for minutes, which a killed run would lose. This
     writes each one at once."""
 
@@ -2349,144 +2461,111 @@ class _TensorBoard:
             elif np.isscalar(value) and name != "step":
                 self._write(line["step"], summary=summary.scalar(name, value))
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._file.close()
 
 
 # ---- --mode eval ---------------------------------------------------------------------------------
 
 
-class _Score(NamedTuple):
-    nelbo: float  # in nats for each token
-    stderr: float
-    tokens: int
-
-
-def _evaluate(
-    model: Model, settings: _AllSettings, ranks: _Ranks, rows: data.Rows | data.Pairs, count: int
-) -> _Score:
-    """Scores the first `count` rows. The ranks share them out."""
-
-    def take(numbers: np.ndarray) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        bar.update(len(numbers))
-        return rows.take(numbers)
-
-    def score_mine() -> np.ndarray:
-        return mdlm.score_rows(
-            model.weights,
-            model.config,
-            take,
-            count,
-            seed=settings.seed,
-            micro_batch_size=_rows_to_score_at_once(settings, ranks),
-            chunk=settings.cce_chunk_size,
-            part=slice(ranks.rank, None, ranks.size),
-        )
-
-    with ranks.bar(total=count // ranks.size, unit="row", leave=False, delay=1) as bar:
-        scores = ranks.sum(ranks.together(score_mine))
-    if isinstance(rows, data.Pairs):  # an answer counts with one end, however many follow it
-        scores[1] = rows.answers[rows.which(range(count))]
-    tokens = int(scores[1].sum())
-    _require(tokens, "the data holds nothing but the mask id: check --vocab_size")
-    return _Score(*mdlm.nelbo(scores), tokens)
-
-
-def _rows_to_score_at_once(settings: _AllSettings, ranks: _Ranks) -> int:
-    return min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
-
-
-def _load(run: _Run, ranks: _Ranks) -> tuple[Model, _Saved]:
+def _load(flags: _Flags, ranks: _Ranks) -> tuple[Model, _Saved]:
     """`load`, for the modes that use a model as it is."""
-    saved = _read_checkpoint(run)
-    model = _restore(saved, run.sizes(), run.device)
+    saved = _read_checkpoint(flags)
+    model = _restore(saved, flags.sizes(), flags.device)
     learnt = saved.config.seq_len
     if model.pairs and model.config.seq_len != learnt:
         ranks.say(f"warning: it learnt pairs at --seq_len {learnt}, and may fail at any other")
     return model, saved
 
 
-def _eval(run: _Run, ranks: _Ranks) -> _Values:
+def _eval(flags: _Flags, ranks: _Ranks) -> _Values:
     """Every row of the split, and a small split several times over with new noise."""
-    model, saved = _load(run, ranks)
+    model, saved = _load(flags, ranks)
     config = model.config
-    settings = _run_settings(run, ranks, model, {"total_steps": 1, "batch_size": 2**20})
-    corpus = _open_corpus(run, saved)
+    settings = _run_settings(flags, model, {"total_steps": 1, "batch_size": 2**20})
+    corpus = _open_corpus(flags, saved)
     model.tokenizer = corpus.tokenizer
-    known = run.data or run.hf_dataset or corpus.is_same
+    known = flags.data or flags.hf_dataset or corpus.is_same
     _require(known, "--mode eval needs --data: this model did not learn the built-in corpus")
     everything = corpus.train + corpus.instruct + corpus.val
-    shards = everything if run.split == "all" else corpus.val
+    shards = everything if flags.split == "all" else corpus.val
     _require(shards, f"{corpus.source}: nothing is held out, so pass --split all")
 
     part = _Part(model, corpus, shards, settings.seed)
     whole = _Part(model, corpus, everything, settings.seed)
     too_long = _too_long(config, part)
     _require(part.rows, f"{too_long}: raise --seq_len, up to {part.longest}")
-    for name in run.typed:
-        is_for_pairs = _flags()[name].modes == _WRITES.split()
+    for name in flags.said:
+        is_for_pairs = _all_flags()[name].modes == _WRITES.split()
         _require(
             corpus.longest_pair or not is_for_pairs, f"--{name} is for pairs, and this is text"
         )
-    draws = run.typed.keys() & {"top_k", "top_p"} or run.typed.get("best_of", 1) > 1
-    how = _sampling_flags(model, run, {"order": "confidence", "temperature": 1 if draws else 0})
+    draws = flags.said.keys() & {"top_k", "top_p"} or flags.said.get("best_of", 1) > 1
+    how = _sampling_flags(model, flags, {"order": "confidence", "temperature": 1 if draws else 0})
     amount = f"{part.size + part.left_out:,} of {whole.size + whole.left_out:,} {part.unit}"
-    about = f"data    {corpus.source}: scoring --split {run.split}, {amount}"
-    about += "" if run.split == "all" else ". --split all takes everything"
+    about = f"data    {corpus.source}: scoring --split {flags.split}, {amount}"
+    about += "" if flags.split == "all" else ". --split all takes everything"
     ranks.say(_describe(model, ranks))
     ranks.note(f"{about}. {too_long}, and count as wrong" if too_long else about)
 
     rows = part.rows
     passes = math.ceil(max(2**18 // config.seq_len, 64) / len(rows))
-    score = _evaluate(model, settings, ranks, rows, passes * len(rows))
-    tokens = score.tokens // passes
+    count = passes * len(rows)
+
+    def score(taken: Any, numbers: np.ndarray, *rest: int) -> np.ndarray:
+        bar.update(len(numbers))
+        return _score(model, settings.cce_chunk_size, taken, numbers, *rest)
+
+    with ranks.bar(total=count // ranks.size, unit="row", leave=False, delay=1) as bar:
+        scores = _evaluate(score, rows, count, settings, ranks)
+    nelbo, stderr = mdlm.nelbo(scores)
+    tokens = int(scores[1].sum()) // passes
     result: _Values = {
-        "val_nelbo": score.nelbo,
-        "val_stderr": score.stderr,
-        "perplexity": math.exp(min(score.nelbo, 700)),
+        "val_nelbo": nelbo,
+        "val_stderr": stderr,
+        "perplexity": math.exp(min(nelbo, 700)),
         "bits_per_byte": None,
         "tokens": tokens,
     }
     if isinstance(rows, data.Pairs):
-        exact_match = _exact_match(
-            model, run, ranks, rows, how, _rows_to_score_at_once(settings, ranks)
-        )
+        size = min(settings.micro_batch_size, settings.batch_size)
+        exact_match = _exact_match(model, flags, ranks, rows, how, size)
         return result | {"pairs": len(rows), "left_out": rows.left_out, "exact_match": exact_match}
-    size = corpus.count_bytes(shards)
-    if size:
-        result["bits_per_byte"] = score.nelbo * tokens / size / math.log(2)
+    text_bytes = corpus.count_bytes(shards)
+    if text_bytes:
+        result["bits_per_byte"] = nelbo * tokens / text_bytes / math.log(2)
     return result
 
 
 def _exact_match(
-    model: Model, run: _Run, ranks: _Ranks, pairs: data.Pairs, how: mdlm.Sampling, batch_size: int
+    model: Model,
+    flags: _Flags,
+    ranks: _Ranks,
+    pairs: data.Pairs,
+    how: mdlm.Sampling,
+    batch_size: int,
 ) -> float:
     """The share of answers that are their response. A pair that does not fit has no right one."""
     mine = range(ranks.rank, len(pairs), ranks.size)
+    canvases = [_question(model, pairs, number) for number in mine]
+    samples, _ = _write(model, flags, ranks, canvases, how, batch_size, mine)
     right = np.zeros(1)
-    if mine:
-        mask = model.config.mask_id
-        questions = pairs.questions(mine, mask)
-        hidden = np.where(questions == mask, pairs.take(mine)[0], -1)  # -1 spells nothing
-        responses = [_needed_tokenizer(model).decode(ids).strip() for ids in hidden]
-        canvases = [_Canvas(ids, len(ids)) for ids in questions.tolist()]
-        samples, _ = _write(model, run, ranks, canvases, how, batch_size, mine)
-        for number, sample in enumerate(samples):
-            if sample.answer.strip() == responses[number // run.num_samples]:
-                right += 1
-    return ranks.sum(right).item() / ((len(pairs) + pairs.left_out) * run.num_samples)
+    for place, sample in enumerate(samples):
+        (row,), (given,) = pairs.take([mine[place // flags.num_samples]])
+        right += sample.answer.strip() == _needed_tokenizer(model).decode(row[~given]).strip()
+    return ranks.sum(right).item() / ((len(pairs) + pairs.left_out) * flags.num_samples)
 
 
 # ---- --mode sample, prepare and export -----------------------------------------------------------
 
 
-def _sampling_flags(model: Model, run: _Run, defaults: _Values) -> mdlm.Sampling:
-    return _sampling(model, defaults | run.of(mdlm.Sampling) | {"allowed": run.allow})
+def _sampling_flags(model: Model, flags: _Flags, defaults: _Values) -> mdlm.Sampling:
+    return _sampling(model, defaults | flags.of(mdlm.Sampling) | {"allowed": flags.allow})
 
 
 def _write(
     model: Model,
-    run: _Run,
+    flags: _Flags,
     ranks: _Ranks,
     canvases: Sequence[_Canvas],
     how: mdlm.Sampling,
@@ -2495,11 +2574,11 @@ def _write(
 ) -> tuple[list[Sample], Counter[str]]:
     """`Model.write`'s samples, with a progress bar, a trace, and a tally of the work."""
     tally = Counter[str]()
-    trace = _Trace(model, canvases[0].ids).show if run.trace else None
-    total = len(canvases) * run.num_samples
+    trace = _Trace(model, canvases[0].ids).show if flags.trace else None
+    total = len(canvases) * flags.num_samples
     with ranks.bar(total=total, unit="sample", leave=False, delay=1) as bar:
         watchers = {"tally": tally, "progress": bar.update, "trace": trace}
-        samples = _samples(model, canvases, how, run.num_samples, batch_size, numbers, **watchers)
+        samples = _samples(model, canvases, how, flags.num_samples, batch_size, numbers, **watchers)
     if how.speculate:
         ranks.say(f"{tally['accepted']} of {tally['drafts']} drafts were accepted")
     return samples, tally
@@ -2529,20 +2608,22 @@ class _Trace:
         self._lines_drawn = len(lines)
 
 
-def _sample(run: _Run, ranks: _Ranks) -> _Values:
-    model, _ = _load(run, ranks)
-    model.chat = model.chat or run.chat
-    prompts: Sequence[_Prompt] = [run.prompt or ""]
-    if run.prompts:
-        prompts = data.read_prompts(run.prompts, run.prompt_field)
-    canvases = [_canvas(model, prompt, run.length) for prompt in prompts]
+def _sample(flags: _Flags, ranks: _Ranks) -> _Values:
+    model, _ = _load(flags, ranks)
+    model.chat = model.chat or flags.chat
+    prompts: Sequence[_Prompt] = [flags.prompt or ""]
+    if flags.prompts:
+        prompts = data.read_prompts(flags.prompts, flags.prompt_field)
+    canvases = [_canvas(model, prompt, flags.length) for prompt in prompts]
     start = time.perf_counter()
-    batch_size = run.said.get("batch_size", max(64, run.num_samples))
-    samples, tally = _write(
-        model, run, ranks, canvases, _sampling_flags(model, run, {}), batch_size
-    )
+    batch_size = flags.said.get("batch_size", max(64, flags.num_samples))
+    how = _sampling_flags(model, flags, {})
+    try:
+        samples, tally = _write(model, flags, ranks, canvases, how, batch_size)
+    except MemoryError:
+        raise data.InputError("out of memory: lower --num_samples or --batch_size") from None
     return {
-        "texts": [x.text if run.json else _readable(model, x) for x in samples],
+        "texts": [x.text if flags.json else _readable(model, x) for x in samples],
         "answers": [sample.answer for sample in samples],
         "ids": [sample.ids for sample in samples],
         **tally,
@@ -2550,30 +2631,32 @@ def _sample(run: _Run, ranks: _Ranks) -> _Values:
     }
 
 
-def _prepare(run: _Run, ranks: _Ranks) -> _Values:
-    tokenizer = _named_tokenizer(run) or data.Tokenizer()
-    how = _reading(run)
+def _prepare(flags: _Flags, ranks: _Ranks) -> _Values:
+    tokenizer = _named_tokenizer(flags) or data.Tokenizer()
+    how = _reading(flags)
     with ranks.bar(unit=" tokens", unit_scale=True, delay=1) as bar:
-        tokens, source = data.prepare(run.data, tokenizer, run.out, progress=bar.update, how=how)
+        tokens, source = data.prepare(
+            flags.data, tokenizer, flags.out, progress=bar.update, how=how
+        )
     return {
         "source": _with_flags(source),
-        "out": run.out,
+        "out": flags.out,
         "tokens": tokens,
         "vocab_size": tokenizer.vocab_size,
     }
 
 
-def _export(run: _Run, ranks: _Ranks) -> _Values:
-    _require(run.typed.get("out"), "export needs --out, a new file")
-    _require(not Path(run.out).exists(), f"{run.out} exists: choose another --out")
-    model, _ = _load(run, ranks)
-    model.save(run.out, dtype=run.dtype)
-    result = {"out": run.out, "weights": sum(w.size for w in model.weights.values())}
-    if run.repo_id:
+def _export(flags: _Flags, ranks: _Ranks) -> _Values:
+    _require(flags.said.get("out"), "export needs --out, a new file")
+    _require(not Path(flags.out).exists(), f"{flags.out} exists: choose another --out")
+    model, _ = _load(flags, ranks)
+    model.save(flags.out, dtype=flags.dtype)
+    result = {"out": flags.out, "weights": sum(w.size for w in model.weights.values())}
+    if flags.repo_id:
         try:
-            data.upload(run.repo_id, Path(run.out))
+            data.upload(flags.repo_id, Path(flags.out))
         except data.InputError as error:
-            message = f"{run.out} is not uploaded, and kept here: {error}"
+            message = f"{flags.out} is not uploaded, and kept here: {error}"
             raise _Stop(_NOT_UPLOADED, message, result) from None
     return result
 
@@ -2599,8 +2682,11 @@ class _Ranks(Ranks):
         self._interruptible = False
 
     def say(self, line: str) -> None:
-        if self.rank == 0:
-            tqdm.write(_printable(line), file=sys.stderr)
+        with tqdm.external_write_mode(sys.stderr):
+            super().say(line)
+
+    def leave(self, status: int, message: str) -> NoReturn:
+        super().leave(status, _with_flags(message))
 
     def note(self, line: str) -> None:
         """`say`, for words of the library's."""
@@ -2637,17 +2723,22 @@ class _Ranks(Ranks):
         with self.watchdog.within(min(self.watchdog.timeout, 60), _NCCL_HANGS):
             super()._first_sum()
 
-    def wait(self) -> None:
-        super().wait()
-        if self._nccl:
-            event = self._stream.record()
-            gpu = cp.cuda.Device()
+    def sum(self, x: _Array) -> _Array:
+        super().sum(x)
+        if self._nccl and not isinstance(x, np.ndarray):
+            self._expect_the_gpu()
+        return x
 
-            def is_done() -> bool:
-                gpu.use()  # the watchdog's thread would be on GPU 0, as any new thread is
-                return event.done
+    def _expect_the_gpu(self) -> None:
+        """To get through all that is queued, within the timeout."""
+        event = cp.cuda.get_current_stream().record()
+        gpu = cp.cuda.Device()
 
-            self.watchdog.expect(is_done, self.watchdog.timeout, _NCCL_HANGS)
+        def is_done() -> bool:
+            gpu.use()  # the watchdog's thread would be on GPU 0, as any new thread is
+            return event.done
+
+        self.watchdog.expect(is_done, self.watchdog.timeout, _NCCL_HANGS)
 
     def _shift(self, x: _Array) -> _Array:
         """Sends x to the next rank of this ring, and returns what the one before has sent."""
@@ -2661,13 +2752,12 @@ class _Ranks(Ranks):
         nccl = cp.cuda.nccl
         assert self._nccl
         received = cp.empty_like(x)
-        stream = self._stream
-        stream.wait_event(cp.cuda.get_current_stream().record())
+        stream = cp.cuda.get_current_stream()
         nccl.groupStart()
         self._nccl.send(x.data.ptr, x.nbytes, nccl.NCCL_UINT8, after, stream.ptr)
         self._nccl.recv(received.data.ptr, x.nbytes, nccl.NCCL_UINT8, before, stream.ptr)
         nccl.groupEnd()
-        self.wait()
+        self._expect_the_gpu()
         return received
 
     def on_signal(self, number: int, _: FrameType | None) -> None:
@@ -2679,13 +2769,13 @@ class _Ranks(Ranks):
             self._interruptible = False
             _stop(number)
 
-    def together(self, work: Callable[[], _T]) -> _T:
-        """work(), which must change no weight. If a signal or bad data stops it on one rank, all
-        ranks raise `_Stop` here: at the same step, which can then be saved."""
+    def together(self, work: Callable[..., _T], *args: object) -> _T:
+        """If a signal or bad data stops the work on one rank, all ranks raise `_Stop` here: at the
+        same step, which can then be saved."""
         statuses = np.zeros(self.size, int)
         message = ""
         try:
-            result = self._unless_signalled(work)
+            result = self._unless_signalled(work, *args)
         except (data.InputError, OSError, MemoryError) as error:
             statuses[self.rank] = _BAD_INPUT
             message = str(error) or "out of memory"
@@ -2698,12 +2788,12 @@ class _Ranks(Ranks):
             raise _Stop(int(statuses[speaker]), heard.decode(errors="replace").strip())
         return result
 
-    def _unless_signalled(self, work: Callable[[], _T]) -> _T:
+    def _unless_signalled(self, work: Callable[..., _T], *args: object) -> _T:
         self._interruptible = True
         try:
             if self._signal:
                 _stop(self._signal)
-            return work()
+            return super().together(work, *args)
         finally:
             self._interruptible = False
 
@@ -2773,23 +2863,30 @@ class _Watchdog:
 # ---- Starting a long job's ranks: by --nproc, or by srun or torchrun -----------------------------
 
 
-def _fork(run: _Run) -> None:
-    """`fork_ranks`, with a second set of links for the pulse, and with signals passed on."""
-    pulses = _linked(run.nproc)
+def _fork(flags: _Flags) -> None:
+    """`fork_ranks`, with a second set of links for the pulse, and with signals passed on. They go
+    through pipes, where one waits even for a rank that is not yet there."""
+    pulses = _linked(flags.nproc)
+    pipes = [os.pipe() for _ in pulses]
 
     def pass_on(number: int, _: FrameType | None) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C ends even ranks that hang
-        for process in multiprocessing.active_children():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid or 0, number)
+        for pipe in pipes:
+            os.write(pipe[1], bytes([number]))
+
+    def listen(outlet: int, thread: int) -> None:
+        while True:
+            signal.pthread_kill(thread, os.read(outlet, 1)[0])
 
     def work(plain: Ranks) -> None:
-        os.setsid()  # so that Ctrl-C reaches a rank once, through `pass_on`
-        with _ending_in_one_line(plain, run.mode):
-            _run(run, plain, pulses[plain.rank])
+        with _stopping_in_one_line(_Ranks(plain)):
+            args = pipes[plain.rank][0], threading.get_ident()
+            threading.Thread(target=listen, args=args, daemon=True).start()
+            _run(flags, plain, pulses[plain.rank])
 
+    threadpool_limits(1)
     _on_signals(pass_on)
-    fork_ranks(run.nproc, work)
+    fork_ranks(flags.nproc, work)
 
 
 def _from_environment(name: str, slurm_name: str, default: int) -> int:
@@ -2801,7 +2898,7 @@ def _from_environment(name: str, slurm_name: str, default: int) -> int:
     return int(value)
 
 
-def _meet(run: _Run, rank: int, size: int) -> tuple[_Links, _Links]:
+def _meet(flags: _Flags, rank: int, size: int) -> tuple[_Links, _Links]:
     """For ranks that another program has started: their links and their pulses, over TCP.
 
     Each opens with a digest of the job's flags, which keeps out strangers and other jobs, and with
@@ -2810,9 +2907,9 @@ def _meet(run: _Run, rank: int, size: int) -> tuple[_Links, _Links]:
     _require(named, "several ranks need MASTER_ADDR and MASTER_PORT: export them")
     port = _from_environment("MASTER_PORT", "", 0) + 1  # torchrun holds that port itself
     address = os.environ["MASTER_ADDR"], port
-    digest = hashlib.sha256(repr([size, sorted(run.typed.items())]).encode()).digest()
+    digest = hashlib.sha256(repr([size, sorted(flags.said.items())]).encode()).digest()
     greetings = [digest + number.to_bytes(4) for number in range(2 * size)]
-    deadline = time.monotonic() + run.timeout
+    deadline = time.monotonic() + flags.timeout
     try:
         family, _, _, _, resolved = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         host = str(resolved[0])
@@ -2827,7 +2924,7 @@ def _meet(run: _Run, rank: int, size: int) -> tuple[_Links, _Links]:
         while time.monotonic() < deadline:
             time.sleep(0.03)
             with contextlib.suppress(TimeoutError, ConnectionError):  # rank 0 is not there yet
-                link = socket.create_connection(address, timeout=run.timeout)
+                link = socket.create_connection(address, timeout=flags.timeout)
                 link.sendall(greetings[number])
                 if link.recv(len(greetings[0])) == greetings[0]:
                     return _as_connection(link)
@@ -2864,168 +2961,77 @@ def _as_connection(link: socket.socket) -> Connection:
 # ---- --mode bench --------------------------------------------------------------------------------
 
 
-def _bench(run: _Run, ranks: _Ranks) -> _Values:
+def _bench(flags: _Flags, ranks: _Ranks) -> _Values:
     """Whole steps, from masking to the update, on random tokens. The weights are randomised, since
     zero gates give zero gradients, and a GPU multiplies zeros faster."""
-    preset = run.preset or ("tiny" if run.device == "cpu" else "base")
+    preset = flags.preset or ("tiny" if flags.device == "cpu" else "base")
     vocabulary = {"vocab_size": 49_152 if preset == "base" else 258}
-    config = _preset_config(preset, vocabulary | run.sizes(), run.device)
-    weights = _draw_weights(config, run.said.get("seed", 0), run.device, randomise=True)
-    model = Model(config, weights, device=run.device)
+    config = _preset_config(preset, vocabulary | flags.sizes(), flags.device)
+    weights = _draw_weights(config, flags.said.get("seed", 0), flags.device, randomise=True)
+    model = Model(config, weights, device=flags.device)
     rows = 64 * ranks.groups if preset == "base" else RUNS[preset]["batch_size"]
     endless = {"total_steps": 2**31, "warmup_steps": 2_000}  # the bench ends when it has its times
-    settings = _run_settings(run, ranks, model, endless | {"batch_size": rows})
+    settings = _run_settings(flags, model, endless | {"batch_size": rows})
+    flags = _settled(flags, preset, settings, ranks.groups)
     trainer = _TimedTrainer(model, settings, ranks)
     ranks.say(f"{_describe(model, ranks)}\nbatch   {settings.batch_size} rows of random tokens")
 
     trainer.seconds_per_step(3)
     startup = time.perf_counter() - _STARTED
-    trainer.seconds_per_step(run.bench_warmup)
+    trainer.seconds_per_step(flags.bench_warmup)
     bands = config.diff_blocks_num
-    steps = run.bench_steps or (21 if preset == "base" else 100)
+    steps = flags.bench_steps or (21 if preset == "base" else 100)
     seconds = trainer.seconds_per_step(math.ceil(steps / bands) * bands)  # each as often
     tokens = settings.batch_size * config.seq_len
     result: _Values = {
         "step_ms": round(seconds * 1e3, 2),
         "tokens_per_s": round(tokens / seconds),
-        "tflops": None,
         "peak_gib": None,
         "startup_s": round(startup, 1),
     }
-    if not (config.window or config.block_size):
-        result["tflops"] = round(tokens * _flops_per_token(model) / seconds / 1e12, 3)
-    if run.device == "cuda":
+    if flags.device == "cuda":
         held = cp.get_default_memory_pool().total_bytes()
         held += trainer._graphs.nbytes if trainer._graphs else 0
         result["peak_gib"] = round(held / 2**30, 2)
-    if run.profile:
+    if flags.profile:
         result["profile"] = trainer.profile()
-        ranks.say(f"{'op':30}{'ms':>8}{'floor':>8}")
-        for name, (ms, floor) in sorted(result["profile"].items(), key=lambda row: -row[1][0]):
-            ranks.say(f"{name:30}{ms:8.2f}{floor:8.2f}")
+        for name, ms in result["profile"].items():
+            ranks.say(f"{name:40}{ms:8.2f} ms")
     return result
 
 
-def _flops_per_token(model: Model) -> float:
-    """A multiply-add is two operations, and the backward has two for each one in the forward."""
-    config = model.config
-    matrices, _, _ = mdlm.optimizer_groups(config, mdlm.select_band(model.weights, 0))
-    layers = 0.0
-    for w in matrices.values():
-        is_experts = w.ndim == 4  # of which a token uses a few
-        layers += w.size * config.experts_per_token / config.experts if is_experts else w.size
-    attention = 2 * config.seq_len * config.heads * config.head_dim * config.layers_per_block
-    head = config.dim * config.mask_id / 2  # half of the tokens are masked
-    return 6 * (layers + attention + head)
+# For --profile the step's graphs are recorded anew, while Python reports each call and return. An
+# event goes in at both ends of each op, and the times are those between the events as the graphs
+# are replayed. dev/floors.py sets them beside the least that each op could take.
 
-
-# --profile gives each op's time beside its *floor*: the longer of its bytes at the speed of a large
-# copy, and its arithmetic at the speed of a large product (the roofline model). The step's graphs
-# are recorded anew, while Python reports each call and return. An event goes in at both ends of
-# each op, and the times are those between the events as the graphs are replayed.
-
-_OPS_BOTH_WAYS = "embed adaln_norm qk_norm_rope matmul swiglu attention causal_conv route experts"
-_OPS_BOTH_WAYS += " matmul_fp8 swiglu_fp8"
-
-
-@dataclasses.dataclass
-class _Mark:
-    """Where an op begins in a recording."""
-
-    name: str
-    event: cp.cuda.Event
-    multiply_adds: float = 0
-    bytes_moved: float | None = 0  # None, if it passes once over its arguments and its results
-
-
-def _cost(op: str, args: argparse.Namespace) -> tuple[float, float | None]:
-    """From an op's arguments to its multiply-adds and its bytes, as in `_Mark`."""
-    passes = 2 if op.endswith("backward") else 1
-    match op.removesuffix("_backward"):
-        case "matmul_fp8":
-            return passes * math.prod(args.x.shape) * args.w.shape[-1], None
-        case "swiglu_fp8":
-            rows = args.x if passes == 1 else args.dy
-            return passes * 1.5 * rows.size * args.w_gate_up.shape[1], None
-        case "matmul":
-            return passes * args.x.size * args.w.shape[-1], None
-        case "swiglu":
-            return passes * 1.5 * args.x.size * args.w_gate_up.shape[1], None
-        case "experts":
-            return passes * 2 * args.scores.size * args.w_up[0].size, None
-        case "attention":
-            keys = args.k.shape[1]
-            if args.mask:  # those that a query sees, on average
-                keys = np.diff(args.mask.ranges).clip(0).sum() / args.mask.shape[0]
-            return passes * 2 * args.q.size * keys, None
-        case "chunked_linear_loss" | "head_fp8":
-            return 3 * args.x.size * args.table.shape[0], None
-        case "embed" if passes == 1:
-            return 0, 2 * args.ids.size * args.table[0].nbytes
-        case "qk_norm_rope":
-            _, _, v = kernels.split_heads(args.qkv, args.heads)  # which it leaves alone
-            return 0, (1 + passes) * (args.qkv.nbytes - v.nbytes)
-        case "muon_step":
-            work = 0.0
-            for w in args.weights.values():
-                short, long = sorted(w.shape[-2:])
-                work += w.size * short * (3 + 7 * short / long)
-            return work, 5 * _nbytes(tuple(args.weights.values()))
-        case "adamw_step":
-            return 0, 7 * _nbytes(tuple(args.weights.values()))
-    return 0, None
-
-
-def _nbytes(x: object) -> int:
-    if isinstance(x, kernels.Fp8):
-        return _nbytes((x.by_rows, x.by_columns))
-    return sum(map(_nbytes, x)) if isinstance(x, tuple) else getattr(x, "nbytes", 0)
+_OPS = "embed adaln_norm qk_norm_rope matmul swiglu attention causal_conv route experts matmul_fp8"
+_OPS += " swiglu_fp8 chunked_linear_loss head_fp8 for_products to_fp8 clipping muon_step adamw_step"
 
 
 class _OpWatcher:
     """For `sys.setprofile`: leaves a mark where each op begins, and one where it ends."""
 
     def __init__(self) -> None:
-        names = _OPS_BOTH_WAYS.split()
-        names += [f"{name}_backward" for name in names]
-        names += ["chunked_linear_loss_backward", "head_fp8_backward", "for_products", "to_fp8"]
-        ops = [getattr(kernels, name) for name in names]
-        ops += [optim.clipping, optim.muon_step, optim.adamw_step]
-        self._codes = {op.__code__ for op in ops}
         self._running: FrameType | None = None  # an op that this one calls counts as part of it
-        self._bytes_in = 0
-        self.marks: list[_Mark] = []
+        self.marks: list[tuple[str, cp.cuda.Event]] = []
 
     def __call__(self, frame: FrameType, what: str, result: object) -> None:
-        if what == "call" and self._running is None and frame.f_code in self._codes:
+        name = frame.f_code.co_name
+        is_op = name.removesuffix("_backward") in _OPS.split() and frame.f_globals is not vars(mdlm)
+        if what == "call" and is_op and self._running is None:
             self._running = frame
-            self._bytes_in = _nbytes(tuple(frame.f_locals.values()))
-            name = frame.f_code.co_name
-            self._mark(name, *_cost(name, argparse.Namespace(**frame.f_locals)))
+            self._mark(name)
         elif what == "return" and frame is self._running:
             self._running = None
-            if self.marks[-1].bytes_moved is None:
-                self.marks[-1].bytes_moved = self._bytes_in + _nbytes(result)
-            self._mark("between the ops", 0, 0)
+            self._mark("between the ops")
 
-    def _mark(self, name: str, multiply_adds: float, bytes_moved: float | None) -> None:
+    def _mark(self, name: str) -> None:
         """CuPy cannot make an event a node of a graph, so the driver is asked directly."""
         event = cp.cuda.Event()
         stream = cp.cuda.get_current_stream()
         record = ctypes.CDLL("libcuda.so.1").cuEventRecordWithFlags
         record(ctypes.c_void_p(event.ptr), ctypes.c_void_p(stream.ptr), stream.is_capturing())
-        self.marks.append(_Mark(name, event, multiply_adds, bytes_moved))
-
-
-def _milliseconds(op: Callable[[], object]) -> float:
-    """The mean of a hundred calls, after as many to warm the chip."""
-    stream = cp.cuda.get_current_stream()
-    events = []
-    for _ in range(201):
-        op()
-        events.append(stream.record(cp.cuda.Event()))
-    stream.synchronize()
-    return cp.cuda.get_elapsed_time(events[100], events[200]) / 100
+        self.marks.append((name, event))
 
 
 class _TimedTrainer(Trainer):
@@ -3034,15 +3040,14 @@ class _TimedTrainer(Trainer):
         self._rng = np.random.default_rng([settings.seed, ranks.group])
         self._shape = settings.batch_size // ranks.groups, model.config.seq_len
         self._watching = False
-        self._marks: dict[tuple[object, ...], list[_Mark]] = {}  # for each recording,
-        self._replays = Counter[tuple[object, ...]]()  # and how often it has run
+        self._watchers: dict[tuple[object, ...], _OpWatcher] = {}  # for each recording
+        self._called: list[_OpWatcher] = []
 
     def seconds_per_step(self, count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             self.step(self._rng.integers(self.model.config.mask_id, size=self._shape, dtype="i"))
-        if not math.isfinite(self.whole_loss() + float(self.grad_norm)):
-            raise FloatingPointError("the loss is not finite: lower the rates")
+        _stop_unless_finite(self.whole_loss(), float(self.grad_norm))
         return (time.perf_counter() - start) / max(count, 1)
 
     def _call(self, function: Callable[..., None], *args: object) -> None:
@@ -3054,42 +3059,26 @@ class _TimedTrainer(Trainer):
         super()._call(function, *args)
         sys.setprofile(None)
         key = function, *(x.shape if isinstance(x, np.ndarray) else x for x in args)
-        self._replays[key] += 1
         if watcher.marks:  # in a replay no Python runs, and the recording's marks stand
-            self._marks[key] = watcher.marks
+            self._watchers[key] = watcher
+        self._called.append(self._watchers[key])
 
-    def profile(self) -> dict[str, list[float]]:
-        """For each op, its milliseconds in a step, and its floor."""
-        side = 8192
-        x, y = kernels.for_products(cp.random.default_rng(0).standard_normal((2, side, side), "f"))
-        per_multiply_add = _milliseconds(lambda: kernels.matmul(x, y)) / side**3
-        per_fp8_multiply_add = 0.0
-        if self.settings.fp8:
-            product = functools.partial(kernels.fp8_product, kernels.to_fp8(x), kernels.to_fp8(y))
-            per_fp8_multiply_add = _milliseconds(product) / side**3
-        copy = _milliseconds(lambda: x.data.copy_from_device_async(y.data, x.nbytes))
-        per_byte = copy / (2 * x.nbytes)
-
+    def profile(self) -> dict[str, float]:
+        """Each op's milliseconds in a step, with the longest first."""
         if self._graphs:
             self._graphs.clear()
-        self._streams = None  # ops that overlap have no times of their own
+        self._lanes = None  # ops that overlap have no times of their own
         self._watching = True
         rounds = 8  # a hot chip's clock wanders, so take a mean
         steps = 4 * self.config.diff_blocks_num
-        table: dict[str, np.ndarray] = {}
+        table: Any = Counter()
         for _ in range(rounds):
-            self._replays.clear()
+            self._called.clear()
             self.seconds_per_step(steps)
-            for key, marks in self._marks.items():
-                share = self._replays[key] / (steps * rounds)
-                for mark, after in itertools.pairwise(marks):
-                    taken = cp.cuda.get_elapsed_time(mark.event, after.event)
-                    moving = (mark.bytes_moved or 0) * per_byte
-                    rate = per_fp8_multiply_add if "fp8" in mark.name else per_multiply_add
-                    floor = max(moving, mark.multiply_adds * rate)
-                    table.setdefault(mark.name, np.zeros(2))
-                    table[mark.name] += share * np.array([taken, floor])
-        return {name: times.round(4).tolist() for name, times in table.items()}
+            for watcher in self._called:
+                for (name, start), (_, stop) in itertools.pairwise(watcher.marks):
+                    table[name] += cp.cuda.get_elapsed_time(start, stop) / (steps * rounds)
+        return dict(table.most_common())
 
 
 # ---- Signals, and ending with one line -----------------------------------------------------------
@@ -3127,26 +3116,20 @@ def _with_flags(message: str) -> str:
 
     def spell(name: re.Match[str]) -> str:
         flag = "allow" if name[1] == "allowed" else name[1]
-        is_flag = any(f"--{flag}" in _spellings(other) for other in _flags().values())
-        return f"--{flag}" if is_flag else name[0]
+        return f"--{flag}" if flag in [*_all_flags(), "data_dir"] else name[0]
 
     return re.sub(r"`(\w+)`", spell, message)
 
 
 @contextlib.contextmanager
-def _ending_in_one_line(ranks: Ranks, mode: str = "") -> Iterator[None]:
-    """`_one_line_if_it_fails`, with signals, with the flags' names, and for lack of memory."""
+def _stopping_in_one_line(ranks: _Ranks) -> Iterator[None]:
+    """`_one_line_if_it_fails`, for signals too."""
     with _one_line_if_it_fails(ranks):
         try:
             _on_signals(_stop)
             yield
         except _Stop as stop:
-            ranks.leave(stop.status, _with_flags(str(stop)))
-        except (data.InputError, mdlm.SettingError, UnicodeError) as error:
-            ranks.leave(_BAD_INPUT, _with_flags(str(error)))
-        except MemoryError:
-            flag = "--num_samples" if mode == "sample" else "--micro_batch_size"
-            ranks.leave(_BAD_INPUT, f"out of memory: lower {flag}, or the model's size")
+            ranks.leave(stop.status, str(stop))
 
 
 class _Stderr(io.FileIO):
@@ -3181,14 +3164,10 @@ class _Parser(argparse.ArgumentParser):
         raise data.InputError(f"{message} (see --help)")
 
 
-def _spellings(flag: _Flag) -> list[str]:
-    return [f"--{flag.declared.name}", *flag.declared.metadata.get("alias", "").split()]
-
-
-def _help(declared: dataclasses.Field) -> str:
+def _help(declared: Field) -> str:
     """A flag's help, with its default."""
     about = declared.metadata["about"]
-    if "default" in about:
+    if "default" in about or declared.type == "bool":
         return about
     defaults = []
     for preset, sizes in mdlm.PRESETS.items():
@@ -3211,74 +3190,60 @@ def _parser() -> _Parser:
     )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # its own takes -1e9 for a flag
     group_named = functools.cache(parser.add_argument_group)
-    for flag in _flags().values():
-        add = functools.partial(group_named(flag.group).add_argument, *_spellings(flag))
-        kind = str(flag.declared.type).removesuffix(" | None")
-        if kind == "bool":
-            add(action="store_true", help=flag.declared.metadata["about"])
-        elif kind == "str":
-            add(choices=flag.declared.metadata.get("choices"), help=_help(flag.declared))
-        else:
-            number, metavar = (int, "N") if kind == "int" else (float, "X")
-            add(type=number, metavar=metavar, help=_help(flag.declared))
+    for name, flag in _all_flags().items():
+        add = functools.partial(
+            group_named(flag.group).add_argument, *_ALIASES.get(name, []), dest=name
+        )
+        _add_flag(add, flag.declared, _help(flag.declared))
     group_named("Training").add_argument(
         "--no-fp8", "--no_fp8", dest="fp8", action="store_false", help="on a resume, do without"
     )
     return parser
 
 
-def _parse(argv: list[str]) -> _Run:
+def _parse(argv: list[str]) -> _Flags:
     typed = _check_values(vars(_parser().parse_args(argv)))
     for name in typed.keys() & {"data", "tokenizer", "out", "checkpoint", "checkpoint_dir"}:
         typed[name] = os.path.expanduser(typed[name])  # a shell leaves the ~ of --out=~/a
-    run = _Run(typed, typed, **_fields_of(_Run, typed))
+    flags = _Flags(said=typed, **_fields_of(_Flags, typed))
     for name, value in typed.items():
         word = f"--no-{name}" if value is False else f"--{name}"
-        applies = run.mode in _flags()[name].modes
-        _require(applies, f"{word} has no effect with --mode {run.mode}: leave it out")
-    if run.mode in ("eval", "sample", "export"):
-        _require(run.checkpoint, f"{run.mode} needs --checkpoint")
-    if run.mode == "sample":
+        applies = flags.mode in _all_flags()[name].modes
+        _require(applies, f"{word} has no effect with --mode {flags.mode}: leave it out")
+    if flags.mode in ("eval", "sample", "export"):
+        _require(flags.checkpoint, f"{flags.mode} needs --checkpoint")
+    if flags.mode == "sample":
         _require(
-            not (run.prompts and run.prompt), "--prompts takes the place of --prompt: give one"
+            not (flags.prompts and flags.prompt), "--prompts takes the place of --prompt: give one"
         )
-        _require(run.prompts or not run.prompt_field, "a field needs --prompts")
-    if run.special_tokens and not (run.checkpoint or run.resume):
-        _require(run.tokenizer not in (None, "bytes"), "--special_tokens needs a --tokenizer")
+        _require(flags.prompts or not flags.prompt_field, "a field needs --prompts")
+    if flags.special_tokens and not (flags.checkpoint or flags.resume):
+        _require(flags.tokenizer not in (None, "bytes"), "--special_tokens needs a --tokenizer")
     if typed.keys() & {"top_k", "top_p"}:
         _require(typed.get("temperature") != 0, "--temperature 0 takes no --top_k or --top_p")
-    _require(run.separator != "", "--separator is empty: give the text that ends a document")
-    _require(run.checkpoint_dir or not run.resume, "--resume needs the run's --checkpoint_dir")
-    _require(run.resume or not run.new_data, "--new_data needs --resume")
-    _require(run.checkpoint or not run.start_step, "--start_step needs a --checkpoint")
-    return _with_stored_flags(run) if run.resume else run
+    _require(flags.separator != "", "--separator is empty: give the text that ends a document")
+    _require(flags.resume or not flags.new_data, "--new_data needs --resume")
+    _require(flags.checkpoint or not flags.start_step, "--start_step needs a --checkpoint")
+    if flags.resume:
+        said = _over(_said_before(typed), typed)
+        flags = _Flags(said=said, **_fields_of(_Flags, said))
+    return flags
 
 
-def _take_device(run: _Run, rank: int) -> str:
-    """Chooses between CPU and GPU, and makes this rank's GPU the current one."""
-    if run.mode not in _MODELS.split():
-        return "cpu"
-    if _choose_device(run.device) == "cpu":
-        if run.device is None and _machine_has_gpu() and rank == 0:
-            print(_IDLE_GPU, file=sys.stderr)
-        return "cpu"
-    if run.share_gpu:
-        _take_gpu(0)
-    elif run.nproc > 1:
-        _take_gpu(rank)
-    elif "SLURM_STEP_NUM_TASKS" in os.environ and cp.cuda.runtime.getDeviceCount() == 1:
-        _take_gpu(0)  # srun can show each task its own GPU alone
-    else:
-        _take_gpu(_from_environment("LOCAL_RANK", "SLURM_LOCALID", rank))
-    return "cuda"
+def _own_gpu(flags: _Flags, rank: int) -> int:
+    if flags.nproc > 1 or _choose_device(flags.device) == "cpu":
+        return rank
+    if "SLURM_STEP_NUM_TASKS" in os.environ and cp.cuda.runtime.getDeviceCount() == 1:
+        return 0  # srun can show each task its own GPU alone
+    return _from_environment("LOCAL_RANK", "SLURM_LOCALID", rank)
 
 
-def _report(run: _Run, ranks: _Ranks, result: _Values) -> None:
+def _report(flags: _Flags, ranks: _Ranks, result: _Values) -> None:
     if ranks.rank > 0:
         return
-    backend = "triton" if run.device == "cuda" else "numpy"
+    backend = "triton" if flags.device == "cuda" else "numpy"
     result = result | {"world_size": ranks.size, "backend": backend}
-    if run.json:
+    if flags.json:
         text = json.dumps(result)
     elif "texts" in result:
         text = _printable("\n\n----\n\n".join(result["texts"]))
@@ -3287,20 +3252,21 @@ def _report(run: _Run, ranks: _Ranks, result: _Values) -> None:
     print(text, flush=True)
 
 
-def _run(run: _Run, plain: Ranks, pulses: _Links) -> None:
+def _run(flags: _Flags, plain: Ranks, pulses: _Links) -> None:
     """What every rank does."""
-    ranks = _Ranks(plain, run.context_parallel)
+    ranks = _Ranks(plain, flags.context_parallel)
     if pulses:
-        ranks.watchdog.start(pulses, run.timeout)
-    run = dataclasses.replace(run, device=_take_device(run, ranks.rank))
-    for name in {"share_gpu", "profile"} & set(run.typed):
-        _require(run.device == "cuda", f"--{name} has no effect on a CPU: leave it out")
-    is_lone_cpu = run.device == "cpu" and ranks.size == 1
-    _require(is_lone_cpu or "threads" not in run.typed, "--threads is for a lone CPU process")
-    if run.device == "cpu" and run.mode in _MODELS.split():
+        ranks.watchdog.start(pulses, flags.timeout)
+    if flags.mode in _MODELS.split():
+        flags = replace(flags, device=_take_device(flags, ranks, _own_gpu(flags, ranks.rank)))
+    for name in {"share_gpu", "profile"} & set(flags.said):
+        _require(flags.device == "cuda", f"--{name} has no effect on a CPU: leave it out")
+    is_lone_cpu = flags.device == "cpu" and ranks.size == 1
+    is_apt = is_lone_cpu or flags.resume or "threads" not in flags.said  # a resume may have moved
+    _require(is_apt, "--threads is for a lone CPU process")
+    if flags.device == "cpu":
         _keep_freed_memory()
-    if run.device == "cuda" and ranks.size > 1:
-        ranks.start_nccl(run.share_gpu)
+        threadpool_limits(flags.said.get("threads") or None)
     # The Hub's library would draw over our bar, and its log can quote a token.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_HUB_VERBOSITY="critical")
     modes = {
@@ -3313,33 +3279,32 @@ def _run(run: _Run, plain: Ranks, pulses: _Links) -> None:
     }
     try:
         with np.errstate(over="ignore", invalid="ignore"):  # the results are checked instead
-            result = modes[run.mode](run, ranks)
+            result = modes[flags.mode](flags, ranks)
     except _Stop as stop:
         if stop.result:
             with contextlib.suppress(OSError):  # the signal may have stopped our reader too
-                _report(run, ranks, stop.result)
+                _report(flags, ranks, stop.result)
             ranks.close()
         raise
     ranks.close()
-    _report(run, ranks, result)
+    _report(flags, ranks, result)
 
 
 def main(argv: list[str] | None = None) -> int:
     """The command. It owns its process: it takes the signals, and ends the process on a failure."""
     _guard_streams()
-    with _ending_in_one_line(Ranks()):
-        run = _parse(sys.argv[1:] if argv is None else argv)
-    with _ending_in_one_line(Ranks(), run.mode):
+    with _stopping_in_one_line(_Ranks()):
+        flags = _parse(sys.argv[1:] if argv is None else argv)
         rank = _from_environment("RANK", "SLURM_PROCID", 0)
         size = _from_environment("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", 1)
         _require(rank < size <= 1 << 16, f"RANK {rank} needs a larger WORLD_SIZE, up to 65,536")
-        _require(size == 1 or run.mode in _BATCHES, f"--mode {run.mode} takes one process")
-        if run.nproc > 1:
+        _require(size == 1 or flags.mode in _BATCHES, f"--mode {flags.mode} takes one process")
+        if flags.nproc > 1:
             _require(size == 1, "srun or torchrun starts the ranks: leave out --nproc")
-            _fork(run)
+            _fork(flags)
         else:
-            links, pulses = _meet(run, rank, size) if size > 1 else ({}, {})
-            _run(run, Ranks(rank, size, links), pulses)
+            links, pulses = _meet(flags, rank, size) if size > 1 else ({}, {})
+            _run(flags, Ranks(rank, size, links), pulses)
     return 0
 
 

@@ -294,13 +294,12 @@ def _layer_table(config: Config) -> dict[str, _Weight]:
         "gate_up":  _Weight((D, 2 * F),           "random",      "muon"),
         "down":     _Weight((F, D),               "random",      "muon"),
     }  # fmt: skip
-    for option in _options(config):
-        _require(option in _EXTENSIONS, f"`{option}` needs the whole of mdlm.py, and not its core")
+    for option in filter(_EXTENSIONS.get, _options(config)):
         table = _EXTENSIONS[option](config, table)
     return table
 
 
-# For each option of `Config`, how it changes a layer's table. Below the core, each adds its row.
+# For the options of `Config` that change a layer's table, how. Below the core, each adds its row.
 _EXTENSIONS: dict[str, Callable[[Config, dict[str, _Weight]], dict[str, _Weight]]] = {}
 
 
@@ -1008,6 +1007,20 @@ def score_text(
     return np.stack([L * losses, (rows != config.mask_id).sum(1)])
 
 
+def score_part(
+    score: Callable[[np.ndarray], np.ndarray], count: int, size: int, part: slice
+) -> np.ndarray:
+    """(2, count): `score(numbers)` for one rank's `part` of the rows, `size` at a time. The other
+    rows get zeros, so that the ranks' results add up."""
+    scores = np.zeros((2, count))
+    mine = np.arange(count)[part]
+    # The last rows have the most masks. They go first, and the rest then fit in the same memory.
+    for start in reversed(range(0, len(mine), size)):
+        numbers = mine[start : start + size]
+        scores[:, numbers] = score(numbers)
+    return scores
+
+
 def nelbo(scores: np.ndarray) -> tuple[float, float]:
     """From all rows' scores: nats for each real token, and the standard error. Neighbouring rows
     have nearly the same k, so the noise shows in how much they differ."""
@@ -1122,42 +1135,16 @@ from dataclasses import replace
 _Table: TypeAlias = dict[str, _Weight]
 
 
-def _same_weights(config: Config, table: _Table) -> _Table:
-    return table
-
-
 def _without(table: _Table, unwanted: str) -> _Table:
     return {name: weight for name, weight in table.items() if name != unwanted}
 
 
-for _option in "window global_tokens block_size rope_theta norm_eps scale_embedding".split():
-    _EXTENSIONS[_option] = _same_weights
 _EXTENSIONS["qk_norm"] = lambda config, table: _without(table, "qk_gain")
 
 # ---- Any noise: pairs and blocks, the tilt, and the ring's part of a row -------------------------
 #
 # A *pair* is a prompt and its response, in one row. The prompt is `given`: never masked, and never
 # scored. With a `block_size`, each block of a row has a k of its own. A plain row is one block.
-
-
-def mask_counts(config: Config, band: int, batch_size: int, seed: int, step: int) -> Array:
-    """k for each row of a step on text, with the uniform draw."""
-    noise = text_noise(config, Step(seed, step, band, batch_size, bell=1), np.arange(batch_size))
-    return noise.masked.sum(1)
-
-
-def corrupt(
-    config: Config,
-    rows: Array,
-    counts: ArrayLike,
-    seeds: ArrayLike,
-    batch_size: int,
-    dtype: DTypeLike = np.float32,
-) -> Batch:
-    """For a noise schedule of your own: masks counts[i] tokens of rows[i], at places drawn from
-    seeds[i]. Each row's loss is divided by `batch_size`, so that a step's slices add up."""
-    masked = _lowest(_keys(seeds, rows.shape[1]), counts)
-    return hide(config, rows, plain_noise(masked, batch_size), dtype)
 
 
 def _in_blocks(config: Config, x: np.ndarray) -> np.ndarray:
@@ -1314,13 +1301,34 @@ def micro_batches(
 
 # ---- Scoring, likelihoods and logits, for any config ---------------------------------------------
 
-_Take: TypeAlias = Callable[[np.ndarray], np.ndarray | tuple[np.ndarray, np.ndarray]]
+_Taken: TypeAlias = np.ndarray | tuple[np.ndarray, np.ndarray]  # rows, or rows and `given`
+
+
+def score_any(
+    weights: Weights,
+    config: Config,
+    taken: _Taken,
+    numbers: np.ndarray,
+    count: int,
+    seed: int,
+    chunk: int = CHUNK,
+) -> np.ndarray:
+    """`score_text` for any config. Of (rows, given), it estimates -log p(the rest | given)."""
+    rows, given = taken if isinstance(taken, tuple) else (taken, np.zeros(taken.shape, bool))
+    L = rows.shape[1]
+    _require(L == config.seq_len or rows is not taken, "rows must be `seq_len` long: pad them")
+    n = _in_blocks(config, ~given).sum(2)
+    fractions, keys = _climbing(numbers, count, seed, L)
+    noise = _block_noise(config, keys, given, np.ceil(fractions[:, None] * n))
+    mix = _mix(config, _positions(config, weights, L, doubled=config.block_size > 0))
+    losses = _row_losses(weights, config, rows, noise, mix, chunk, _hide_any)
+    return np.stack([n.sum(1) * losses, (~given & (rows != config.mask_id)).sum(1)])
 
 
 def score_rows(
     weights: Weights,
     config: Config,
-    take: _Take,
+    take: Callable[[np.ndarray], _Taken],
     count: int,
     *,
     seed: int = 0,
@@ -1328,30 +1336,12 @@ def score_rows(
     chunk: int = CHUNK,
     part: slice = slice(None),
 ) -> np.ndarray:
-    """`score_text` for any config, and for all rows 0..count, which `take(numbers)` gives. With
-    (rows, given) from `take`, the estimate is of -log p(the rest | given). Rows outside this rank's
-    `part` get zeros, so the ranks' results add up."""
+    """`score_any` for all rows 0..count, which `take(numbers)` gives, as in `score_part`."""
 
-    @functools.cache
-    def mix_for(length: int) -> Mix:
-        return _mix(config, _positions(config, weights, length, doubled=config.block_size > 0))
+    def score(numbers: np.ndarray) -> np.ndarray:
+        return score_any(weights, config, take(numbers), numbers, count, seed, chunk)
 
-    nats, real_tokens = scores = np.zeros((2, count))
-    mine = np.arange(count)[part]
-    # The most masked rows go first, so that the rest fit in the GPU memory that those have used.
-    for start in reversed(range(0, len(mine), micro_batch_size)):
-        numbers = mine[start : start + micro_batch_size]
-        taken = take(numbers)
-        rows, given = taken if isinstance(taken, tuple) else (taken, np.zeros(taken.shape, bool))
-        L = rows.shape[1]
-        _require(L == config.seq_len or rows is not taken, "rows must be `seq_len` long: pad them")
-        n = _in_blocks(config, ~given).sum(2)
-        fractions, keys = _climbing(numbers, count, seed, L)
-        noise = _block_noise(config, keys, given, np.ceil(fractions[:, None] * n))
-        losses = _row_losses(weights, config, rows, noise, mix_for(L), chunk, _hide_any)
-        nats[numbers] = n.sum(1) * losses
-        real_tokens[numbers] = (~given & (rows != config.mask_id)).sum(1)
-    return scores
+    return score_part(score, count, micro_batch_size, part)
 
 
 def log_likelihood(
@@ -1564,8 +1554,9 @@ def _ring_attention_backward(hops: _Hops, *inputs: Array, into: Sequence[Array])
 
 def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
     L = config.seq_len
-    _require(L % ring.size == 0, "a ring's size must divide `seq_len`")
-    _require(not (config.block_size or config.conv_width), "a ring takes no blocks or convolution")
+    _require(L % ring.size == 0, f"`context_parallel` must divide `seq_len` {L}")
+    _require(not config.block_size, "`context_parallel` cannot split a `block_size`")
+    _require(not config.conv_width, "`context_parallel` cannot split a `conv_width`")
     share = L // ring.size
     mine = _own_part(ring, L)
     rope = _rope(config, weights, np.arange(L)[mine])
@@ -1630,7 +1621,6 @@ def _with_experts(config: Config, table: _Table) -> _Table:
 
 
 _EXTENSIONS["experts"] = _with_experts
-_EXTENSIONS["experts_per_token"] = _same_weights
 _LARGE.update(["router", "up"])
 
 

@@ -1857,7 +1857,7 @@ ATTENTION_OPS = [
         masked_inputs,
         lambda *inputs: masked_both_ways(None, *inputs),
         masked_both_ways,
-        kernels="attention attention_dq attention_dkv",
+        kernels="masked_attention masked_attention_dq masked_attention_dkv",
         cases="B=1 L=9 H=2 G=1 E=3 keys=7 | B=1 L=1 H=1 G=1 E=16 keys=30 window=9 global_tokens=20"
         "| B=1 L=256 H=2 G=2 E=64 window=130 | B=1 L=300 H=2 G=1 E=32 window=5 global_tokens=3"
         "| B=1 L=300 H=1 G=1 E=64 block_size=5 | B=1 L=256 H=1 G=1 E=128 block_size=16 window=40"
@@ -1875,7 +1875,7 @@ ATTENTION_OPS = [
         padded_inputs,
         padded_forward,
         None,
-        kernels="attention",
+        kernels="attention masked_attention",
         cases="B=2 L=5 H=2 G=1 E=3 | B=1 L=1 H=1 G=1 E=16 | B=4 L=128 H=1 G=1 E=64"
         "| B=4 L=9 H=2 G=1 E=128 keys=150 groups=7 | B=2 L=150 H=1 G=1 E=64 offset=100"
         "| B=4 L=150 H=1 G=1 E=32 window=9 | B=3 L=67 H=2 G=2 E=64",

@@ -89,7 +89,7 @@ def install(launch):
         if not joined:
             sys.exit(0)
         if Device().id:
-            joined[0].wait()
+            joined[0].sum(zeros(1, "f"))
         time.sleep(99)
 
     def start_nccl(ranks, share_gpu, real=launch.Ranks.start_nccl):

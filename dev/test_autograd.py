@@ -43,7 +43,7 @@ def test_loss_and_gradients_match_autograd(band, settings):
     weights = checks.model_case(config, band)[0]
     rows = np.random.default_rng(band).integers(config.mask_id, size=(5, 19))
     rows[-1, 12:] = config.mask_id
-    batch = mdlm.corrupt(config, rows, mdlm.mask_counts(config, band, 5, 0, 0), range(5), 5, float)
+    batch = mdlm.hide(config, rows, checks.some_noise(config, band, 5, bell=1), float)
     loss, grads = checks.model_grads(config, weights, batch)
 
     masked = np.isin(np.arange(rows.size), batch.places).reshape(rows.shape)

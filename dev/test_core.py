@@ -1,18 +1,35 @@
 """The six files, cut at their lines, are a whole trainer, on which the command builds."""
 
 import ast
+import json
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, finish, ok, random_ids, refused, run, shard, start, tensors, wait_for
+from conftest import (
+    MICRO,
+    PROSE,
+    ROOT,
+    finish,
+    metrics,
+    ok,
+    random_ids,
+    refused,
+    run,
+    shard,
+    start,
+    tensors,
+    wait_for,
+)
 
 LINE = "# ==== The core ends here"
 CUT = "kernels.py mdlm.py data.py launch.py test_gradcheck.py".split()
 SHORT = "--device cpu --preset tiny --batch_size 2 --total_steps 20"
+SMALL = f"{MICRO} --total_steps 20 --data text.txt"
 
 
 def copy_core(folder):
@@ -97,10 +114,103 @@ def test_the_core_takes_the_commands_steps_bit_for_bit(core, ours, theirs):
     assert got.keys() == want.keys() and all((got[name] == x).all() for name, x in want.items())
     assert f"NELBO {whole['val_nelbo']:.4f}" in done.stderr
     assert ok("--mode sample --checkpoint a --prompt Line --length 4")["texts"][0][:4] == "Line"
-    assert (
-        ok("--device cpu --data text.txt --checkpoint_dir a --resume --total_steps 21")["step"]
-        == 21
+    assert ok("--device cpu --checkpoint_dir a --resume --total_steps 21")["step"] == 21
+
+
+WATCHED = """
+import json, runpy, sys, threading
+seen = set()
+def watch(frame, event, _):
+    if frame.f_code.co_filename == sys.argv[0] and "<module>" not in frame.f_code.co_name:
+        seen.add(frame.f_code.co_qualname.partition(".<locals>.<")[0])
+sys.argv.pop(0)
+sys.setprofile(watch), threading.setprofile(watch)
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+finally:
+    print(json.dumps(sorted(seen)))"""
+
+
+def test_the_command_runs_all_but_three_of_the_functions_that_the_core_runs(core):
+    ran = []
+    for folder in core, ROOT:
+        program = [sys.executable, "-E", "-c", WATCHED, str(folder / "launch.py")]
+        flags = SMALL, "--prompt L --checkpoint_interval 5 --resume --checkpoint_dir", folder.name
+        new = run(*flags, program=program)
+        Path(folder.name, "step_20.safetensors").unlink()
+        both = new, run(*flags, program=program)
+        ran.append({name for done in both for name in json.loads(done.stdout.splitlines()[-1])})
+    assert {"Run.train", "PlainTrainer.step", "PlainTrainer.go_on_from"} <= ran[0]
+    assert ran[0] - ran[1] == {"plain_main", "_plain_run", "PlainTrainer._mask"}
+
+
+def test_two_runs_of_the_core_are_compared(core):
+    for name, flags in ("a", "--depth 1 --muon_lr 0.01"), ("b", "--depth 2 --muon_lr 0.02"):
+        flags += " --data text.txt --seq_len 8 --eval_interval 10 --checkpoint_dir"
+        assert run(SHORT, flags, name, **alone(core)).returncode == 0
+    done = run("a b --x seconds", program=[sys.executable, str(ROOT / "examples/compare.py")])
+    _, first, second = done.stdout.splitlines()
+    assert first.endswith("a: --depth 1 --muon_lr 0.01") and "b: --depth 2" in second
+    assert float(first.split()[0]) == round(metrics("a")[-1]["val_nelbo"], 3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_run_of_the_core_resumes_bit_for_bit_with_either_command(core, ranks):
+    """For this preset and bell, the command's own defaults would be a long stage and a tilt."""
+    flags = SMALL, f"--nproc {ranks} --preset base --diff_blocks_num 2 --bell 1 --total_steps 150"
+    flags = *flags, "--checkpoint_interval 20 --checkpoint_dir"
+    assert run(*flags, "whole", **alone(core)).returncode == 0
+    job = start(*flags, "a", **alone(core))
+    wait_for(lambda: "step 30:" in job.stderr.readline())
+    job.kill()
+    assert finish(job).returncode == -signal.SIGKILL
+    shutil.copytree("a", "b")
+    assert run(*flags, "a --resume", **alone(core)).returncode == 0
+    ok(f"--device cpu --resume --checkpoint_dir b --nproc {ranks}", "--threads 1" * (ranks == 1))
+    want, *resumed = (
+        tensors({"checkpoint": f"{x}/step_150.safetensors"}) for x in ["whole", *"ab"]
     )
+    for got, folder in zip(resumed, "ab", strict=True):
+        assert all((got[name] == x).all() for name, x in want.items())
+        assert [x["loss"] for x in metrics(folder)] == [x["loss"] for x in metrics("whole")]
+
+
+def test_the_core_resumes_only_the_same_run_and_a_finished_one_validates_and_writes(core):
+    first = run(SMALL, "--checkpoint_dir a", **alone(core))
+    before = {file: file.read_bytes() for file in Path("a").iterdir()}
+    Path("b.txt").write_text(PROSE.upper(), "utf-8")
+    for change in "--dim 32", "--muon_lr 0.1", "--total_steps 30", "--seed 1", "--data b.txt":
+        naming = change.split()[0].strip("-")
+        refused(SMALL, "--checkpoint_dir a --resume", change, naming=naming, **alone(core))
+    for name in "--checkpoint_dir=a", "--checkpoint_dir=~/a":
+        refused(SMALL, name, naming="holds a run", env={"HOME": os.getcwd()}, **alone(core))
+    assert before == {file: file.read_bytes() for file in Path("a").iterdir()}
+    again = run(SMALL, "--checkpoint_dir a --resume --prompt Lin", **alone(core)).stderr
+    assert (
+        re.search("step 20: validation.*", first.stderr)[0] in again and "A sample:\nLin" in again
+    )
+    Path("in").mkdir()
+    Path("b.txt").rename("in/train.txt"), Path("text.txt").rename("in/val.txt")
+    refused("--mode eval --checkpoint a --data in", naming="val.txt --split all")
+
+
+def test_the_core_makes_sure_of_its_folder_before_the_first_step(core):
+    small = "shutil.disk_usage = lambda _, real=shutil.disk_usage('.'): real._replace(free=9_000)"
+    program = [sys.executable, "-E", "-c", f"import launch, shutil\n{small}\nlaunch.plain_main()"]
+    flags = SMALL, "--data", Path("text.txt").resolve(), "--checkpoint_dir", Path("a").resolve()
+    refused(*flags, naming="MB free", program=program, cwd=core)
+    refused(SMALL, "--checkpoint_dir text.txt/a", naming="text.txt", **alone(core))
+    job = start(SMALL, "--total_steps 99999 --checkpoint_dir a", **alone(core))
+    wait_for(lambda: "step 10:" in job.stderr.readline())
+    for more in "", "--resume":
+        refused(SMALL, "--checkpoint_dir a", more, naming="in use", **alone(core))
+    job.kill()
+
+
+def test_the_core_outlives_its_reader(core):
+    job = start(SMALL, "--checkpoint_dir a", **alone(core))
+    job.stderr.close()
+    assert job.wait(60) == 0 and Path("a/step_20.safetensors").exists()
 
 
 def test_the_core_refuses_what_it_cannot_do_rightly(core):
@@ -114,13 +224,16 @@ def test_the_core_refuses_what_it_cannot_do_rightly(core):
         "--data short.txt": "short",
         "--data text.txt --nproc 3": "3 ranks",
         "--data text.txt --seed -1": "seed",
+        "--data text.txt --heads 0": "heads",
+        "--data text.txt --resume": "checkpoint_dir",
+        "--data text.txt --seq_len 4 --prompt long": "prompt",
         "--data text.txt --checkpoint_dir taken": "taken",
     }.items():
         refused(SHORT, flags, naming=naming, **alone(core))
     assert Path("taken/step_20.safetensors").read_text() == "Mine." and not Path("runs").exists()
-    code = "from mdlm import *; weight_shapes(Config(vocab_size=9, experts=4, **PRESETS['tiny']))"
+    code = "from mdlm import *; full_mix(Config(vocab_size=9, experts=4, **PRESETS['tiny']), {})"
     done = run([code], program=[sys.executable, "-E", "-c"], cwd=core)
-    assert "`experts` needs the whole of mdlm.py" in done.stderr
+    assert "has no ['experts']" in done.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -142,3 +255,8 @@ def test_the_programs_of_the_exercises_run_in_the_copy():
         for program in re.findall(r"```python\n(.*?)```", page, re.S)
     )
     assert float(loss) > 0 and int(mask_id) == 257
+
+
+def test_launch_uses_no_private_name_of_another_file():
+    source = (ROOT / "launch.py").read_text("utf-8")
+    assert re.findall(r"\b(?:data|kernels|mdlm|optim)\._\w+", source) == []

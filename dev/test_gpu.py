@@ -62,9 +62,10 @@ def test_eight_nccl_ranks_take_one_ranks_steps():
     assert_same_tensors(eight, one, 0.1)
 
 
-def test_layers_sent_during_the_backward_and_muon_shared():
-    flags = TINY, "--total_steps 3 --seq_len 512 --batch_size 256 --micro_batch_size 64"
-    assert_same_tensors(ok(*flags, "--nproc 2 --share_gpu"), ok(*flags), 0.01)
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_layers_sent_during_the_backward(ranks):
+    flags = TINY, "--total_steps 3 --seq_len 512 --batch_size 512 --micro_batch_size 64"
+    assert_same_tensors(ok(*flags, f"--nproc {ranks} --share_gpu"), ok(*flags), 0.01)
 
 
 @pytest.mark.parametrize("fate, naming", [("SIGKILL", "was killed"), ("SIGSTOP", "kept")])
@@ -168,7 +169,7 @@ def test_a_validation_takes_no_more_memory_than_a_few_of_its_batches():
 
 def test_the_profile_adds_up_to_the_step():
     result = ok("--mode bench --profile --batch_size 16")
-    total = sum(ms for ms, _ in result["profile"].values())
+    total = sum(result["profile"].values())
     assert total == pytest.approx(result["step_ms"], rel=0.05)
 
 

@@ -56,22 +56,11 @@ def test_all_masks_are_chosen_in_one_place(kind, monkeypatch):
     for attempt in [
         lambda: next(mdlm.micro_batches(config, rows, 0, 0, 0)),
         lambda: next(mdlm.micro_batches(config, rows, 0, 0, 0, given=rows > 0)),
-        lambda: mdlm.corrupt(config, rows, [1, 2], [0, 1], 2),
         lambda: mdlm.score_rows(weights, config, rows.__getitem__, 2),
         lambda: mdlm.score_text(weights, config, rows, np.arange(2), 2, 0),
     ]:
         with pytest.raises(SystemExit):
             attempt()
-
-
-def test_corrupt_is_the_lessons_objective_with_your_own_counts():
-    config, counts = checks.SMALLEST, [1, 6, 3]
-    weights, rows = checks.some_weights(config, 0), np.arange(18).reshape(3, 6) % 5
-    batch = mdlm.corrupt(config, rows, counts, range(3), 3, float)
-    masked = batch.tokens == config.mask_id
-    assert masked.sum(1).tolist() == counts
-    want, _ = mdlm.plain_loss_and_grads(weights, config, rows, masked)
-    checks.within(1e-12, "loss", checks.model_grads(config, weights, batch)[0], want)
 
 
 @pytest.mark.parametrize("bad", [-1, 7, 2**32])
@@ -83,7 +72,7 @@ def test_an_id_outside_the_vocabulary_is_refused(bad):
         lambda: mdlm.plain_loss_and_grads(w, config, rows, rows == bad),
         lambda: mdlm.plain_sample(w, config, rows[0], 0),
         lambda: mdlm.forward(w, config, rows, np.ones(1), mdlm.full_mix(config, w)),
-        lambda: mdlm.corrupt(config, rows, [6], [0], 1),
+        lambda: mdlm.hide(config, rows, mdlm.plain_noise(rows == bad, 1)),
         lambda: mdlm.score_rows(weights, config, rows.__getitem__, 1),
         lambda: mdlm.score_text(weights, config, rows, np.arange(1), 1, 0),
         lambda: mdlm.sample(weights, config, rows[0], 0),

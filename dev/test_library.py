@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import MICRO, ROOT, metrics, ok, refused, run, tensors, write_pairs
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import data
 import kernels
@@ -170,6 +171,14 @@ def test_the_cores_are_used_where_they_pay(monkeypatch):
     refused(MICRO, "--threads 2 --nproc 2", naming="--threads")
 
 
+def test_one_thread_is_one_thread_in_the_products_too(monkeypatch):
+    seen = []
+    monkeypatch.setattr(optim, "adamw_step", lambda *_: seen.extend(threadpool_info()))
+    with threadpool_limits(2):
+        launch.Trainer(small_model(), total_steps=1, threads=1).step(ROWS)
+    assert {pool["num_threads"] for pool in seen if pool["user_api"] == "blas"} == {1}
+
+
 def test_a_model_that_is_sampled_between_steps_uses_its_newest_weights():
     model = small_model()
     trainer = launch.Trainer(model, total_steps=3, adamw_lr=0.3)
@@ -326,7 +335,9 @@ def test_a_save_replaces_only_its_own_kind_of_file(monkeypatch, tmp_path):
 def test_a_model_knows_when_it_has_learnt_pairs(row, given, is_pairs):
     model = small_model()
     ids = [256 if letter == "$" else ord(letter) for letter in row]
-    launch.Trainer(model, total_steps=1).step([ids] * 2, [list(map(int, given))] * 2)
+    trainer = launch.Trainer(model, total_steps=2)
+    trainer.step([ids] * 2, [list(map(int, given))] * 2)
+    trainer.step([[97, 98, 256]], [[1, 0, 0]])  # the first step has decided
     assert model.pairs == is_pairs
 
 

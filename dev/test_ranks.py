@@ -1,5 +1,6 @@
 """Any number of ranks takes the same steps, and a job that loses one ends."""
 
+import json
 import os
 import signal
 import socket
@@ -24,6 +25,7 @@ from conftest import (
     wait_for,
 )
 
+import launch
 import mdlm
 
 THREE_STEPS = f"{MICRO} --data text.txt --batch_size 24"
@@ -67,9 +69,76 @@ def test_three_ranks_draw_different_masks_and_together_one_ranks():
 def test_a_rows_noise_comes_from_the_whole_seed_the_step_and_its_number(seed):
     config, rows = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"]), np.zeros((2, 64), int)
     (batch,) = mdlm.micro_batches(config, rows, 0, seed, 7, first=2, batch_size=4)
-    counts = mdlm.mask_counts(config, 0, 4, seed, 7)[2:]
-    want = mdlm.corrupt(config, rows, counts, [(seed, 3, 7, 2), (seed, 3, 7, 3)], 4)
-    assert (batch.tokens == want.tokens).all()
+    keys = mdlm._keys([(seed, 3, 7, 2), (seed, 3, 7, 3)], 64)
+    counts = mdlm.text_noise(config, mdlm.Step(seed, 7, 0, 4, 1), np.arange(4)).masked.sum(1)
+    assert ((batch.tokens == 8) == (keys.argsort(1).argsort(1) < counts[2:, None])).all()
+
+
+@pytest.mark.parametrize("rows, overlaps", [(4096, True), (2050, False)])
+def test_each_layer_is_sent_once_and_as_soon_as_it_is_complete(rows, overlaps, monkeypatch):
+    """Of two micro-batches, the second is large or small. The other rank adds nothing."""
+    events = []
+
+    def send(ranks, x):
+        events.append((x, x.copy()))
+        return x
+
+    def backward(*args, real=mdlm._layer_backward):
+        events.append("backward")
+        return real(*args)
+
+    sizes = dict(dim=8, heads=1, head_dim=8, mlp_dim=8, layers_per_block=3, seq_len=16)
+    model = launch.new_model(device="cpu", **sizes)
+    model.weights = mdlm.init_weights(model.config, 0, randomise=True)
+    trainer = launch.Trainer(model, total_steps=1, micro_batch_size=2048, ranks=launch.Ranks(0, 2))
+    monkeypatch.setattr(launch.Ranks, "sum", send)
+    monkeypatch.setattr(mdlm, "_layer_backward", backward)
+    trainer.step(random_ids((rows, 16)))
+
+    order = "".join("b" if event == "backward" else "s" for event in events)
+    assert order == ("bbb" + "bsbsbss" if overlaps else "bbbbbb" + "s")
+    sent = [event for event in events if event != "backward"]
+    assert all(then.any() and (now == then).all() for now, then in sent)
+    for now, _ in sent:
+        now[...] = 0
+    assert not trainer._sums.flat.any()
+    assert sum(now.size for now, _ in sent) == trainer._sums.flat.size
+
+
+def test_a_trainer_takes_the_cores_ranks():
+    trainer = launch.Trainer(launch.new_model(device="cpu"), total_steps=1, ranks=launch.Ranks())
+    assert float(trainer.step(random_ids((2, 8)))) == pytest.approx(np.log(257), abs=0.5)
+
+
+def test_ranks_agree_that_their_rows_are_pairs_whatever_those_look_like(tokenizer_file):
+    """A tenth of these answers have an end token within them."""
+    answers = (f"it is {n}" if n % 10 else "a <|endoftext|> b" for n in range(200))
+    turns = ([("user", str(n)), ("assistant", x)] for n, x in enumerate(answers))
+    chats = ({"messages": [{"role": r, "content": x} for r, x in said]} for said in turns)
+    Path("a.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    flags = (
+        MICRO,
+        "--data a.jsonl --seq_len 32 --total_steps 12 --special_tokens --tokenizer tok.json",
+    )
+    assert_same_tensors(ok(*flags, "--nproc 2"), ok(*flags), 1e-3)
+
+
+@pytest.mark.parametrize("fork", [1, 3])
+def test_a_signal_at_the_instant_of_a_fork_is_not_lost(fork):
+    code = f"""
+import launch, os
+def signalled(real=os.fork, calls=[]):
+    calls.append(1)
+    if len(calls) == {fork}:
+        os.kill(os.getpid(), 15)
+    return real()
+os.fork = signalled
+launch.main()"""
+    job = start(
+        ENDLESS, "--nproc 4", program=[sys.executable, "-c", code], env={"PYTHONPATH": str(ROOT)}
+    )
+    done = finish(job, timeout=20)
+    assert done.returncode == 143 and "Traceback" not in done.stderr, done.stderr
 
 
 def test_a_rank_with_nothing_to_score_keeps_in_step():
@@ -182,20 +251,21 @@ def test_a_rank_that_lives_but_never_comes_is_named():
 
 
 HUNG_NCCL = """
+import mock_cupy
 from types import SimpleNamespace
-def wait(ranks):
-    # The first sum on the GPUs never ends, and the steps go on being launched.
-    event = SimpleNamespace(done=hasattr(ranks, "_stream"))
-    ranks._stream = SimpleNamespace(record=lambda: event)
-    ranks._nccl = True
-launch.cp = SimpleNamespace(cuda=SimpleNamespace(Device=lambda: SimpleNamespace(use=int)))
-launch.Ranks.wait = wait"""
+def sum_over_ranks(trainer, real=launch.PlainTrainer._sum_over_ranks):
+    # The sums on the GPUs never end, and the steps go on being launched.
+    real(trainer)
+    trainer.ranks._expect_the_gpu()
+cuda = SimpleNamespace(Device=mock_cupy.Device, get_current_stream=mock_cupy.Stream)
+launch.cp = SimpleNamespace(cuda=cuda)
+launch.PlainTrainer._sum_over_ranks = sum_over_ranks"""
 
 
 def test_a_collective_that_hangs_ends_the_job_though_later_agreements_succeed():
     flags = ENDLESS, "--timeout 3 --nproc 2"
     code = f"import launch\n{HUNG_NCCL}\nlaunch.main()"
-    env = {"PYTHONPATH": str(Path(LAUNCH[1]).parent)}
+    env = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'dev'}"}
     done = finish(start(*flags, program=[sys.executable, "-c", code], env=env), timeout=15)
     assert done.returncode == 5 and "never ended" in done.stderr.splitlines()[-1]
     assert 1 < metrics("a")[-1]["seconds"] < 4

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -90,6 +91,20 @@ def test_a_changed_run_is_refused_by_name(change):
     refused(TEXT, "--resume --total_steps 5", change, naming=change.split()[0])
     refused(TEXT, naming="--resume")
     assert before == {file: file.read_bytes() for file in Path("a").iterdir()}
+
+
+def test_a_resume_does_not_pass_over_a_checkpoint_that_it_is_told_to_start_from(trained):
+    first = "--device cpu --data text.txt --batch_size 8 --checkpoint_interval 1 --resume"
+    first = first, "--checkpoint_dir a --checkpoint"
+    ok(*first, trained, "--total_steps 2")
+    ok("--device cpu --resume --checkpoint_dir a --total_steps 3")
+    assert ok(*first, trained, "--total_steps 4")["step"] == 4
+    shutil.copy("a/step_1.safetensors", "other.safetensors")
+    for name in "a/step_1.safetensors", "other.safetensors":
+        refused(*first, name, "--total_steps 5", naming="newest move")
+    Path("a/run.json").unlink()
+    refused(*first, "a/step_1.safetensors --total_steps 5", naming="newest move")
+    assert ok(*first, trained, "--total_steps 5")["step"] == 5
 
 
 def test_a_warm_start_takes_the_weights_alone(trained):

@@ -45,7 +45,7 @@ def test_the_library_takes_lists_bytes_and_integer_weights():
     config = checks.sized(vocab_size=258, diff_blocks_num=1)
     weights, rows = mdlm.init_weights(config, 0), data.Tokenizer().encode("Hello!")[None]
     assert [ids.tolist() for ids in mdlm.generate(weights, config, [[1, 2]])] == [[[1, 2]]]
-    batch = mdlm.corrupt(config, rows, [6], [0], 1)
+    batch = mdlm.hide(config, rows, mdlm.plain_noise(rows > 0, 1))
     assert (batch.tokens == 257).all() and sorted(batch.targets[:6]) == sorted(b"Hello!")
     loss, _ = checks.model_grads(config, mdlm.select_band(weights, 0), batch)
     assert kernels.to_host(loss) == pytest.approx(math.log(257), abs=0.2)

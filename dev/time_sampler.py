@@ -59,11 +59,11 @@ def in_pytorch(file, rows, length):
 
 def main(flags):
     run = launch._parse(["--mode", "sample", *(flag for flag in flags if flag != "--torch")])
-    run = dataclasses.replace(run, device=launch._take_device(run, 0))
     ranks = launch._Ranks()
+    run = dataclasses.replace(run, device=launch._take_device(run, ranks, 0))
     model, _ = launch._load(run, ranks)
     how = launch._sampling_flags(model, run, {})
-    canvases = [[model.config.mask_id] * run.length]
+    canvases = [launch._Canvas([model.config.mask_id] * run.length, run.length)]
     tokens = run.num_samples * run.length
 
     report = dict(launch._write(model, run, ranks, canvases, how, 64)[1])
