@@ -103,6 +103,15 @@ def to_host(x: Array) -> np.ndarray:
     return x.get() if _on_gpu(x) else x
 
 
+_stop_hooks: list[Callable[[Array], Array]] = []  # where a gradient check puts its own
+
+
+def stop_gradient(x: Array) -> Array:
+    """x, marked as a constant: your backward sends no gradient through it. While a check in
+    test_gradcheck.py moves an input, this returns what it did before, so the slopes agree."""
+    return _stop_hooks[-1](x) if _stop_hooks else x
+
+
 def _empty_like(x: Array) -> Array:
     return _empty(x.shape, x.dtype)
 
@@ -363,16 +372,20 @@ def textbook_matmul(x: Array, w: Array) -> Array:
 # Sennrich, 2019). gain, (D,), is a weight. gate, scale and shift are (B, D), and tell of the noise.
 
 
+def _mean_product(x: Array, y: Array) -> Array:
+    """(x * y).mean(-1, keepdims=True), in one pass."""
+    return np.einsum("...d,...d", x, y)[..., None] / x.shape[-1]
+
+
 def _rms(x: Array, eps: float) -> Array:
-    return np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + eps)
+    return np.sqrt(_mean_product(x, x) + eps)
 
 
 def _rmsnorm_backward_numpy(dy: Array, x: Array, rms: Array) -> Array:
     """For y = x / rms(x). Stretching x leaves y alone, so dx is dy with its component along x
     removed, over rms(x)."""
     y = x / rms
-    along = np.vecdot(dy, y)[..., None] / x.shape[-1]
-    return (dy - y * along) / rms
+    return (dy - y * _mean_product(dy, y)) / rms
 
 
 def adaln_numpy(x: Array, gain: Array, scale: Array, shift: Array, eps: float = _EPS) -> Array:
@@ -745,7 +758,8 @@ def swiglu_backward(
 
 def rope_table(positions: Array, head_dim: int, theta: float = 50_000.0) -> Array:
     """The cosines, then the sines, of each position's E/2 angles: (L, E)."""
-    angles = positions[:, None] * theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    planes = array_module(positions).arange(0, head_dim, 2)
+    angles = positions[:, None] * theta ** (-planes / head_dim)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
@@ -1351,13 +1365,13 @@ def attention_backward(
 
 def _cross_entropy_numpy(logits: Array, targets: Array) -> Array:
     known = (targets >= 0) & (targets < logits.shape[1])  # any other target's loss is NaN
-    own = np.where(known, logits[np.arange(len(logits)), targets * known], np.nan)
-    return _logsumexp(logits) - own  # (N,)
+    own = np.take_along_axis(logits, (targets * known)[:, None], axis=1)[:, 0]
+    return _logsumexp(logits) - np.where(known, own, np.nan)  # (N,)
 
 
 def _cross_entropy_backward_numpy(dloss: Array, logits: Array, targets: Array) -> Array:
     """The gradient of logsumexp is the softmax, and the target's own logit adds -1."""
-    one_hot = targets[:, None] == np.arange(logits.shape[1])
+    one_hot = targets[:, None] == array_module(logits).arange(logits.shape[1])
     return (softmax(logits) - one_hot) * dloss[:, None]
 
 

@@ -6,6 +6,7 @@ Read the lesson at the top of mdlm.py first. The core of this file is a whole tr
 
     The recipe      the defaults of a run
     A step          mask, find the gradients, sum them over the ranks, clip, update
+    --plain         the same step, on the lesson's own functions
     The loop        take rows, step, and now and then validate, log and save
     Ranks           how several processes share a step, and how they are started
     `plain_main`    the command line, which hands the loop its data, its trainer and its ranks
@@ -176,6 +177,7 @@ class PlainTrainer:
 
         # How it runs the model: for a step, for a validation, and for a sample.
         self._mix = mix or mdlm.full_mix(config, weights)
+        self._hide: Callable[..., Any] = functools.partial(mdlm.hide, config)
         self._narrow = mdlm.for_products
         self.score: Callable[..., np.ndarray] = functools.partial(mdlm.score_text, weights, config)
         self.sample: Callable[..., np.ndarray] = functools.partial(mdlm.sample, weights, config)
@@ -195,7 +197,7 @@ class PlainTrainer:
 
         # The rates go in as an array, so that they can change while a graph stays the same.
         full_rates = np.array([self.settings.muon_lr, self.settings.adamw_lr], np.float32)
-        self._call(self._update, self.band, full_rates * self.rate_share(self.steps_taken))
+        self._call(self._update, self.band, full_rates * self.rate_factor(self.steps_taken))
         self.steps_taken += 1
         return self._sums.loss / np.float32(self._real or 1)
 
@@ -216,7 +218,7 @@ class PlainTrainer:
         for start in range(0, len(rows), settings.micro_batch_size):
             part = slice(start, start + settings.micro_batch_size)
             noise = mdlm.text_noise(self.config, step, numbers[part])
-            yield mdlm.hide(self.config, rows[part], noise)
+            yield self._hide(rows[part], noise)
 
     def _add_gradients(
         self, sums: _Sums, band: int, mix: mdlm.Mix, *arrays: _Array, **options: Any
@@ -246,7 +248,7 @@ class PlainTrainer:
         optim.adamw_step(matrices, grads, self.state, adamw_lr, decay, scale, factors)
         optim.adamw_step(vectors, grads, self.state, adamw_lr, 0.0, scale)
 
-    def rate_share(self, step: int) -> float:
+    def rate_factor(self, step: int) -> float:
         """The factor on the full rates at this step."""
         settings = self.settings
         return optim.schedule(step, settings.total_steps, settings.warmup_steps, settings.cooldown)
@@ -358,6 +360,46 @@ def _carve(flat: _Array, shapes: dict[str, tuple[int, ...]]) -> mdlm.Weights:
     return views
 
 
+# ---- --plain: the same step, on the lesson's own functions ---------------------------------------
+#
+# The rows, the masks, the optimizers and the ranks stay. So whatever you change in the lesson is
+# trained, validated and sampled as it stands: in float32, op by op, and with every logit kept.
+
+
+class LessonTrainer(PlainTrainer):
+    def __init__(
+        self, config: mdlm.Config, weights: mdlm.Weights, settings: Settings, ranks: Ranks
+    ) -> None:
+        bare = mdlm.Config(**_fields_of(mdlm.Sizes, vars(config)), diff_blocks_num=1)
+        _check_same("`plain`", vars(config), vars(bare))  # one band, and no option
+        super().__init__(config, weights, settings, ranks)
+        self._graphs = None  # the lesson may do what no graph can record
+        self._own = mdlm.select_band(weights, 0)
+        self._hide = lambda rows, noise: (rows, noise.masked, noise.loss_shares.sum(1))
+        self.score = functools.partial(self.score, plain=True)
+        self.sample = functools.partial(mdlm.plain_sample, self._own, config)
+
+    def _add_gradients(self, sums: _Sums, *args: Any, **options: Any) -> None:
+        *_, rows, masked, loss_shares = args
+        losses = mdlm.plain_losses(self._own, self.config, rows, masked)[0]
+        sums.loss += (losses * loss_shares).sum()  # the bound, whatever the next line descends
+        grads = mdlm.plain_loss_and_grads(self._own, self.config, rows, masked)[1]
+        for name, total in sums.grads.items():  # from the mean over these rows to that over all
+            total += grads[name] * (len(rows) / self.settings.batch_size)
+
+    def write_checkpoint(self, file: str | Path, info: _Values) -> None:
+        """With the lesson's loss on one row. Code that finds another would not run this model."""
+        weights = {name: kernels.to_host(w) for name, w in self._own.items()}
+        losses = mdlm.plain_losses(weights, self.config, *_probe(self.config))[0]
+        super().write_checkpoint(file, info | {"lesson_loss": losses.item()})
+
+
+def _probe(config: mdlm.Config) -> tuple[np.ndarray, np.ndarray]:
+    """A short row, and its one mask."""
+    places = np.arange(min(config.seq_len, 16))[None]
+    return places % config.mask_id, places == 0
+
+
 # ---- The loop ------------------------------------------------------------------------------------
 
 
@@ -369,6 +411,7 @@ class Flags(mdlm.Checked):
 
     preset: str = mdlm.setting("model and schedule (default: by data, device)", None, choices=RUNS)
     depth: int = mdlm.setting("N layers, 64 N wide (default: the preset's)", None, most=1024)
+    plain: bool = mdlm.setting("train the lesson of mdlm.py itself, with your edits", False)
     device: str = mdlm.setting("default: a GPU if there is one", None, choices=["cpu", "cuda"])
     log_interval: int = mdlm.setting("steps between lines of metrics.jsonl", 10)
     eval_interval: int = mdlm.setting("between validations (default: a fifth, 100 to 2,500)", None)
@@ -383,6 +426,8 @@ class Flags(mdlm.Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(self.checkpoint_dir or not self.resume, "`resume` needs a `checkpoint_dir`")
+        if self.plain:
+            self.said.setdefault("diff_blocks_num", 1)  # whatever the preset has
 
 
 @dataclass
@@ -437,7 +482,7 @@ class Run:
             "seq_len": length,
             "loss": loss,
             "grad_norm": grad_norm,
-            "lr": trainer.rate_share(self.step - 1),
+            "lr": trainer.rate_factor(self.step - 1),
             "tokens": self.step * tokens,
             "seconds": round(now - self.began, 3),
             "tokens_per_s": round((self.step - step_before) * tokens / (now - time_before)),
@@ -743,12 +788,13 @@ def _plain_run(flags: Flags, corpus: data.PlainCorpus, ranks: Ranks) -> None:
     config = mdlm.Config(**_sizes(preset, {"vocab_size": corpus.vocab_size} | flags.said))
     _check_config(config, device)
     said = RUNS[preset] | _fields_of(Settings, flags.said)
-    settings = Settings(**recipe(config, device, said["total_steps"], said["batch_size"]) | said)
+    sized_for = "cpu" if flags.plain else device  # the lesson keeps too much for large batches
+    settings = Settings(**recipe(config, sized_for, said["total_steps"], said["batch_size"]) | said)
     flags = _settled(flags, preset, settings, ranks.size)
 
     xp = cp if device == "cuda" else np
     weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, settings.seed).items()}
-    trainer = PlainTrainer(config, weights, settings, ranks)
+    trainer = (LessonTrainer if flags.plain else PlainTrainer)(config, weights, settings, ranks)
 
     rows = data.Rows(corpus.train, config.seq_len, config.vocab_size, settings.seed)
     held_out = data.Rows(corpus.val, config.seq_len, config.vocab_size, settings.seed)
@@ -762,7 +808,12 @@ def _plain_run(flags: Flags, corpus: data.PlainCorpus, ranks: Ranks) -> None:
     canvas = prompt + [config.mask_id] * holes
 
     # The last two say that the full command's extras were not in use.
-    kept = vars(settings) | {"preset": preset, "tilt": 0, "long_context_from": 1}
+    kept = vars(settings) | {
+        "preset": preset,
+        "plain": flags.plain,
+        "tilt": 0,
+        "long_context_from": 1,
+    }
     del kept["micro_batch_size"]  # which suits a machine, and not a run
     info = corpus.stored() | (tokenizer.stored() if tokenizer else {}) | {"flags": kept}
     file = data.newest_checkpoint(flags.checkpoint_dir) if flags.resume else None
@@ -1616,7 +1667,7 @@ class _Saved(NamedTuple):
     tokenizer: data.Tokenizer | None
 
 
-def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
+def _read(name: str | Path, named: data.Tokenizer | None, for_lesson: bool = False) -> _Saved:
     """`named` is used if the checkpoint has no tokenizer, and must otherwise be the same."""
     arrays, info = data.load_checkpoint(name, check=mdlm.check_llama)
     arrays = {key: x.astype(np.float32, copy=False) for key, x in arrays.items()}
@@ -1642,6 +1693,12 @@ def _read(name: str | Path, named: data.Tokenizer | None) -> _Saved:
     shapes = mdlm.weight_shapes(config)
     _check_tensors(name, arrays, shapes)
     weights = {key: arrays[key] for key in shapes}  # their order is that of the gradients' norm
+    if "lesson_loss" in info and not for_lesson:
+        row, masked = _probe(config)
+        loss = -mdlm.log_likelihood(weights, config, row, ~masked).item()
+        edited = f"{name} was trained on an edited lesson, which the fast path does not follow"
+        is_alike = math.isclose(loss, info["lesson_loss"], abs_tol=1e-4)
+        _require(is_alike, f"{edited}: resume its run with its own code")
     if tokenizer and named:
         _require(tokenizer.spec == named.spec, f"{name} has another `tokenizer`: leave it out")
     return _Saved(str(name), config, weights, state, info, tokenizer or named)
@@ -1959,7 +2016,7 @@ class _Flag(NamedTuple):
 
 _NO_FLAGS = "said rope_theta norm_eps qk_norm scale_embedding candidates end allowed".split()
 _GROUPS = {  # in the help, of the core's flags
-    **dict.fromkeys(["preset", "depth", "device", "log_interval", "eval_interval"], "Run"),
+    **dict.fromkeys(["preset", "depth", "plain", "device", "log_interval", "eval_interval"], "Run"),
     "data": "Data",
     **dict.fromkeys(["checkpoint_dir", "checkpoint_interval", "resume"], "Saving"),
     **dict.fromkeys(["nproc", "share_gpu"], "Ranks"),
@@ -2055,8 +2112,8 @@ def _train(flags: _Flags, ranks: _Ranks) -> _Values:
 
 # A resume takes the flags that were said at earlier starts from run.json, and the run's other
 # settings from its checkpoint, which also has these flags:
-_KEPT = "preset sft_share long_context_from log_interval eval_interval checkpoint_interval".split()
-_FIXED = "preset seed batch_size sft_share long_context_from".split()  # they pick each step's rows
+_KEPT = "preset plain sft_share long_context_from log_interval eval_interval checkpoint_interval"
+_FIXED = "preset plain seed batch_size sft_share long_context_from"  # which it may not change
 _OF_ONE_START = "nproc share_gpu device repo_id new_data".split()
 _DATA_FLAGS = "data hf_dataset token_dtype text_field prompt_field response_field separator".split()
 
@@ -2101,9 +2158,8 @@ class _Job(Run):
     ranks: _Ranks
 
     def __init__(self, flags: _Flags, ranks: _Ranks) -> None:
-        self.file = (
-            data.newest_checkpoint(flags.checkpoint_dir) if flags.resume else None
-        )  # the newest
+        # `file` is always the newest checkpoint.
+        self.file = data.newest_checkpoint(flags.checkpoint_dir) if flags.resume else None
         resumed = _read_newest(self.file, flags) if self.file else None
         saved = resumed or (_read_checkpoint(flags) if flags.checkpoint else None)
         self.saved_step = step = resumed.info["step"] if resumed else flags.start_step
@@ -2118,9 +2174,8 @@ class _Job(Run):
         )
         self.model = model = _starting_model(flags, preset, corpus, saved, resumed)
         settings = _run_settings(flags, model, RUNS[preset] | _fields_of(_AllSettings, stored))
-        long_from: _Values = {
-            "long_context_from": 75 / 85 if preset == "base" and not model.pairs else 1
-        }
+        has_long_stage = preset == "base" and not (model.pairs or flags.plain)
+        long_from: _Values = {"long_context_from": 75 / 85 if has_long_stage else 1}
         paths = {"tokenizer": _absolute(flags.tokenizer), "checkpoint": _absolute(flags.checkpoint)}
         flags = replace(flags, **long_from | _fields_of(_Flags, stored) | flags.of(_Flags) | paths)
         flags = _settled(flags, preset, settings, ranks.groups)
@@ -2138,11 +2193,13 @@ class _Job(Run):
             canvas = _question(model, pairs, 0)
         else:
             canvas = _canvas(model, flags.prompt or "", None)
-        trainer = Trainer(model, ranks=ranks, pairs=model.pairs, **vars(settings))
+        trainer = _trainer(flags, model, settings, ranks)
         trainer.steps_taken = step
         if resumed:
             trainer.go_on_from(resumed.name, resumed.weights | resumed.state, step)
-        kept = _to_store(vars(settings)) | {name: vars(flags)[name] for name in _KEPT}
+        kept = _to_store(vars(trainer.settings)) | {
+            name: vars(flags)[name] for name in _KEPT.split()
+        }
         info = _info(model) | {"trained": True, "flags": kept}
 
         def spell(ids: np.ndarray) -> str:
@@ -2165,7 +2222,7 @@ class _Job(Run):
         if flags.tensorboard and ranks.rank == 0:
             self.board = ranks.held.enter_context(_TensorBoard(self.folder, last_line))
 
-        values = vars(flags) | vars(settings) | {"step": step, "folder": self.folder}
+        values = vars(flags) | vars(trainer.settings) | {"step": step, "folder": self.folder}
         ranks.say(_describe(model, ranks))
         ranks.note(f"data    {corpus.source}: {amounts}")
         if model.marks_prompts:
@@ -2225,11 +2282,24 @@ class _Job(Run):
             self.ranks.say("For a task that is mastered in that time, run examples/sudoku.py.")
 
 
+def _trainer(flags: _Flags, model: Model, settings: _AllSettings, ranks: _Ranks) -> PlainTrainer:
+    if not flags.plain:
+        return Trainer(model, ranks=ranks, pairs=model.pairs, **vars(settings))
+    _require(not model.pairs, "--plain takes text or shards, and no pairs: leave it out")
+    unused = {"tilt": 0, "fp8": False, "context_parallel": 1, "long_context_from": 1}
+    _check_same("--plain", flags.said, unused)
+    rows = flags.said.get(
+        "micro_batch_size", _rows_that_fit(model.config, "cpu", model.config.seq_len)
+    )
+    settings = replace(settings, tilt=0, micro_batch_size=rows)
+    return LessonTrainer(model.config, model.weights, settings, ranks)
+
+
 def _check_unchanged(
     flags: _Flags, settings: _AllSettings, model: Model, corpus: data.Corpus, resumed: _Saved
 ) -> None:
     then = resumed.info["flags"]
-    fixed = list(_FIXED)
+    fixed = _FIXED.split()
     if flags.long_context_from < 1 or corpus.instruct:  # the stages are fractions of the steps
         fixed.append("total_steps")
     if 0 in (settings.muon_lr, then.get("muon_lr")):  # that picks the optimizer
@@ -2313,7 +2383,8 @@ def _with_special_tokens(flags: _Flags, tokenizer: data.Tokenizer | None) -> dat
 
 
 def _read_checkpoint(flags: _Flags, name: str | Path | None = None) -> _Saved:
-    saved = _read(name or flags.checkpoint, _named_tokenizer(flags))
+    """`name` is a run's own checkpoint. If that is the lesson's, so is the resumed run."""
+    saved = _read(name or flags.checkpoint, _named_tokenizer(flags), flags.plain or bool(name))
     has_some = saved.tokenizer and saved.tokenizer.spec != "bytes"
     _require(has_some or not flags.special_tokens, f"{saved.name} has no --special_tokens")
     return saved._replace(tokenizer=_with_special_tokens(flags, saved.tokenizer))

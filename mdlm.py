@@ -5,19 +5,16 @@ both ways. Trained on every amount of masking, from one token to all, it can wri
 masks alone, and fill them in one by one. Masks are the noise, and that undoing is the diffusion.
 
     import numpy as np, mdlm
-    config = mdlm.Config(vocab_size=258, **mdlm.PRESETS["tiny"])
-    weights = mdlm.select_band(mdlm.init_weights(config, seed=0), band=0)
+    sizes = mdlm.Sizes(258, 9, 32, heads=2, kv_heads=2, head_dim=16, mlp_dim=96, layers_per_block=2)
     rng = np.random.default_rng(0)
-    rows = rng.integers(256, size=(4, config.seq_len))
-    print(mdlm.plain_loss_and_grads(weights, config, rows, mdlm.plain_mask(rows, rng))[0])
-    print(mdlm.plain_sample(weights, config, [72, 105] + [config.mask_id] * 6, seed=0))
+    weights = mdlm.plain_weights(sizes, rng)
+    rows = rng.integers(256, size=(4, sizes.seq_len))
+    print(mdlm.plain_loss_and_grads(weights, sizes, rows, mdlm.plain_mask(rows, rng))[0])
+    print(mdlm.plain_sample(weights, sizes, [72, 105] + [sizes.mask_id] * 6, seed=0))
 
-The lesson is in NumPy, on B rows of L tokens, and goes from the top down:
-
-    The objective, the sampler, the network that both call, and last its weights and its sizes.
-
-A token has D numbers, and attention has H heads of E. The weights' section explains *bands*: until
-then, there is one.
+The lesson is the whole method in NumPy: the sizes, the objective, the sampler, the network that
+both call, and its weights. To try an idea, edit the lesson alone, check every gradient with
+`python test_gradcheck.py lesson`, and train it with `python launch.py --plain`, on GPUs too.
 
 Each function is followed by its backward: the same lines read upward, with dx, the gradient of the
 loss with respect to x, in the place of x. `saved` is what a forward keeps for its backward. Three
@@ -25,51 +22,52 @@ rules make every backward. A factor of a product gets the product's gradient tim
 factors. What was used twice gets the sum of two gradients. What was broadcast over an axis has its
 gradient summed over that axis. Single ops are derived in kernels.py, which must be beside this.
 
-The rest of the core is what a trainer calls:
-
-    The same model made fast, one saving a section; the noise of a step; the validation loss;
-    `sample`; and the presets, and which optimizer takes which weight.
-
-Below the core's line, unless this copy was cut there, are the extensions, which it lists.
+The rest of the core is what a trainer calls: bands and options; the same model made fast, one
+saving a section; the noise of a step; the validation loss; `sample`; and the presets. Below the
+core's line, unless this copy was cut there, are the extensions, which it lists.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING or not __package__:
     import kernels
 else:  # installed, or copied into a package
     from . import kernels
 
-Array: TypeAlias = Any  # a NumPy or a CuPy array
+Array: TypeAlias = Any  # NumPy's, or on a GPU CuPy's. Functions such as `np.stack` take either
 Weights: TypeAlias = dict[str, Array]
 _Saved: TypeAlias = tuple[Array, ...]
 
 
-class SettingError(ValueError):
-    """An argument that is refused. The message names it."""
+@dataclass(frozen=True)
+class Sizes:
+    vocab_size: int  # V ids, the last of which is the mask
+    seq_len: int  # L tokens in a row. A batch has B rows
+    dim: int  # D numbers for each token: the width
+    heads: int  # H heads of attention's queries,
+    kv_heads: int  # G of its keys and values,
+    head_dim: int  # and E numbers in each head
+    mlp_dim: int  # F, the MLP's width
+    layers_per_block: int  # the layers in the stack
 
-
-def _require(holds: object, message: str) -> None:
-    if not holds:
-        raise SettingError(message)
+    @property
+    def mask_id(self) -> int:
+        return self.vocab_size - 1
 
 
 # ---- The objective -------------------------------------------------------------------------------
 #
 # A network reads a row in which k tokens are masked, and is told the *noise level* t = k / L. It
-# guesses at each mask, and pays a cross-entropy. Why is that a language model?
-#
-# Reveal the L tokens of a text one by one, and -log p(text | that order) is the sum of L
+# guesses at each mask, and pays a cross-entropy: -log of the probability that it gave the true
+# token. The log is the natural one, so the unit is the *nat*, 1.44 bits. Why is this a language
+# model? Reveal the L tokens of a text one by one, and -log p(text | that order) is the sum of L
 # cross-entropies: one while L tokens are masked, one while L - 1 are, and so on. In a random order,
 # the k still masked are a random k, and the next is a random one of them. So, averaged over orders,
 #
@@ -77,11 +75,15 @@ def _require(holds: object, message: str) -> None:
 #
 # The sampler picks an order at random, so p(text) is the mean of p(text | order). The log of a mean
 # is at least the mean of the logs. So this loss, the negative evidence lower bound or NELBO, is at
-# least -log p(text) / L (Uria et al., 2014). MDLM (Sahoo et al., 2024) masks each token with chance
-# t, and divides the losses by t. Averaged over t, any k masks then weigh 1/k each, as here.
+# least -log p(text) / L (Uria et al., 2014).
 #
-# The trainer reports this bound. It learns sooner by departing from it in one way: it spends more
-# of its gradient on rows that are about half masked. See "The noise of a step", below the lesson.
+# MDLM (Sahoo et al., 2024) draws t uniformly, masks each token with chance t, and divides the sum
+# of the losses by t L. That is the same objective. Over all t, a given set of k masks weighs
+#
+#     the integral from 0 to 1 of t^k (1 - t)^(L - k) / (t L) dt  =  1/L * 1/C(L, k) * 1/k
+#
+# which is the chance of that k here, times the chance of that set, times the 1/k of the mean.
+# The trainer reports this bound, but draws its own masks: see "The noise of a step", far below.
 
 
 def plain_mask(rows: Array, rng: np.random.Generator) -> Array:
@@ -90,75 +92,80 @@ def plain_mask(rows: Array, rng: np.random.Generator) -> Array:
     return np.stack([rng.permutation(L) < rng.integers(1, L + 1) for _ in rows])
 
 
-def plain_loss_and_grads(
-    weights: Weights, config: Config, rows: Array, masked: Array
-) -> tuple[float, Weights]:
-    """The network gives each place a *state* of D numbers. A token's logit is the state's dot
-    product with that token's embedding. So the network answers in the terms that it reads, and one
-    table learns from both (Press and Wolf, 2017)."""
-    _check_ids(config, rows)
+def plain_losses(
+    weights: Weights, sizes: Sizes, rows: Array, masked: Array
+) -> tuple[Array, _Saved]:
+    """Each row's mean cross-entropy over its masks, (B,). Every reported loss is made of these."""
     k = masked.sum(1)
-    noisy = np.where(masked, np.int32(config.mask_id), rows)
-    states, saved = plain_forward(weights, config, noisy, t=k / rows.shape[1])
+    noisy = np.where(masked, np.int32(sizes.mask_id), rows)
+    states, saved = plain_forward(weights, sizes, noisy, t=k / rows.shape[1])
     x = states.reshape(rows.size, -1)
-    table = weights["embedding"][:-1]  # a mask is no answer
-    real = rows != config.mask_id  # a short text's padding counts in k if chosen, and costs nothing
-    targets = np.where(real, rows, 0).ravel()
-    shares = (masked * real / k.clip(1)[:, None] / len(rows)).astype(x.dtype).ravel()
-    losses = kernels.head_numpy(x, table, targets)  # -log softmax(x @ table.T)[target], each token
-    loss = (shares * losses).sum()  # each row's sum over its k, averaged over the rows
+    real = rows != sizes.mask_id  # a short text's padding counts in k if chosen, and costs nothing
+    targets = (rows * real).ravel()
+    costs = kernels.head_numpy(x, _head_table(weights), targets)  # -log softmax(logits)[target]
+    shares = (masked * real / k.clip(1)[:, None]).astype(x.dtype)  # each token's weight: 1/k or 0
+    return (shares * costs.reshape(rows.shape)).sum(1), (saved, x, targets, shares)
 
-    dx, dtable = kernels.head_backward_numpy(shares, x, table, targets)
-    grads = plain_backward(dx.reshape(states.shape), weights, config, saved)
+
+def plain_loss_and_grads(
+    weights: Weights, sizes: Sizes, rows: Array, masked: Array
+) -> tuple[Array, Weights]:
+    """What training descends: the mean over the rows."""
+    losses, (saved, x, targets, shares) = plain_losses(weights, sizes, rows, masked)
+    dcosts = shares.ravel() / len(rows)
+    dx, dtable = kernels.head_backward_numpy(dcosts, x, _head_table(weights), targets)
+    grads = plain_backward(dx.reshape(*rows.shape, -1), weights, sizes, saved)
     grads["embedding"][:-1] += dtable  # the embedding's second use
-    return loss, grads
+    return losses.mean(), grads
 
 
-def _check_ids(config: Config, ids: Array) -> None:
-    _require(((0 <= ids) & (ids <= config.mask_id)).all(), f"ids must be 0 to {config.mask_id}")
+def _head_table(weights: Weights) -> Array:
+    """The network gives each place a *state* of D numbers, and a token's *logit* is the state's dot
+    product with that token's row of this table. It is the embedding. So the network answers in the
+    terms that it reads, and one table learns from both (Press and Wolf, 2017)."""
+    return weights["embedding"][:-1]  # a mask is no answer
 
 
 # ---- Sampling: start from masks, and reveal them one by one in a random order --------------------
 
 
-def plain_sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -> Array:
-    """Fills the masks of one row. Its other tokens stay: a prompt, an ending, or both."""
-    _require(config.diff_blocks_num == 1, "each band knows only its own t: use `sample`")
-    tokens = np.array(canvas)
+def plain_sample(weights: Weights, sizes: Sizes, canvas: Sequence[int], seed: int) -> Array:
+    """Fills the masks, or *holes*, of one row. Its other tokens stay: a prompt, an ending, or both.
+
+    Add to each logit -log(-log(u)), with u uniform on 0..1, and the largest sum is a draw from the
+    softmax of the logits. That is the Gumbel-max trick."""
+    xp = kernels.array_module(weights["embedding"])  # NumPy, or CuPy on a GPU
+    tokens = xp.array(canvas)
     rng = np.random.default_rng(seed)
-    for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
-        t = (tokens == config.mask_id).mean(keepdims=True)
-        states, _ = plain_forward(weights, config, tokens[None], t)
-        logits = weights["embedding"][:-1] @ states[0, place]
-        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # Gumbel-max: by softmax
-    return tokens
+    for place in rng.permutation(np.flatnonzero(np.equal(canvas, sizes.mask_id))):
+        t = (tokens == sizes.mask_id).mean(keepdims=True)
+        states, _ = plain_forward(weights, sizes, tokens[None], t)
+        logits = kernels.to_host(_head_table(weights) @ states[0, place])
+        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))
+    return kernels.to_host(tokens)
 
 
 # ---- The network: a transformer that looks both ways, and is told the noise level ----------------
 #
 # How to guess depends on how much is missing. So t becomes a vector c, which steers each branch of
 # a layer: x += gate * branch(x / rms(x) * gain * (1 + scale) + shift). This is AdaLN (Peebles and
-# Xie, 2023). It reaches every token in every layer, at almost no cost. The gates start at zero, so
-# a new layer does nothing, and a deep stack is as easy to start as a shallow one.
+# Xie, 2023). It reaches every token in every layer, at almost no cost. A branch's gate starts at
+# zero, so a new layer does nothing, and a deep stack is as easy to start as a shallow one.
 
 
-def plain_forward(
-    weights: Weights, config: Config, tokens: Array, t: Array
-) -> tuple[Array, _Saved]:
+def plain_forward(weights: Weights, sizes: Sizes, tokens: Array, t: Array) -> tuple[Array, _Saved]:
     """From tokens (B, L) and noise levels (B,) to each token's final state (B, L, D)."""
-    _require(not _options(config), f"the lesson has no {_options(config)}: use `forward`")
-    _check_ids(config, tokens)
-    x = weights["embedding"][tokens] * math.sqrt(config.dim)  # the table is small, for the logits
+    x = weights["embedding"][tokens] * math.sqrt(sizes.dim)  # the table is small, for the logits
     c, timed = _time_embedding(weights, t.astype(x.dtype))
     layers = []
-    for index in range(config.layers_per_block):
-        w = {name: weights[name][index] for name in _layer_table(config)}
-        x, saved = _plain_layer(w, config, x, c)
+    for index in range(sizes.layers_per_block):
+        w = {name: weights[name][index] for name in _layer_table(sizes)}
+        x, saved = _plain_layer(w, sizes, x, c)
         layers.append((w, saved))
     return kernels.adaln_numpy(x, weights["final_gain"], 0, 0), (tokens, timed, layers, x)
 
 
-def plain_backward(dstates: Array, weights: Weights, config: Config, saved: _Saved) -> Weights:
+def plain_backward(dstates: Array, weights: Weights, sizes: Sizes, saved: _Saved) -> Weights:
     tokens, timed, layers, x = saved
     dx, dgain, _, _ = kernels.adaln_backward_numpy(dstates, x, weights["final_gain"], 0)
     dc = 0
@@ -167,17 +174,18 @@ def plain_backward(dstates: Array, weights: Weights, config: Config, saved: _Sav
         dx, dc_here, dw = _plain_layer_backward(dx, w, layer)
         dws.append(dw)
         dc = dc + dc_here  # every layer used c
-    dtable = kernels.embed_backward_numpy(dx * math.sqrt(config.dim), tokens, config.vocab_size)
+    dtable = np.zeros_like(weights["embedding"])  # each id's row collects its tokens' dx
+    kernels.embed_backward(dx * math.sqrt(sizes.dim), tokens, dtable)
     grads = {name: np.stack([dw[name] for dw in reversed(dws)]) for name in dws[0]}
     grads |= _time_embedding_backward(dc, weights, timed)
     return grads | {"embedding": dtable, "final_gain": dgain}
 
 
-def _plain_layer(w: Weights, config: Config, x0: Array, c: Array) -> tuple[Array, _Saved]:
+def _plain_layer(w: Weights, sizes: Sizes, x0: Array, c: Array) -> tuple[Array, _Saved]:
     mod = c @ w["ada"] + w["ada_bias"]  # (6, B, D), the same for all tokens of a row
     shift1, scale1, gate1, shift2, scale2, gate2 = mod[:, :, None]
     h1 = kernels.adaln_numpy(x0, w["mix_gain"], scale1, shift1)  # (B, L, D), as is all below
-    y1, attended = _attend(w, config, h1)
+    y1, attended = _attend(w, sizes, h1)
     x1 = x0 + gate1 * y1
     h2 = kernels.adaln_numpy(x1, w["mlp_gain"], scale2, shift2)
     y2, inner = kernels.swiglu_numpy(h2, w["gate_up"], w["down"])  # an MLP, on each token alone
@@ -203,13 +211,14 @@ def _plain_layer_backward(dx2: Array, w: Weights, saved: _Saved) -> tuple[Array,
     return dx0, dc, dw | {"ada": c.T @ dmod, "ada_bias": dmod.sum(1, keepdims=True)}
 
 
-def _attend(w: Weights, config: Config, h: Array) -> tuple[Array, _Saved]:
-    """Attention knows no order. So q and k are rotated by angles that grow with the position, and
-    q . k, which sees only the angle between the two, then depends on their distance (RoPE)."""
+def _attend(w: Weights, sizes: Sizes, h: Array) -> tuple[Array, _Saved]:
+    """Each head's q and k are scaled to a fixed size, so that no score can run away (QK-norm).
+    Attention knows no order, so they are also rotated by angles that grow with the position. Then
+    q . k, which sees only the angle between the two, depends on their distance (RoPE)."""
     B, L, _ = h.shape
-    rope = kernels.rope_table(np.arange(L), config.head_dim).astype(h.dtype)
-    qkv = (h @ w["qkv"]).reshape(B, L, -1, config.head_dim)
-    q, k, v = kernels.qk_norm_rope_numpy(qkv, w["qk_gain"], rope, config.heads)
+    rope = kernels.rope_table(kernels.array_module(h).arange(L), sizes.head_dim).astype(h.dtype)
+    qkv = (h @ w["qkv"]).reshape(B, L, -1, sizes.head_dim)
+    q, k, v = kernels.qk_norm_rope_numpy(qkv, w["qk_gain"], rope, sizes.heads)
     heads, p = kernels.attention_numpy(q, k, v)  # softmax(q . k / sqrt(E)) @ v: (B, L, H, E)
     return heads.reshape(B, L, -1) @ w["out"], (h, rope, qkv, q, k, v, heads, p)
 
@@ -226,8 +235,9 @@ def _attend_backward(dy: Array, w: Weights, saved: _Saved) -> tuple[Array, Weigh
 
 
 def _time_embedding(w: Weights, t: Array) -> tuple[Array, _Saved]:
-    """From t (B,) to c (B, D): cos and sin of t at many scales, through a small MLP."""
-    xp = kernels.array_module(t)  # NumPy, or CuPy on a GPU
+    """From t (B,) to c (B, D), by a small MLP on the cosines and sines of t times rates from 1 down
+    to 1/10,000. No angle passes one radian, so these are smooth: nearly 1, and nearly the angle."""
+    xp = kernels.array_module(t)
     half = len(w["time1"]) // 2
     angles = t[:, None] * 10_000.0 ** (xp.arange(half, dtype=t.dtype) / -half)
     waves = xp.concatenate([xp.cos(angles), xp.sin(angles)], axis=1)
@@ -244,111 +254,81 @@ def _time_embedding_backward(dc: Array, w: Weights, saved: _Saved) -> Weights:
 
 # ---- The weights: a flat dictionary of arrays ----------------------------------------------------
 #
-# Guessing from nearly nothing and filling the last gaps are different skills, so t's range can be
-# cut into *bands*, band 0 the most masked, each with its own layers. A row passes through one band
-# only. For the lesson, think of just one.
-
-_Start: TypeAlias = Literal["random", "small", "ones", "zeros", "zero matrix"]  # see `init_weights`
-_Optimizer: TypeAlias = Literal["muon", "adamw", "adamw, slow", "adamw, no decay", "none"]
+# To add a weight, add a row to one of these tables. A matrix is (in, out). It starts with a spread
+# of 1 / sqrt(in), which keeps a vector's size.
 
 
-@dataclass(frozen=True)
-class _Weight:
-    """To add a weight to the model, add one of these to a table below."""
-
-    shape: tuple[int, ...]  # a matrix is (in, out)
-    start: _Start
-    optimizer: _Optimizer  # see `optimizer_groups`
-
-    def __post_init__(self) -> None:
-        for value, kind in (self.start, _Start), (self.optimizer, _Optimizer):
-            _require(value in get_args(kind), f"a weight has {value!r}: give {get_args(kind)}")
+class _Weight(NamedTuple):
+    shape: tuple[int, ...]
+    mean: float  # of its random start,
+    spread: float  # and the standard deviation
+    optimizer: str  # see `optimizer_groups`
 
 
-@functools.lru_cache(16)
-def _shared_table(config: Config) -> dict[str, _Weight]:
-    V, D = config.vocab_size, config.dim
+_Table: TypeAlias = dict[str, _Weight]
+
+
+def _shared_table(sizes: Sizes) -> _Table:
+    V, D = sizes.vocab_size, sizes.dim
     return {
-        "embedding":  _Weight((V, D), "small",  "adamw"),
-        "time1":      _Weight((D, D), "random", "adamw, slow"),
-        "time2":      _Weight((D, D), "random", "adamw, slow"),
-        "final_gain": _Weight((D,),   "ones",   "adamw, no decay"),
+        "embedding":  _Weight((V, D), 0, 0.02,    "adamw"),
+        "time1":      _Weight((D, D), 0, D**-0.5, "adamw, slow"),
+        "time2":      _Weight((D, D), 0, D**-0.5, "adamw, slow"),
+        "final_gain": _Weight((D,),   1, 0,       "adamw, no decay"),
     }  # fmt: skip
 
 
-@functools.lru_cache(16)
-def _layer_table(config: Config) -> dict[str, _Weight]:
-    D, E, F = config.dim, config.head_dim, config.mlp_dim
-    H, G = config.heads, config.kv_heads
-    table = {
-        # From the noise level to two shifts, two scales and two gates.
-        "ada":      _Weight((6, D, D),            "zero matrix", "adamw, slow"),
-        "ada_bias": _Weight((6, 1, D),            "zeros",       "adamw, no decay"),
+def _layer_table(sizes: Sizes) -> _Table:
+    D, E, F = sizes.dim, sizes.head_dim, sizes.mlp_dim
+    H, G = sizes.heads, sizes.kv_heads
+    return {
+        # From the noise level to a shift, a scale and a gate for each of the two branches.
+        "ada":      _Weight((6, D, D),            0, 0,               "adamw, slow"),
+        "ada_bias": _Weight((6, 1, D),            0, 0,               "adamw, no decay"),
         # Attention, which mixes tokens. qkv is Wq, Wk and Wv side by side.
-        "mix_gain": _Weight((D,),                 "ones",        "adamw, no decay"),
-        "qkv":      _Weight((D, (H + 2 * G) * E), "random",      "muon"),
-        "qk_gain":  _Weight((2, E),               "ones",        "adamw, no decay"),
-        "out":      _Weight((H * E, D),           "random",      "muon"),
-        # The MLP. gate_up is its first two matrices side by side.
-        "mlp_gain": _Weight((D,),                 "ones",        "adamw, no decay"),
-        "gate_up":  _Weight((D, 2 * F),           "random",      "muon"),
-        "down":     _Weight((F, D),               "random",      "muon"),
+        "mix_gain": _Weight((D,),                 1, 0,               "adamw, no decay"),
+        "qkv":      _Weight((D, (H + 2 * G) * E), 0, D**-0.5,         "muon"),
+        "qk_gain":  _Weight((2, E),               1, 0,               "adamw, no decay"),
+        "out":      _Weight((H * E, D),           0, (H * E) ** -0.5, "muon"),
+        # The MLP. gate_up is its first two matrices side by side: SwiGLU's own gate, and its input.
+        "mlp_gain": _Weight((D,),                 1, 0,               "adamw, no decay"),
+        "gate_up":  _Weight((D, 2 * F),           0, D**-0.5,         "muon"),
+        "down":     _Weight((F, D),               0, F**-0.5,         "muon"),
     }  # fmt: skip
-    for option in filter(_EXTENSIONS.get, _options(config)):
-        table = _EXTENSIONS[option](config, table)
-    return table
 
 
-# For the options of `Config` that change a layer's table, how. Below the core, each adds its row.
-_EXTENSIONS: dict[str, Callable[[Config, dict[str, _Weight]], dict[str, _Weight]]] = {}
+def plain_weights(sizes: Sizes, rng: np.random.Generator) -> Weights:
+    """A name such as "qkv" is a stack: the qkv of each layer."""
+    layers = _drawn(_layer_table(sizes), rng, sizes.layers_per_block)
+    return _drawn(_shared_table(sizes), rng) | layers
 
 
-def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    """A name such as "band1.qkv" is a stack of the qkv of each layer of band 1."""
-    shapes = {name: weight.shape for name, weight in _shared_table(config).items()}
-    for band in range(config.diff_blocks_num):
-        for name, weight in _layer_table(config).items():
-            shapes[f"band{band}.{name}"] = config.layers_per_block, *weight.shape
-    return shapes
+def _drawn(table: _Table, rng: np.random.Generator, *stack: int) -> Weights:
+    return {
+        name: w.mean + w.spread * rng.standard_normal(stack + w.shape, np.float32)
+        for name, w in table.items()
+    }
 
 
-def _declared(config: Config, name: str) -> _Weight:
-    """By a name with or without its band."""
-    return (_shared_table(config) | _layer_table(config))[name.rpartition(".")[2]]
+# ==== The lesson ends here. Next are its bands and options, and then the same model made fast. ====
+
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, Field, field, fields
+from numbers import Integral, Real
+
+from numpy.typing import ArrayLike, DTypeLike
+
+# ---- Settings: each is declared once, with its help and its limits -------------------------------
 
 
-def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
-    """Tests `randomise` the ones and the zeros a little, since those can hide a wrong gradient."""
-    rng = np.random.default_rng(seed)
-    jitter = 0.2 if randomise else 0.0
-    weights = {}
-    for name, shape in weight_shapes(config).items():
-        w = rng.standard_normal(shape, np.float32)
-        match _declared(config, name).start:
-            case "random":
-                w *= 1 / math.sqrt(shape[-2])  # which keeps a vector's size
-            case "small":
-                w *= 0.02
-            case "ones":
-                w = 1 + jitter * w
-            case "zeros":
-                w = 0 + jitter * w
-            case "zero matrix":
-                w *= jitter / math.sqrt(shape[-2])
-        weights[name] = w
-    return weights
+class SettingError(ValueError):
+    """An argument that is refused. The message names it."""
 
 
-def select_band(weights: Weights, band: int) -> Weights:
-    """The weights that one band uses, not copied, under names without a band."""
-    prefix = f"band{band}."
-    _require(prefix + "qkv" in weights, f"these weights have no band {band}")
-    return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
-
-
-# ---- The sizes -----------------------------------------------------------------------------------
-#
-# Only `Config`'s first nine lines matter here. The rest refuses sizes that make no sense.
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise SettingError(message)
 
 
 def setting(about: str, default: object = MISSING, **limits: object) -> Any:
@@ -387,7 +367,9 @@ class Checked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Checked):
+class Config(Checked, Sizes):
+    """The lesson's sizes, with their limits, and what the lesson does without."""
+
     vocab_size: int = setting("V ids, the last of which is the mask", least=3, most=2**20)
     seq_len: int = setting("L tokens in a row", most=2**20)
     dim: int = setting("the width: D numbers for each token", most=2**16)
@@ -395,10 +377,10 @@ class Config(Checked):
     kv_heads: int = setting("G heads of keys and values, each shared by H / G", most=1024)
     head_dim: int = setting("E numbers in a head", most=1024)
     mlp_dim: int = setting("F, the MLP's width", most=2**20)
-    diff_blocks_num: int = setting("bands of noise, each with its own layers", most=1024)
     layers_per_block: int = setting("layers in a band", most=1024)
+    diff_blocks_num: int = setting("bands of noise, each with its own layers", most=1024)
 
-    # The rest are options. The lesson refuses them, and so does the core when it is cut out.
+    # The rest are options. A core that is cut out has only the last four, and refuses the others.
     window: int = setting("tokens in sight to each side, or 0 for all", 0, least=0)
     global_tokens: int = setting("first tokens that see and are seen by all", 0, least=0)
     block_size: int = setting("write from the left in such blocks, with a cache", 0, least=0)
@@ -415,22 +397,7 @@ class Config(Checked):
         _require(self.seq_len >= self.diff_blocks_num, "`seq_len` is less than the bands: raise it")
         _require(self.heads % self.kv_heads == 0, f"`kv_heads` must divide the {self.heads} heads")
         _require(self.dim % 2 == self.head_dim % 2 == 0, "`dim` and `head_dim` must be even")
-        _require(self.window or not self.global_tokens, "`global_tokens` needs a `window`")
-        _require(self.conv_width in (0, 2, 3, 4), "`conv_width` must be 2, 3 or 4")
-        too_many = f"`experts_per_token` is {self.experts_per_token}, more than `experts`: lower it"
-        _require(not 0 < self.experts < self.experts_per_token, too_many)
-        if self.block_size:
-            uneven = f"`block_size` {self.block_size} must divide `seq_len` {self.seq_len}"
-            _require(self.seq_len % self.block_size == 0, uneven)
-            _require(
-                self.diff_blocks_num == 1, "`block_size` has one t, and so `diff_blocks_num` 1"
-            )
-            _require(not self.global_tokens, "`global_tokens` would let `block_size` see ahead")
-            _require(not self.conv_width, "`conv_width` would cross the edges of `block_size`")
-
-    @property
-    def mask_id(self) -> int:
-        return self.vocab_size - 1
+        _band_table(self)  # in which each extension checks its own options
 
 
 def _options(config: Config) -> list[str]:
@@ -438,10 +405,63 @@ def _options(config: Config) -> list[str]:
     return [name for name, value in vars(config).items() if value != getattr(Config, name, value)]
 
 
-# ==== The lesson ends here. Next is the same, faster, on NumPy or CuPy arrays. ====================
+def _check_ids(config: Config, ids: Array) -> None:
+    _require(((0 <= ids) & (ids <= config.mask_id)).all(), f"ids must be 0 to {config.mask_id}")
+
+
+# ---- Bands: a stack of layers for each range of noise --------------------------------------------
 #
-# Each section is one saving, and the results are the lesson's to rounding. The ops are now the
-# fused ones of kernels.py. Given a CuPy array, a function such as `np.zeros_like` hands it to CuPy.
+# Guessing from nearly nothing and filling the last gaps are different skills. So t's range can be
+# cut into *bands*, band 0 the most masked, each with its own layers. A row passes through one band
+# only, so a model can store more layers than a step runs. The preset `base` has three, to match the
+# package cupydiff. But one band learnt better in our runs, and all other presets have one.
+
+# For an option of `Config`, what it needs and how it changes a layer. Each extension adds its row.
+_EXTENSIONS: dict[str, Callable[[Config, _Table], _Table]] = {}
+
+
+@functools.lru_cache(16)
+def _band_table(config: Config) -> _Table:
+    table = _layer_table(config)
+    for option in filter(_EXTENSIONS.get, _options(config)):
+        table = _EXTENSIONS[option](config, table)
+    return table
+
+
+@functools.lru_cache(16)
+def _whole_table(config: Config) -> _Table:
+    """A name such as "band1.qkv" is a stack of the qkv of each layer of band 1."""
+    table = _shared_table(config)
+    for band in range(config.diff_blocks_num):
+        for name, w in _band_table(config).items():
+            table[f"band{band}.{name}"] = w._replace(shape=(config.layers_per_block, *w.shape))
+    return table
+
+
+def weight_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    return {name: w.shape for name, w in _whole_table(config).items()}
+
+
+def init_weights(config: Config, seed: int, randomise: bool = False) -> Weights:
+    """Tests `randomise` the ones and the zeros a little, since those can hide a wrong gradient."""
+    table = dict(_whole_table(config))
+    for name, w in table.items():
+        if randomise and not w.spread:
+            is_matrix = len(w.shape) > 2 and w.shape[-2] == config.dim
+            table[name] = w._replace(spread=0.2 * config.dim**-0.5 if is_matrix else 0.2)
+    return _drawn(table, np.random.default_rng(seed))
+
+
+def select_band(weights: Weights, band: int) -> Weights:
+    """The weights that one band uses, not copied, under the lesson's names."""
+    prefix = f"band{band}."
+    _require(prefix + "qkv" in weights, f"these weights have no band {band}")
+    return {n.removeprefix(prefix): w for n, w in weights.items() if "." not in n or prefix in n}
+
+
+# ==== The fast path: the lesson again, on the fused ops of kernels.py =============================
+#
+# Each section is one saving, and the results are the lesson's to rounding.
 
 # ---- Large products take bfloat16: half the bytes, and twice the speed ---------------------------
 
@@ -655,7 +675,7 @@ def _layer_backward(
 
 
 def _layer_weights(config: Config, weights: Weights, index: int) -> Weights:
-    return {name: weights[name][index] for name in _layer_table(config)}
+    return {name: weights[name][index] for name in _band_table(config)}
 
 
 def forward(
@@ -790,8 +810,8 @@ def loss_and_grads(
 # ---- The noise of a step: `plain_mask`, with less chance in it -----------------------------------
 #
 # A row that is nearly all masks cannot be guessed, and one with nearly none gives little to learn
-# from. So the masked share is drawn from a bell, a Beta noise schedule (Hong et al., 2026). With
-# `bell` 1 that is flat, and the draw is the lesson's.
+# from. So the masked fraction x is drawn from a bell (Hong et al., 2026): Beta(a, a), whose density
+# is x^(a - 1) (1 - x)^(a - 1) times a constant. `bell` is that a. At 1 it is the lesson's draw.
 #
 # Independent draws would clump, and make the loss noisier than it need be. So cut 0..1 into as many
 # slices of equal chance as the step has rows, and let each row draw uniformly within one of them:
@@ -996,14 +1016,25 @@ def _climbing(numbers: np.ndarray, count: int, seed: int, length: int) -> tuple[
 
 
 def score_text(
-    weights: Weights, config: Config, rows: np.ndarray, numbers: np.ndarray, count: int, seed: int
+    weights: Weights,
+    config: Config,
+    rows: np.ndarray,
+    numbers: np.ndarray,
+    count: int,
+    seed: int,
+    plain: bool = False,
 ) -> np.ndarray:
     """For these of `count` rows, (2, B): an estimate of -log p(row), and the number of its real
-    tokens. `weights` has all bands."""
+    tokens. `weights` has all bands. With `plain`, it is the lesson that finds the losses."""
     L = config.seq_len
     fractions, keys = _climbing(numbers, count, seed, L)
-    noise = plain_noise(_lowest(keys, np.ceil(fractions * L)), batch_size=1)
-    losses = _row_losses(weights, config, rows, noise, full_mix(config, weights))
+    masked = _lowest(keys, np.ceil(fractions * L))
+    if plain:
+        arrays = map(kernels.array_module(weights["embedding"]).asarray, [rows, masked])
+        losses = kernels.to_host(plain_losses(select_band(weights, 0), config, *arrays)[0])
+    else:
+        noise = plain_noise(masked, batch_size=1)
+        losses = _row_losses(weights, config, rows, noise, full_mix(config, weights))
     return np.stack([L * losses, (rows != config.mask_id).sum(1)])
 
 
@@ -1082,14 +1113,13 @@ def optimizer_groups(config: Config, weights: Weights) -> tuple[Weights, Weights
     hidden: Weights = {}
     matrices: Weights = {}
     vectors: Weights = {}
+    takers = {"muon": hidden, "adamw": matrices, "adamw, slow": matrices, "none": {}}
+    takers["adamw, no decay"] = vectors
+    table = _shared_table(config) | _band_table(config)
     for name, w in weights.items():
-        match _declared(config, name).optimizer:
-            case "muon":
-                hidden |= _apart(config, name, w)
-            case "adamw" | "adamw, slow":
-                matrices[name] = w
-            case "adamw, no decay":
-                vectors[name] = w
+        optimizer = table[name.rpartition(".")[2]].optimizer  # a name may have a band, or none
+        _require(optimizer in takers, f"{name} has {optimizer!r}: give one of {list(takers)}")
+        takers[optimizer] |= _apart(config, name, w) if optimizer == "muon" else {name: w}
     return hidden, matrices, vectors
 
 
@@ -1112,8 +1142,7 @@ def adamw_factors(config: Config) -> dict[str, float]:
     """The weights that get only a share of AdamW's rate. AdamW moves every element by about its
     rate, and a product adds D of those up. time1, time2 and ada are three such products in a row,
     so at the embedding's rate a wide model's gates would swing wildly. Theirs falls as 1 / D."""
-    names = weight_shapes(config)
-    slow = [name for name in names if _declared(config, name).optimizer == "adamw, slow"]
+    slow = [name for name, w in _whole_table(config).items() if w.optimizer == "adamw, slow"]
     return dict.fromkeys(slow, min(1, 64 / config.dim))
 
 
@@ -1131,8 +1160,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-
-_Table: TypeAlias = dict[str, _Weight]
 
 
 def _without(table: _Table, unwanted: str) -> _Table:
@@ -1427,6 +1454,21 @@ def _noise_levels(config: Config, w: Weights, tokens: Array, lengths: Array = No
 #                      2     . . .    x x x
 
 
+def _check_sight(config: Config, table: _Table) -> _Table:
+    """These options have no weights."""
+    if config.block_size:
+        uneven = f"`block_size` {config.block_size} must divide `seq_len` {config.seq_len}"
+        _require(config.seq_len % config.block_size == 0, uneven)
+        _require(config.diff_blocks_num == 1, "`block_size` has one t, and so `diff_blocks_num` 1")
+        _require(not config.global_tokens, "`global_tokens` would let `block_size` see ahead")
+        _require(not config.conv_width, "`conv_width` would cross the edges of `block_size`")
+    _require(config.window or not config.global_tokens, "`global_tokens` needs a `window`")
+    return table
+
+
+_EXTENSIONS.update(block_size=_check_sight, global_tokens=_check_sight)
+
+
 def _spans(config: Config, positions: np.ndarray, length: int) -> np.ndarray:
     """The (start, stop) of the keys that each position sees, leaving global tokens aside."""
     start = np.zeros_like(positions)
@@ -1576,7 +1618,8 @@ def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
 
 
 def _with_taps(config: Config, table: _Table) -> _Table:
-    return table | {"taps": _Weight((config.conv_width, config.dim), "zeros", "adamw, no decay")}
+    _require(config.conv_width in (2, 3, 4), "`conv_width` must be 2, 3 or 4")
+    return table | {"taps": _Weight((config.conv_width, config.dim), 0, 0, "adamw, no decay")}
 
 
 _EXTENSIONS["conv_width"] = _with_taps
@@ -1610,13 +1653,14 @@ def _with_conv(attention: Part) -> Part:
 
 def _with_experts(config: Config, table: _Table) -> _Table:
     """An expert has two matrices where the MLP has three, so this width costs about the same."""
-    X, D = config.experts, config.dim
-    F = 8 * math.ceil(1.5 * config.mlp_dim / config.experts_per_token / 8)
+    X, D, K = config.experts, config.dim, config.experts_per_token
+    _require(K <= X, f"`experts_per_token` is {K}, more than `experts`: lower it")
+    F = 8 * math.ceil(1.5 * config.mlp_dim / K / 8)
     return _without(table, "gate_up") | {
-        "router":      _Weight((D, X),    "random", "adamw"),
-        "router_bias": _Weight((X,),      "zeros",  "none"),
-        "up":          _Weight((X, D, F), "random", "muon"),
-        "down":        _Weight((X, F, D), "random", "muon"),
+        "router":      _Weight((D, X),    0, D**-0.5, "adamw"),
+        "router_bias": _Weight((X,),      0, 0,       "none"),
+        "up":          _Weight((X, D, F), 0, D**-0.5, "muon"),
+        "down":        _Weight((X, F, D), 0, F**-0.5, "muon"),
     }  # fmt: skip
 
 
@@ -2484,7 +2528,7 @@ def _stacked(
 ) -> Weights:
     """A band, from each layer's prefix and their names for our weights. Several go side by side.
     It takes them out of `tensors`."""
-    table = _layer_table(config)
+    table = _band_table(config)
     band = {}
     for ours, theirs in names.items():
         if ours not in table:
@@ -2631,4 +2675,4 @@ def from_llama(
         "time2": time2,
         "final_gain": theirs["norm"].astype(np.float32),
     }
-    return config, shared | {f"band0.{name}": band[name] for name in _layer_table(config)}
+    return config, shared | {f"band0.{name}": band[name] for name in _band_table(config)}

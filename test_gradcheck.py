@@ -1,14 +1,16 @@
 """The evidence that the mathematics is right, and a lesson in checking a backward pass.
 
     python test_gradcheck.py             # all that this machine can run
-    python test_gradcheck.py gradients   # or some parts: gradients maths contract limits
+    python test_gradcheck.py gradients   # or some parts: gradients maths training contract limits
     python test_gradcheck.py swiglu      # or the checks that have a word in their names
+    python test_gradcheck.py lesson      # those that an edit of mdlm.py's lesson must still pass
 
 The sections of the core:
     How to check   a gradient and a kernel: read these two first. Then their helpers
     The ops        a row of `OPS` for each, from which most checks are made
     gradients      Every backward against central differences, for every element of every input
     maths          The objective is the bound that it claims, and the optimizers are their formulas
+    training       A whole run is a plain loop on the lesson, and reports what that loop finds
     contract       Every kernel against its twin: on a GPU, or else in Triton's interpreter
     limits         Every kernel compiles for six chips and fits them. It needs Triton, but no GPU
     Running it all
@@ -31,11 +33,14 @@ import functools
 import gc
 import inspect
 import itertools
+import json
 import math
 import multiprocessing
 import os
 import re
+import subprocess
 import sys
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
@@ -50,9 +55,9 @@ import ml_dtypes
 import numpy as np
 
 if __package__:
-    from . import kernels as K, mdlm, optim  # noqa: I001
+    from . import data, kernels as K, launch, mdlm, optim  # noqa: I001
 else:
-    import kernels as K, mdlm, optim  # noqa: E401, I001
+    import data, kernels as K, launch, mdlm, optim  # noqa: E401, I001
 
 # ---- How to check a gradient ---------------------------------------------------------------------
 #
@@ -64,6 +69,7 @@ else:
 def differences(loss, x, h=1e-5):
     """The slope of loss() along each element of x. The loss may come as terms that are yet to be
     summed. Those that did not move then cancel exactly, and add no rounding."""
+    loss = with_stops_held(loss)
     slopes = np.empty_like(x)
     for at in np.ndindex(x.shape):
         value = x[at]
@@ -74,6 +80,30 @@ def differences(loss, x, h=1e-5):
         x[at] = value
         slopes[at] = np.sum(above - below) / (2 * h)
     return slopes
+
+
+def with_stops_held(loss):
+    """A backward treats what went through `kernels.stop_gradient` as a constant. So note those
+    values now, and hand the same ones out whenever the loss is found again."""
+    noted = []
+
+    def note(x):
+        noted.append(np.copy(x))
+        return x
+
+    def loss_with(hook):
+        K._stop_hooks.append(hook)
+        try:
+            return loss()
+        finally:
+            K._stop_hooks.pop()
+
+    def held():
+        values = iter(noted)
+        return loss_with(lambda _: next(values).copy())
+
+    loss_with(note)
+    return held
 
 
 def check(forward, backward, *inputs):
@@ -135,6 +165,12 @@ def check_silu():
     """The whole method, on the smallest op."""
     x = np.random.default_rng(0).normal(size=9)
     yield "x", x.size, check(K.silu, K.silu_backward, x)
+
+
+def check_stop_gradient():
+    """y = x * x, with no gradient through the second x."""
+    x = np.random.default_rng(0).normal(size=9)
+    yield "x", x.size, check(lambda x: x * K.stop_gradient(x), lambda dy, x: dy * x, x)
 
 
 # ---- How to check a kernel -----------------------------------------------------------------------
@@ -556,7 +592,9 @@ def some_weights(config, band, randomise=True):
     """One band's, in float64."""
     weights = mdlm.select_band(mdlm.init_weights(config, 0, randomise), band)
     weights = {name: w.astype(np.float64) for name, w in weights.items()}
-    weights["embedding"] *= 50 / config.dim**0.5  # logits of about one
+    for w in weights.values():
+        if len(w) == config.vocab_size:  # a table of ids
+            w *= 50 / config.dim**0.5  # which gives logits of about one
     return weights
 
 
@@ -573,10 +611,10 @@ def some_noise(config, band, batch_size, bell=4, number=0):
     return mdlm.text_noise(config, step, np.arange(batch_size))
 
 
-def text_case(config, band, randomise=True):
+def text_case(config, band):
     """Weights, and a batch of three rows."""
     batch = mdlm.hide(config, some_rows(config, 3), some_noise(config, band, 3), float)
-    return some_weights(config, band, randomise), batch
+    return some_weights(config, band), batch
 
 
 def plain_batch(config, rows, masked):
@@ -618,21 +656,73 @@ def lesson_alone():
     return SimpleNamespace(**names)
 
 
-def lesson_case(config, band):
-    """The weights, rows and masks of `text_case`, as the lesson takes them."""
-    return some_weights(config, band), some_rows(config, 3), some_noise(config, band, 3).masked
+def stirred(weights):
+    """In float64, and all far from their start: a one or a zero can hide a wrong gradient."""
+    rng = np.random.default_rng(0)
+    return {
+        name: w + rng.normal(size=w.shape) * 0.5 / max(w.shape[-2:]) ** 0.5
+        for name, w in weights.items()
+    }
+
+
+def lesson_case(config, lesson):
+    """Its own sizes and weights, whichever those are."""
+    sizes = lesson.Sizes(*(getattr(config, name) for name in lesson.Sizes.__annotations__))
+    return stirred(lesson.plain_weights(sizes, np.random.default_rng(0))), sizes
 
 
 def check_lesson(config, lesson=None):
     lesson = lesson or lesson_alone()
-    config = lesson.Config(**vars(config))
-    assert lesson.init_weights(config, 0).keys() == mdlm.weight_shapes(config).keys()
-    weights, rows, masked = lesson_case(config, 0)
-    both = functools.partial(lesson.plain_loss_and_grads, weights, config, rows, masked)
+    weights, sizes = lesson_case(config, lesson)
+    batch = some_rows(config, 3), some_noise(config, 0, 3).masked
+    both = functools.partial(lesson.plain_loss_and_grads, weights, sizes, *batch)
     grads = both()[1]
-    assert grads.keys() == weights.keys()
+    odd = sorted(grads.keys() ^ weights.keys())
+    require(not odd, f"each weight needs one gradient, and these do not match: {odd}")
     for name, w in weights.items():
-        yield within(1e-6, name, grads[name], differences(lambda: both()[0], w))
+        slopes = differences(lambda: both()[0], w)
+        require(slopes.any(), f"the loss does not depend on {name}")
+        yield within(1e-6, f"the gradient of {name}", grads[name], slopes)
+
+
+def first_logits(sample, canvas, mask_id):
+    """The logits that a sampler draws its first hole from, less token 0's. It takes the largest of
+    logit + noise. So deal it the noise, and search for the lead at which token 0 just wins."""
+    hole = canvas.index(mask_id)
+
+    def wins(token, lead):
+        noise = np.where(np.arange(mask_id) == token, 0, -np.inf)
+        noise[0] = lead
+        dealt = SimpleNamespace(permutation=lambda holes: holes, gumbel=lambda size: noise)
+        with mock.patch("numpy.random.default_rng", return_value=dealt):
+            return sample(canvas, 0)[hole] == token
+
+    logits = np.zeros(mask_id)
+    for token in range(1, mask_id):
+        for step in 64 * 0.5 ** np.arange(30):
+            logits[token] += step if wins(token, logits[token]) else -step
+    return logits
+
+
+def check_sampler(lesson=None):
+    """The sampler must guess as the loss has taught it. Rows that differ only in what one mask
+    hides have the same input, so their losses differ by that mask's logits alone, over k."""
+    lesson = lesson or lesson_alone()
+    weights, sizes = lesson_case(SMALLEST, lesson)
+    mask = sizes.mask_id
+    canvas = [3, mask, 1, mask, 5]
+    rows = np.array([[3, token, 1, 0, 5] for token in range(mask)])
+    masked = np.tile(np.equal(canvas, mask), (mask, 1))
+    losses, _ = lesson.plain_losses(weights, sizes, rows, masked)
+    got = first_logits(functools.partial(lesson.plain_sample, weights, sizes), canvas, mask)
+    yield within(1e-5, "the sampler's logits, beside the loss's", got, 2 * (losses[0] - losses))
+
+
+def with_a_slip_in_the_sampler():
+    lesson = lesson_alone()
+    right = lesson.plain_sample
+    lesson.plain_sample = lambda w, *rest: right({name: 1.001 * w[name] for name in w}, *rest)
+    yield from check_sampler(lesson)
 
 
 def check_fast_is_plain():
@@ -640,20 +730,24 @@ def check_fast_is_plain():
         config = sized(seq_len=19, diff_blocks_num=bands, kv_heads=kv_heads)
         rows = []
         for band in range(bands):
-            weights, clean, masked = lesson_case(config, band)
+            weights = some_weights(config, band)
+            clean = some_rows(config, 3)
+            masked = some_noise(config, band, 3).masked
             loss, want = mdlm.plain_loss_and_grads(weights, config, clean, masked)
             fast_loss, got = loss_and_grads(config, weights, plain_batch(config, clean, masked))
-            rows += [within(1e-10, "loss", fast_loss, loss)]
-            rows += [within(1e-10, name, got[name], want[name]) for name in weights]
+            rows += [within(1e-10, "the fast path's loss", fast_loss, loss)]
+            for name in weights:
+                rows += [within(1e-10, f"the fast gradient of {name}", got[name], want[name])]
         yield summary(f"{bands} band(s), 4 heads on {kv_heads}", rows)
 
 
-def check_shut_gates():
-    """Here zero is right: a new model's gates hide its layers. This is why tests randomise."""
-    _, grads = loss_and_grads(SMALLEST, *text_case(SMALLEST, 0, randomise=False))
-    alive = {name for name, grad in grads.items() if grad.any()}
-    assert alive == {"embedding", "final_gain", "ada", "ada_bias"}, alive
-    yield "only the gates and the head learn", len(grads), 0.0
+def check_new_model():
+    """Its gates are shut, so its layers do nothing: a token's state is the same in any row, and at
+    any noise level. This is why the checks stir the weights."""
+    weights = mdlm.select_band(mdlm.init_weights(SMALLEST, 0), 0)
+    tokens = np.array([[0, 1, 2, 3, 4, 5], [0, 6, 6, 6, 6, 6]])
+    states, _ = mdlm.plain_forward(weights, SMALLEST, tokens, np.array([0.1, 0.9]))
+    yield within(1e-6, "the layers are shut", states[0, 0], states[1, 0])
 
 
 def defined(module):
@@ -690,10 +784,12 @@ def check_nothing_unchecked(but=None):
 
 GRADIENTS = [  # a check's name, its function, and that function's arguments
     ("the lesson, grouped heads", check_lesson, SMALLEST),
-    ("the lesson, one band", check_lesson, sized(heads=2, diff_blocks_num=1)),
-    ("the fast path is the lesson", check_fast_is_plain),
+    ("the lesson, plain heads", check_lesson, sized(heads=2, diff_blocks_num=1)),
+    ("the lesson, its sampler", check_sampler),
+    ("planted: a slip in the sampler", caught, with_a_slip_in_the_sampler),
+    ("the fast path is the plain one", check_fast_is_plain),
     *((f"model, band {band}", check_text_model, band) for band in range(3)),
-    ("model, new", check_shut_gates),
+    ("model, new", check_new_model),
     ("nothing unchecked", check_nothing_unchecked),
 ]
 
@@ -711,6 +807,7 @@ def gradients():
     )
     return [
         ("silu", check_silu),
+        ("stop_gradient", check_stop_gradient),
         *((op.name, check_op, op) for op in OPS if op.backward),
         *GRADIENTS,
         ("planted: one element off", caught, check_op, op._replace(backward=one_element_off)),
@@ -859,8 +956,7 @@ def check_bound_is_tight(text):
 def check_zero_logits():
     for vocab in (258, 50_258):
         config = sized(vocab_size=vocab)
-        weights = some_weights(config, 0)
-        weights["final_gain"][:] = 0
+        weights = {name: 0 * w for name, w in some_weights(config, 0).items()}
         masked = np.arange(6) < np.array([[1], [6], [3]])
         batch = plain_batch(config, np.arange(18).reshape(3, 6), masked)
         loss, _ = loss_and_grads(config, weights, batch)
@@ -1003,16 +1099,76 @@ def check_clip_and_schedule():
 
 
 def check_who_takes_what():
-    muon, matrices, vectors = mdlm.optimizer_groups(SMALLEST, some_weights(SMALLEST, 0))
-    widths = {"q": 16, "k": 8, "v": 8, "out": 6, "gate": 5, "up": 5, "down": 6}
-    assert {name: w.shape[-1] for name, w in muon.items()} == widths
-    assert set(matrices) == {"embedding", "time1", "time2", "ada"}
-    assert set(vectors) == {"final_gain", "mix_gain", "qk_gain", "mlp_gain", "ada_bias"}
-    yield "the embedding goes to AdamW", len(muon | matrices | vectors), 0.0
+    """Each element goes to the optimizer that its table names, and to no other. Muon must get the
+    matrices that are stored side by side one by one: none of those is wider than the heads."""
+    weights = {name: np.zeros(shape) for name, shape in mdlm.weight_shapes(SMALLEST).items()}
+    groups = mdlm.optimizer_groups(SMALLEST, weights)
+    for mark, group in zip([1, 10, 100], groups, strict=True):
+        for w in group.values():
+            w += mark
+    marks = {"muon": 1, "adamw": 10, "adamw, slow": 10, "adamw, no decay": 100}
+    for name, declared in mdlm._whole_table(SMALLEST).items():
+        require((weights[name] == marks[declared.optimizer]).all(), f"{name} goes astray")
+    E = SMALLEST.head_dim
+    widths = {SMALLEST.dim, SMALLEST.mlp_dim, SMALLEST.heads * E, SMALLEST.kv_heads * E}
+    assert {w.shape[-1] for w in groups[0].values()} == widths
+    yield "each weight has one", len(weights), 0.0
+
+
+def check_start():
+    """Weights are drawn as their tables say, from the seed. A matrix keeps a vector's size."""
+    config = sized(vocab_size=99, dim=64, head_dim=32, mlp_dim=80)
+    weights, others = (mdlm.init_weights(config, seed) for seed in (0, 1))
+    for name, declared in mdlm._whole_table(config).items():
+        w = weights[name]
+        require(abs(w.mean() - declared.mean) <= 0.1 * declared.spread, f"the mean of {name}")
+        require(abs(w.std() - declared.spread) <= 0.1 * declared.spread, f"the spread of {name}")
+        require((w != others[name]).any() == (declared.spread > 0), f"{name} ignores the seed")
+        if declared.spread and len(w) != config.vocab_size:
+            yield within(0.1, f"{name} keeps a size", np.square(w).sum(-2).mean(), 1)
+        elif not declared.spread:
+            require(declared.mean in (0, 1), f"{name} starts neither shut nor open")
+
+
+def check_standard_error():
+    """Rows of any lengths, whose losses drift slowly, with a noise of known size."""
+    rng = np.random.default_rng(0)
+    real = rng.integers(1, 9, size=40_000)
+    nats = real * np.linspace(3, 3.1, len(real)) + 0.5 * rng.normal(size=len(real))
+    mean, error = mdlm.nelbo(np.stack([nats, real]))
+    yield within(1e-12, "the mean", mean, nats.sum() / real.sum())
+    yield within(0.02, "its error", error, 0.5 * len(real) ** 0.5 / real.sum())
+
+
+def sample_by_hand(weights, config, canvas, seed):
+    """`plain_sample`, with each hole in the band of its own t."""
+    tokens = np.array(canvas)
+    rng = np.random.default_rng(seed)
+    for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
+        holes = tokens == config.mask_id
+        w = mdlm.select_band(weights, (~holes).sum() * config.diff_blocks_num // len(tokens))
+        states, _ = mdlm.plain_forward(w, config, tokens[None], holes.mean(keepdims=True))
+        logits = mdlm._head_table(w) @ states[0, place]
+        tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))
+    return tokens
+
+
+def check_sample(bands):
+    """On a canvas that is far shorter than a row, with weights that make t count."""
+    config = sized(vocab_size=30, seq_len=40, diff_blocks_num=bands)
+    weights = {name: 3 * w for name, w in stirred(mdlm.init_weights(config, 0)).items()}
+    canvas = [3, 29, 29, 29, 29, 29, 5]
+    want = [sample_by_hand(weights, config, canvas, seed) for seed in range(30)]
+    got = [mdlm.sample(weights, config, canvas, seed) for seed in range(30)]
+    yield within(0, "the samples of 30 seeds", got, want)
+    if bands == 1:
+        w = mdlm.select_band(weights, 0)
+        got = [mdlm.plain_sample(w, config, canvas, seed) for seed in range(30)]
+        yield within(0, "those of plain_sample", got, want)
 
 
 def check_width_rule(**options):
-    """AdamW's first step moves each element by its rate. Three matrices get 64 / width of that."""
+    """AdamW's first step moves each element by its rate. A slow one gets 64 / width of that."""
     lr = 0.01
     for dim, share in (32, 1), (64, 1), (128, 1 / 2), (320, 1 / 5):
         config = sized(dim=dim, diff_blocks_num=2, layers_per_block=1, **options)
@@ -1023,8 +1179,8 @@ def check_width_rule(**options):
         factors = mdlm.adamw_factors(config)
         optim.adamw_step(moved, grads, optim.adamw_state(moved), lr, factors=factors)
 
-        slow = {"time1", "time2", "band0.ada", "band1.ada"}
-        assert slow <= moved.keys() and factors.keys() <= moved.keys()
+        slow = {n for n, w in mdlm._whole_table(config).items() if w.optimizer == "adamw, slow"}
+        assert slow and slow <= moved.keys() and factors.keys() <= moved.keys()
         rows = []
         for name, w in moved.items():
             rate = lr * share if name in slow else lr
@@ -1049,11 +1205,148 @@ MATHS = [
     ("clipping and schedule", check_clip_and_schedule),
     ("optimizer of each weight", check_who_takes_what),
     ("width rule", check_width_rule),
+    ("start of each weight", check_start),
+    ("standard error", check_standard_error),
+    *((f"sample, {bands} band(s)", check_sample, bands) for bands in (1, 3)),
 ]
 
 
 def maths():
     return MATHS
+
+
+# ---- training: a whole run, against a plain loop -------------------------------------------------
+#
+# Each part can be right, and the run wrong: a rate that misses its schedule, or a gradient that
+# misses its clipping. So run the core's command, and do all that again by hand, in float64.
+
+TEXT = "".join(f"{n} + {n} = {2 * n}, naïvely\n" for n in range(30))
+RUN = "--preset tiny --seq_len 12 --dim 72 --heads 2 --head_dim 4 --mlp_dim 8 --total_steps 40"
+RUN += " --batch_size 6 --micro_batch_size 2 --seed 3 --log_interval 1 --device cpu"
+
+
+def train_by_hand(weights, config, recipe, rows):
+    """Moves the weights, and yields what each step should log."""
+    sums = {}  # for each array that an optimizer moves: its steps, and its two running averages
+    B = recipe["batch_size"]
+    for step in range(recipe["total_steps"]):
+        band = step % config.diff_blocks_num
+        w = mdlm.select_band(weights, band)
+        clean = rows.take(range(step * B, (step + 1) * B))
+        noise = mdlm.text_noise(config, mdlm.Step(3, step, band, B, recipe["bell"]), np.arange(B))
+        losses, _ = mdlm.plain_losses(w, config, clean, noise.masked)
+        bound = losses @ noise.loss_shares.sum(1) / (clean != config.mask_id).mean()
+        _, grads = mdlm.plain_loss_and_grads(w, config, clean, noise.masked)
+        norm = math.sqrt(sum(np.square(grad).sum() for grad in grads.values()))
+        left = (recipe["total_steps"] - step) / recipe["total_steps"]
+        factor = min(1, (step + 1) / recipe["warmup_steps"], left / recipe["cooldown"])
+
+        groups = mdlm.optimizer_groups(config, w), mdlm.optimizer_groups(config, grads)
+        for kind, group, group_grads in zip(["muon", "matrix", "vector"], *groups, strict=True):
+            for name, x in group.items():
+                own = name if name in weights else f"band{band}.{name}"
+                grad = group_grads[name] / max(norm, 1)
+                n, mean, square = sums.get(own, (1, 0, 0))
+                mean = (0.95 * mean + grad) if kind == "muon" else (0.9 * mean + 0.1 * grad)
+                square = 0.95 * square + 0.05 * grad**2
+                sums[own] = n + 1, mean, square
+                if kind == "muon":
+                    rate = recipe["muon_lr"]
+                    move = np.array([optim.plain_newton_schulz(m) for m in grad + 0.95 * mean])
+                    move *= max(1, x.shape[-1] / x.shape[-2]) ** 0.5
+                else:
+                    rate = recipe["adamw_lr"] * mdlm.adamw_factors(config).get(own, 1)
+                    move = mean / (1 - 0.9**n) / (np.sqrt(square / (1 - 0.95**n)) + 1e-8)
+                x -= (
+                    factor * rate * (move + (0 if kind == "vector" else recipe["weight_decay"]) * x)
+                )
+        yield {"loss": bound, "grad_norm": norm, "lr": factor, "tokens": (step + 1) * clean.size}
+
+
+def validate_by_hand(weights, config, rows):
+    """Row i of n has about (i + 1/2) / n of its tokens masked. Returns the bound and its error."""
+    n, L = rows.shape
+    fractions, keys = mdlm._climbing(np.arange(n), n, 3, L)
+    require((np.floor(fractions * n) == np.arange(n)).all(), "k does not climb evenly")
+    nats = []
+    for row, row_keys, k in zip(rows, keys, np.ceil(fractions * L).astype(int), strict=True):
+        w = mdlm.select_band(weights, (L - k) * config.diff_blocks_num // L)
+        masked = row_keys.argsort().argsort() < k
+        nats.append(L * mdlm.plain_losses(w, config, row[None], masked[None])[0][0])
+    return mdlm.nelbo(np.stack([nats, (rows != config.mask_id).sum(1)]))
+
+
+def check_run(flags):
+    need("a system that can fork", os.name == "posix" or "nproc" not in flags)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "text.txt").write_text(TEXT, "utf-8")
+        program = f"import {launch.__name__} as launch; launch.plain_main()"
+        words = f"{RUN} {flags} --data text.txt --checkpoint_dir .".split()
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        command = [sys.executable, "-c", program, *words]
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, encoding="utf-8")
+        require(done.returncode == 0, done.stderr)
+        arrays, info = data.read_checkpoint(folder / "step_40.safetensors")
+        lines = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+
+    config = mdlm.Config(**info["config"])
+    ids = np.array(list(TEXT.encode()))
+    parts = np.split(ids, [len(ids) - len(ids) // 10])  # the last tenth is held out
+    train, held_out = (data.Rows([as_shard(x)], config.seq_len, 258, seed=3) for x in parts)
+    start = mdlm.init_weights(config, seed=3)
+    weights = {name: w.astype(float) for name, w in start.items()}
+    steps = list(train_by_hand(weights, config, launch.recipe(config, "cpu", 40, 6), train))
+    require(max(step["grad_norm"] for step in steps) > 1, "no step is clipped")
+    for key in steps[0]:
+        yield within(1e-3, f"each step's {key}", [x[key] for x in lines], [x[key] for x in steps])
+    for name, w in start.items():
+        error = np.linalg.norm(arrays[name] - weights[name]) / np.linalg.norm(weights[name] - w)
+        require(error < 2e-3, f"{name} is off by {error:.2g} of the way that it should have moved")
+        yield name, w.size, error
+
+    trained = {name: arrays[name].astype(float) for name in start}
+    bound, error = validate_by_hand(trained, config, held_out.take(range(64 * 6)))
+    yield within(1e-5, "val_nelbo", lines[-1]["val_nelbo"], bound)
+    yield within(1e-4, "val_stderr", lines[-1]["val_stderr"], error)
+    sample = sample_by_hand(trained, config, [config.mask_id] * config.seq_len, seed=3)
+    text = launch._printable(bytes(sample[sample < 256].tolist()).decode(errors="replace"))
+    require(done.stderr.endswith(f"A sample:\n{text}\n"), f"the sample is not {text!r}")
+    yield "the sample", len(sample), 0.0
+
+
+def as_shard(ids):
+    return data.Shard("ids", lambda i, j: ids[i:j], 0, len(ids), stamp=0)
+
+
+def check_rows():
+    """An epoch has each token once, in stretches of its shard. No two epochs are alike, of one
+    seed or of two, and later ones are cut at other places."""
+    shards = [as_shard(np.arange(0, 203)), as_shard(np.arange(203, 300))]
+    orders = set()
+    starts = set()
+    for seed, epoch in itertools.product(range(3), range(3)):
+        rows = data.Rows(shards, length=8, vocab_size=301, seed=seed)
+        require(len(rows) == 26 + 13, f"an epoch has {len(rows)} rows")
+        ids = rows.take(range(epoch * len(rows), (epoch + 1) * len(rows)))
+        require(sorted(ids[ids < 300]) == list(range(300)), "a token is lost or repeated")
+        jumps = (np.diff(ids) != 1) & (ids[:, 1:] < 300)
+        require(jumps.sum() <= (2 if epoch else 0), "a row is no stretch of its shard")
+        require(abs(np.corrcoef(ids[:, 0], range(len(ids)))[0, 1]) < 0.6, "the rows are in order")
+        orders.add(ids[:, 0].argsort().tobytes())
+        starts.add(ids[:, 0].min())
+    require(len(orders) == 9 and len(starts) > 2, "two epochs are alike")
+    yield "nine epochs", 9 * 300, 0.0
+
+
+def training():
+    return [
+        ("a run with two bands", check_run, "--diff_blocks_num 2"),
+        ("a run on two ranks", check_run, "--nproc 2"),
+        ("a run with --plain", check_run, "--plain"),
+        ("a run with --plain, on two ranks", check_run, "--plain --nproc 2"),
+        ("the rows of a run", check_rows),
+    ]
 
 
 # ---- contract: each kernel against its twin, through four gates ----------------------------------
@@ -1606,7 +1899,7 @@ def limits():
 
 # ---- Running it all ------------------------------------------------------------------------------
 
-PARTS = {part.__name__: part for part in (gradients, maths, contract, limits)}
+PARTS = {part.__name__: part for part in (gradients, maths, training, contract, limits)}
 
 
 def attempt(part, index):
@@ -1657,6 +1950,10 @@ def test_gradients():
 
 def test_maths():
     assert_passes("maths")
+
+
+def test_training():
+    assert_passes("training")
 
 
 def test_contract():
@@ -1933,10 +2230,10 @@ def one_batch(config, rows, band, bell=4, **options):
     return in_float64(batch)
 
 
-def model_case(config, band, batch_size=3, randomise=True, ring=None):
+def model_case(config, band, batch_size=3, ring=None):
     """`text_case` for any config."""
     batch = one_batch(config, some_rows(config, batch_size), band, ring=ring)
-    return some_weights(config, band, randomise), batch
+    return some_weights(config, band), batch
 
 
 def model_grads(config, weights, batch, ring=None, narrow=mdlm.for_products):

@@ -115,13 +115,11 @@ def test_cublas_is_never_handed_a_size_that_it_would_cut(monkeypatch):
             kernels._cublas_matrix(SimpleNamespace(shape=shape, strides=strides, **about))
 
 
-def test_a_weight_must_say_how_it_starts_and_moves():
-    with pytest.raises(TypeError, match="optimizer"):
-        mdlm._Weight((4,), "ones")
-    with pytest.raises(ValueError, match="'sgd'.*muon"):
-        mdlm._Weight((4,), "ones", "sgd")
-    with pytest.raises(ValueError, match="'twos'.*ones"):
-        mdlm._Weight((4,), "twos", "adamw")
+def test_a_weight_must_name_a_known_optimizer(monkeypatch):
+    config = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"])
+    monkeypatch.setattr(mdlm, "_shared_table", lambda _: {"new": mdlm._Weight((4,), 1, 0, "sgd")})
+    with pytest.raises(ValueError, match="new has 'sgd'.*muon"):
+        mdlm.optimizer_groups(config, {"new": np.ones(4)})
 
 
 def test_the_bytes_ids_can_hold_the_mask():

@@ -75,7 +75,7 @@ def test_no_threads_change_a_step_whatever_came_before(seed):
     for count in len(rows), 2, 1, 3, len(rows):
         step = rows[:count], part_of(given, slice(count))
         assert float(many.step(*step)) == pytest.approx(float(one.step(*step)), rel=1e-5)
-        checks.within(1e-5, "the gradient", many._buffer.flat, one._buffer.flat)
+        checks.within(1e-5, "the gradient", many._sums.flat, one._sums.flat)
 
 
 @pytest.mark.parametrize("seed", range(15))

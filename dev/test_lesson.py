@@ -29,7 +29,7 @@ def test_examples_use_public_names_only(file):
     assert nodes and not [node.attr for node in nodes if re.match("_[a-z]", node.attr, re.I)]
 
 
-def test_the_lesson_samples_as_the_fast_path_does_and_refuses_options():
+def test_the_lesson_samples_as_the_fast_path_does():
     lesson, config = checks.lesson_alone(), checks.sized(vocab_size=30, diff_blocks_num=1)
     weights, canvas = mdlm.init_weights(config, 0, randomise=True), [3, 29, 29, 29, 29, 5]
     weights["embedding"] *= 20
@@ -37,9 +37,13 @@ def test_the_lesson_samples_as_the_fast_path_does_and_refuses_options():
     plain = [lesson.plain_sample(w, config, canvas, seed).tolist() for seed in range(9)]
     assert plain == [mdlm.sample(weights, config, canvas, seed).tolist() for seed in range(9)]
     assert len(set(map(str, plain))) > 1
-    for other in checks.MODELS.values():
-        with pytest.raises(ValueError, match=mdlm._options(other)[0]):
-            lesson.plain_loss_and_grads(w, other, np.zeros((1, 6), int), np.ones((1, 6), bool))
+
+
+def test_the_lesson_is_short_and_has_nothing_but_the_method():
+    source = (ROOT / "mdlm.py").read_text("utf-8").partition("# ==== The lesson ends")[0]
+    assert len(source.splitlines()) < 360
+    code = ast.unparse(ast.parse(source).body[1:])
+    assert re.findall(r"band|Config|_require|setting|option", code) == []
 
 
 def test_the_lessons_masks_are_uniform():
@@ -69,8 +73,6 @@ def test_an_id_outside_the_vocabulary_is_refused(bad):
     weights, rows = mdlm.init_weights(config, 0), np.array([[0, 1, bad, 6, 2, 3]])
     w = mdlm.select_band(weights, 0)
     for attempt in [
-        lambda: mdlm.plain_loss_and_grads(w, config, rows, rows == bad),
-        lambda: mdlm.plain_sample(w, config, rows[0], 0),
         lambda: mdlm.forward(w, config, rows, np.ones(1), mdlm.full_mix(config, w)),
         lambda: mdlm.hide(config, rows, mdlm.plain_noise(rows == bad, 1)),
         lambda: mdlm.score_rows(weights, config, rows.__getitem__, 1),

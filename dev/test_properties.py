@@ -73,5 +73,7 @@ def test_a_resume_that_repeats_some_flags_is_the_one_that_repeats_all(seed, has_
     resume = "--device cpu --resume --new_data --checkpoint_dir"
     want = ok(*everything, resume, "all")
     got = ok(*rng.sample(others, 2), resume, "some")
-    assert data.read_run("some")["said"] == data.read_run("all")["said"]
+    assert data.read_run("some")["said"] == data.read_run("all")["said"] | {
+        "checkpoint_dir": "some"
+    }
     assert Path(got["checkpoint"]).read_bytes() == Path(want["checkpoint"]).read_bytes()

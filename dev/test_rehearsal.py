@@ -70,6 +70,24 @@ def test_each_kernel_is_built_once_and_by_another_thread(gpu):
     assert gpu.ran == 2 * KERNELS
 
 
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_attention_is_rehearsed(gpu, is_masked):
+    """A hook can only hand on a kernel whose arguments are plain values."""
+    q = np.zeros((1, 128, 1, 16), ml_dtypes.bfloat16)
+    with mock.patch.object(kernels, "cp", np):
+        ranges = np.tile([[0, 70], [0, 0]], (128, 1, 1))
+        mask = kernels.make_mask(ranges, 128, q) if is_masked else None
+
+    def attend():
+        kernels.attention_backward(q, q, q, q, *kernels.attention(q, q, q, mask=mask), mask=mask)
+
+    kernels.rehearse(gpu.graphs, attend)
+    assert len(gpu.built) == 3 and all(("masked" in name) == is_masked for name in gpu.built)
+    with mock.patch.object(triton.JITFunction, "_do_compile", side_effect=AssertionError):
+        attend()
+    assert sorted(gpu.ran) == sorted(gpu.built)
+
+
 def test_ranks_share_the_kernels_out(gpu):
     for rank in range(3):
         gpu.device = object()

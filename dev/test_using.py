@@ -22,7 +22,7 @@ def test_the_library_refuses_what_it_would_get_wrong():
     for naming, attempt in {
         "make_mix": lambda: mdlm.sample(weights, windowed, [6, 6], 0),
         "rows, length": lambda: next(mdlm.generate(weights, config, np.array([6, 0]))),
-        "ring": lambda: mdlm.make_mix(checks.sized(conv_width=2), weights, mdlm.Ring(0, 2, None)),
+        "split": lambda: mdlm.make_mix(checks.sized(conv_width=2), weights, mdlm.Ring(0, 2, None)),
         "divide": lambda: mdlm.make_mix(config, weights, mdlm.Ring(0, 4, None)),
         "order": lambda: mdlm.Sampling(order="surest"),
         "temperature": lambda: mdlm.Sampling(temperature=-1),
