@@ -180,6 +180,9 @@ class PlainTrainer:
         self._hide: Callable[..., Any] = functools.partial(mdlm.hide, config)
         self._narrow = mdlm.for_products
         self.score: Callable[..., np.ndarray] = functools.partial(mdlm.score_text, weights, config)
+        self.scored_at_once = min(settings.micro_batch_size, settings.batch_size // ranks.size or 1)
+        # Between steps the graphs' memory is idle. In this context, new arrays borrow it.
+        self.scratch: Any = self._graphs.scratch if self._graphs else contextlib.nullcontext
         self.sample: Callable[..., np.ndarray] = functools.partial(mdlm.sample, weights, config)
 
         # What a step finds. Python waits for the GPU only when it reads one of these.
@@ -261,10 +264,6 @@ class PlainTrainer:
             self._graphs.replay(function, *args)
         else:
             function(*(self._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
-
-    def scratch(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which new arrays borrow the graphs' memory, which is idle between steps."""
-        return self._graphs.scratch() if self._graphs else contextlib.nullcontext()
 
     def whole_loss(self) -> float:
         """The last step's nats for each real token, over all ranks. This waits for the GPU."""
@@ -370,10 +369,12 @@ class LessonTrainer(PlainTrainer):
     def __init__(
         self, config: mdlm.Config, weights: mdlm.Weights, settings: Settings, ranks: Ranks
     ) -> None:
-        bare = mdlm.Config(**_fields_of(mdlm.Sizes, vars(config)), diff_blocks_num=1)
-        _check_same("`plain`", vars(config), vars(bare))  # one band, and no option
+        for name in mdlm.options(config):
+            raise data.InputError(f"`plain` has no `{name}`: leave one out")
+        _require(config.diff_blocks_num == 1, "`plain` has one band, so `diff_blocks_num` is 1")
         super().__init__(config, weights, settings, ranks)
         self._graphs = None  # the lesson may do what no graph can record
+        self.scratch = contextlib.nullcontext
         self._own = mdlm.select_band(weights, 0)
         self._hide = lambda rows, noise: (rows, noise.masked, noise.loss_shares.sum(1))
         self.score = functools.partial(self.score, plain=True)
@@ -492,11 +493,9 @@ class Run:
         """The line, with the loss of 64 batches of held-out rows, and a sample of the `prompt`."""
         trainer = self.trainer
         if self.held_out:
-            count = 64 * trainer.settings.batch_size
+            sizes = 64 * trainer.settings.batch_size, trainer.scored_at_once, trainer.settings.seed
             with trainer.scratch():
-                scores = _evaluate(
-                    trainer.score, self.held_out, count, trainer.settings, self.ranks
-                )
+                scores = _evaluate(trainer.score, self.held_out, *sizes, self.ranks)
             nelbo, stderr = mdlm.nelbo(scores)
             _stop_unless_finite(nelbo)
             self.ranks.say(f"step {self.step}: validation NELBO {nelbo:.4f} +- {stderr:.4f}")
@@ -545,14 +544,13 @@ class Run:
 
 
 def _evaluate(
-    score: Callable[..., np.ndarray], rows: Any, count: int, settings: Settings, ranks: Ranks
+    score: Callable[..., np.ndarray], rows: Any, count: int, size: int, seed: int, ranks: Ranks
 ) -> np.ndarray:
-    """The scores of the first `count` rows, which the ranks share out."""
+    """The scores of the first `count` rows, which the ranks deal out, `size` at a time."""
 
     def score_these(numbers: np.ndarray) -> np.ndarray:
-        return score(rows.take(numbers), numbers, count, settings.seed)
+        return score(rows.take(numbers), numbers, count, seed)
 
-    size = min(settings.micro_batch_size, math.ceil(settings.batch_size / ranks.size))
     mine = slice(ranks.rank, None, ranks.size)
     scores = ranks.sum(ranks.together(mdlm.score_part, score_these, count, size, mine))
     _require(scores[1].any(), "the data holds nothing but the mask id: check `vocab_size`")
@@ -1007,17 +1005,22 @@ class Model:
         *,
         samples: int = 128,
         seed: int = 0,
+        order: str | None = None,
+        steps: int | None = None,
     ) -> np.ndarray:
         """The bound on log p(response | prompt) in nats, for each pair. Each is estimated from
-        `samples` ways of masking the response."""
+        `samples` ways of masking the response. With an `order` or `steps` it is no bound, but the
+        exact figure of the sampler that has those: see `mdlm.Sampler.log_likelihood`."""
         is_count = isinstance(samples, int | np.integer) and samples > 0
         _require(is_count, f"`samples` is {samples!r}: give 1 or more")
         _check_values({"seed": seed})
-        bounds = [
-            mdlm.log_likelihood(self.weights, self.config, row, given, samples=samples, seed=seed)
-            for row, given in _rows_to_score(self, prompts, responses)
-        ]
-        return np.ravel(bounds)
+        rows, given = _rows_to_score(self, prompts, responses)
+        if order is None and steps is None:
+            how = {"samples": samples, "seed": seed}
+            return mdlm.log_likelihood(self.weights, self.config, rows, given, **how)
+        sampling = _sampling(self, {"seed": seed, "order": order, "steps": steps})
+        canvases = [np.where(y, x, self.config.mask_id) for x, y in zip(rows, given, strict=True)]
+        return self._sampler.log_likelihood(canvases, rows, sampling, range(len(rows)))
 
     def save(self, file: str | Path, *, dtype: str = "float32") -> None:
         """The weights, the config and the tokenizer, in one safetensors file that `load` opens.
@@ -1116,7 +1119,7 @@ class _Overlapping(PlainTrainer):
             super()._sum_over_ranks()
             return
         sums = self._sums
-        with self.scratch():
+        with self._graphs.scratch() if self._graphs else contextlib.nullcontext():
             arrays = map(self._xp.asarray, batch)
             self._add_gradients(sums, self.band, self._mix, *arrays, layer_done=self._send_layer)
         self._send(sums.shared)
@@ -1300,8 +1303,6 @@ class Trainer(_SideBySide):
         self._mix_for = functools.lru_cache(16)(mix_for)
         for_now = self._settings_for(self._said, (64, config.seq_len), is_pairs=False)
         super().__init__(config, dict(model.weights), for_now, ranks, self._mix_for(config))
-        self.score = functools.partial(_score, model, for_now.cce_chunk_size)
-        self.sample = lambda canvas, seed: model.fill([canvas], seed=seed)[0]
         self.expert_load = self._xp.zeros((config.layers_per_block, config.experts), "f")
 
         if self._own_loss or ranks.ring:
@@ -1309,6 +1310,12 @@ class Trainer(_SideBySide):
         if model._graphs:
             model._graphs.clear()  # so that an earlier trainer's memory is free
         model._graphs = self._graphs
+        size = self.scored_at_once
+        scorer = mdlm.Scorer(self.weights, config, size, for_now.cce_chunk_size, self._graphs)
+        self.score = functools.partial(_score, model, scorer)
+        self.scored_at_once = 8 * size
+        self.scratch = contextlib.nullcontext  # its validation is a graph too
+        self.sample = functools.partial(_one_sample, model)
         self._is_small = self._sums.flat.size <= 1 << 25
         if self._graphs and self._is_small:
             self._lanes = kernels.Streams(6)
@@ -1465,11 +1472,18 @@ def _real_tokens(model: Model, rows: np.ndarray, free: np.ndarray, is_pairs: obj
     return (free & (rows != model.config.mask_id)).sum(1)
 
 
-def _score(
-    model: Model, chunk: int, taken: Any, numbers: np.ndarray, count: int, seed: int
-) -> np.ndarray:
-    """`mdlm.score_any`, of what `data.Rows` or `data.Pairs` gives."""
-    scores = mdlm.score_any(model.weights, model.config, taken, numbers, count, seed, chunk)
+def _one_sample(model: Model, canvas: list[int], seed: int) -> np.ndarray:
+    """The core's sampler needs hardly a kernel that a step has not, so it starts sooner."""
+    config = model.config
+    has_spare_ids = model.tokenizer and model.tokenizer.vocab_size < config.vocab_size
+    if mdlm.options(config) or model.pairs or has_spare_ids or len(canvas) > config.seq_len:
+        return model.fill([canvas], seed=seed)[0]
+    return mdlm.sample(model.weights, config, canvas, seed)
+
+
+def _score(model: Model, scorer: mdlm.Scorer, taken: Any, *which: Any) -> np.ndarray:
+    """Of what `data.Rows` or `data.Pairs` gives."""
+    scores = scorer(taken, *which)
     if isinstance(taken, tuple):
         rows, given = taken
         scores[1] = _real_tokens(model, rows, ~given, is_pairs=True)
@@ -1619,8 +1633,6 @@ def _ids(name: str, values: ArrayLike, config: mdlm.Config, axes: int) -> np.nda
 def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
     """`changes` are those of the sizes that someone has asked for."""
     _check_names([name for name in changes if name != "depth"], mdlm.Config)
-    if changes.get("block_size") and "diff_blocks_num" not in changes:
-        sizes = sizes | {"diff_blocks_num": 1}  # a block model has no bands
     config = mdlm.Config(**sizes)
     idle = "experts_per_token" in changes and not config.experts
     _require(not idle, "`experts_per_token` needs `experts`")
@@ -1628,7 +1640,8 @@ def _make_config(sizes: _Values, changes: _Values) -> mdlm.Config:
 
 
 def _preset_config(preset: str, changes: _Values, device: str) -> mdlm.Config:
-    config = _make_config(_sizes(preset, _check_values(changes)), changes)
+    one_band = {"diff_blocks_num": 1} if changes.get("block_size") else {}
+    config = _make_config(_sizes(preset, one_band | _check_values(changes)), changes)
     _check_config(config, device)  # before gigabytes of weights are drawn
     return config
 
@@ -1704,8 +1717,9 @@ def _read(name: str | Path, named: data.Tokenizer | None, for_lesson: bool = Fal
     return _Saved(str(name), config, weights, state, info, tokenizer or named)
 
 
-def _restore(saved: _Saved, changes: _Values, device: str) -> Model:
-    free = {"seq_len"}
+def _restore(saved: _Saved, changes: _Values, device: str, to_train: bool = False) -> Model:
+    """No weight depends on the `free` sizes. But a model must learn to work in other blocks."""
+    free = {"seq_len", "block_size"} if to_train else {"seq_len"}
     if saved.info.get("pretrained") and "step" not in saved.info:  # it has yet to learn how to look
         free |= {"block_size", "window"}
     sizes = vars(saved.config)
@@ -1804,6 +1818,8 @@ def _sampling(model: Model, given: _Values) -> mdlm.Sampling:
     if isinstance(given.get("allowed"), str):
         given = given | {"allowed": _tokens_made_of(given["allowed"], _needed_tokenizer(model))}
     how = mdlm.Sampling(**defaults | given)
+    if model.pairs and not how.order:  # fronts are for running text
+        how = replace(how, order="random")
     _require(model.config.block_size or not how.no_cache, "`no_cache` needs a `block_size`")
     return how
 
@@ -1876,8 +1892,8 @@ def _readable(model: Model, sample: Sample) -> str:
 
 def _rows_to_score(
     model: Model, prompts: _Prompt | Iterable[_Prompt], responses: str | Iterable[str]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each pair, its row and which tokens of that are given: (1, L) each."""
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each pair's row, and which tokens of that are given."""
     prompts = _prompts(prompts)
     responses = [responses] if isinstance(responses, str) else _list("responses", responses)
     _require(all(isinstance(text, str) for text in responses), "`responses` must be texts")
@@ -1885,13 +1901,14 @@ def _rows_to_score(
     _require(len(prompts) == len(responses), f"there are {counts}: give one for each")
     L = model.config.seq_len
     rows = []
+    given = []
     for number, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
         asked, answer = _both_sides(model, prompt, response)
         size = f"{len(asked) + len(answer)} tokens, and `seq_len` is {L}"
         _require(len(asked) + len(answer) <= L, f"`prompts` and `responses` {number} make {size}")
-        row = _ids("prompts", [asked + answer], model.config, axes=2)
-        rows.append((row, np.arange(row.size)[None] < len(asked)))
-    return rows
+        rows.append(_ids("prompts", asked + answer, model.config, axes=1))
+        given.append(np.arange(len(rows[-1])) < len(asked))
+    return rows, given
 
 
 def _both_sides(model: Model, prompt: _Prompt, response: str) -> tuple[list[int], list[int]]:
@@ -2440,7 +2457,7 @@ def _starting_model(
         longest = corpus.longest_pair + (1 if corpus.needs_mark else 0)
         changes.setdefault("seq_len", min(sizes["seq_len"], math.ceil(longest / grain) * grain))
     if saved:
-        model = _restore(saved, changes, flags.device)
+        model = _restore(saved, changes, flags.device, to_train=True)
     else:
         changes.setdefault("vocab_size", corpus.vocab_size)
         model = new_model(preset, device=flags.device, seed=flags.said.get("seed", 0), **changes)
@@ -2566,13 +2583,15 @@ def _eval(flags: _Flags, ranks: _Ranks) -> _Values:
     whole = _Part(model, corpus, everything, settings.seed)
     too_long = _too_long(config, part)
     _require(part.rows, f"{too_long}: raise --seq_len, up to {part.longest}")
-    for name in flags.said:
+    for name in flags.said.keys() - {"order", "steps"}:
         is_for_pairs = _all_flags()[name].modes == _WRITES.split()
-        _require(
-            corpus.longest_pair or not is_for_pairs, f"--{name} is for pairs, and this is text"
-        )
+        _require(corpus.longest_pair or not is_for_pairs, f"--{name} is for pairs, not for text")
     draws = flags.said.keys() & {"top_k", "top_p"} or flags.said.get("best_of", 1) > 1
-    how = _sampling_flags(model, flags, {"order": "confidence", "temperature": 1 if draws else 0})
+    greedy = {"order": "confidence", "temperature": 1 if draws else 0}
+    how = _sampling_flags(model, flags, greedy if corpus.longest_pair else {})
+    size = min(settings.micro_batch_size, settings.batch_size)
+    replays = not corpus.longest_pair and (how.order or how.steps)
+    exact = _exact_nll(model, part.rows, how, size, ranks) if replays else {}
     amount = f"{part.size + part.left_out:,} of {whole.size + whole.left_out:,} {part.unit}"
     about = f"data    {corpus.source}: scoring --split {flags.split}, {amount}"
     about += "" if flags.split == "all" else ". --split all takes everything"
@@ -2582,13 +2601,14 @@ def _eval(flags: _Flags, ranks: _Ranks) -> _Values:
     rows = part.rows
     passes = math.ceil(max(2**18 // config.seq_len, 64) / len(rows))
     count = passes * len(rows)
+    scorer = mdlm.Scorer(model.weights, config, size, settings.cce_chunk_size)
 
     def score(taken: Any, numbers: np.ndarray, *rest: int) -> np.ndarray:
         bar.update(len(numbers))
-        return _score(model, settings.cce_chunk_size, taken, numbers, *rest)
+        return _score(model, scorer, taken, numbers, *rest)
 
     with ranks.bar(total=count // ranks.size, unit="row", leave=False, delay=1) as bar:
-        scores = _evaluate(score, rows, count, settings, ranks)
+        scores = _evaluate(score, rows, count, 8 * size, settings.seed, ranks)
     nelbo, stderr = mdlm.nelbo(scores)
     tokens = int(scores[1].sum()) // passes
     result: _Values = {
@@ -2599,13 +2619,24 @@ def _eval(flags: _Flags, ranks: _Ranks) -> _Values:
         "tokens": tokens,
     }
     if isinstance(rows, data.Pairs):
-        size = min(settings.micro_batch_size, settings.batch_size)
         exact_match = _exact_match(model, flags, ranks, rows, how, size)
         return result | {"pairs": len(rows), "left_out": rows.left_out, "exact_match": exact_match}
     text_bytes = corpus.count_bytes(shards)
     if text_bytes:
         result["bits_per_byte"] = nelbo * tokens / text_bytes / math.log(2)
-    return result
+    return result | exact
+
+
+def _exact_nll(model: Model, rows: Any, how: mdlm.Sampling, size: int, ranks: Ranks) -> _Values:
+    """What this sampler pays to write the first 256 rows from masks alone."""
+
+    def score(texts: np.ndarray, numbers: Any, *_: int) -> np.ndarray:
+        blanks = np.full_like(texts, model.config.mask_id)
+        log_p = model._sampler.log_likelihood(list(blanks), list(texts), how, numbers, len(texts))
+        return np.stack([-log_p, (texts != blanks).sum(1)])
+
+    nll, stderr = mdlm.nelbo(_evaluate(score, rows, min(len(rows), 256), size, how.seed, ranks))
+    return {"exact_nll": nll, "exact_stderr": stderr}
 
 
 def _exact_match(

@@ -400,7 +400,7 @@ class Config(Checked, Sizes):
         _band_table(self)  # in which each extension checks its own options
 
 
-def _options(config: Config) -> list[str]:
+def options(config: Config) -> list[str]:
     """Those that are not at their defaults."""
     return [name for name, value in vars(config).items() if value != getattr(Config, name, value)]
 
@@ -423,7 +423,7 @@ _EXTENSIONS: dict[str, Callable[[Config, _Table], _Table]] = {}
 @functools.lru_cache(16)
 def _band_table(config: Config) -> _Table:
     table = _layer_table(config)
-    for option in filter(_EXTENSIONS.get, _options(config)):
+    for option in filter(_EXTENSIONS.get, options(config)):
         table = _EXTENSIONS[option](config, table)
     return table
 
@@ -616,7 +616,7 @@ def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
 
 def full_mix(config: Config, weights: Weights) -> Mix:
     """The lesson's: every token sees every token, in rows of up to `seq_len`."""
-    lacking = set(_options(config)) - {"rope_theta", "norm_eps", "qk_norm", "scale_embedding"}
+    lacking = set(options(config)) - {"rope_theta", "norm_eps", "qk_norm", "scale_embedding"}
     _require(not lacking, f"the plain model has no {sorted(lacking)}: use `make_mix`")
     rope = _rope(config, weights, np.arange(config.seq_len))
     return Mix(_attention(config, rope, _ALL_TO_ALL, _PRODUCT), _MLP, _head_backward)
@@ -986,33 +986,14 @@ def loss_terms(
     return losses * batch.loss_shares
 
 
-def _row_losses(
-    weights: Weights,
-    config: Config,
-    rows: np.ndarray,
-    noise: Noise,
-    mix: Mix,
-    chunk: int = CHUNK,
-    make_batch: Callable[..., Batch] = hide,
-) -> np.ndarray:
-    """Each row's loss, in the band that its noise belongs to."""
-    xp = kernels.array_module(weights["embedding"])
-    bands = _band_of(config, noise.masked.sum(1).clip(1), rows.shape[1])
-    losses = np.zeros(len(rows))
-    for band in np.unique(bands).tolist():
-        some = bands == band
-        batch = make_batch(config, rows[some], Noise(*(x[some] for x in noise)))
-        w = for_products(select_band(weights, band))
-        terms = loss_terms(w, config, Batch(*map(xp.asarray, batch)), mix, chunk)
-        row_of_place = batch.owners.repeat(batch.places.shape[1])
-        losses[some] = np.bincount(row_of_place[batch.scored], kernels.to_host(terms), some.sum())
-    return losses
+def _rows_of_terms(batch: Batch) -> np.ndarray:
+    return batch.owners.repeat(batch.places.shape[1])[batch.scored]
 
 
-def _climbing(numbers: np.ndarray, count: int, seed: int, length: int) -> tuple[Array, Array]:
+def _climbing(numbers: np.ndarray, count: Array, seed: int, length: int) -> tuple[Array, Array]:
     """For these of `count` rows: the share that is to be masked, and the keys of their places."""
     fractions = (numbers + np.random.default_rng([seed, 4]).random()) / count
-    return fractions, _keys([(seed, 5, number) for number in numbers], length)
+    return fractions, _keys([(seed, 5, number) for number in numbers.tolist()], length)
 
 
 def score_text(
@@ -1029,12 +1010,20 @@ def score_text(
     L = config.seq_len
     fractions, keys = _climbing(numbers, count, seed, L)
     masked = _lowest(keys, np.ceil(fractions * L))
-    if plain:
-        arrays = map(kernels.array_module(weights["embedding"]).asarray, [rows, masked])
-        losses = kernels.to_host(plain_losses(select_band(weights, 0), config, *arrays)[0])
-    else:
-        noise = plain_noise(masked, batch_size=1)
-        losses = _row_losses(weights, config, rows, noise, full_mix(config, weights))
+    bands = _band_of(config, masked.sum(1).clip(1), L)
+    xp = kernels.array_module(weights["embedding"])
+    losses = np.zeros(len(rows))
+    for band in np.unique(bands).tolist():
+        some = bands == band
+        w = select_band(weights, band)
+        if plain:
+            found, _ = plain_losses(w, config, xp.asarray(rows[some]), xp.asarray(masked[some]))
+            losses[some] = kernels.to_host(found)
+        else:
+            batch = hide(config, rows[some], plain_noise(masked[some], batch_size=1))
+            on_device = Batch(*map(xp.asarray, batch))
+            terms = loss_terms(for_products(w), config, on_device, full_mix(config, w))
+            losses[some] = np.bincount(_rows_of_terms(batch), kernels.to_host(terms), some.sum())
     return np.stack([L * losses, (rows != config.mask_id).sum(1)])
 
 
@@ -1045,9 +1034,9 @@ def score_part(
     rows get zeros, so that the ranks' results add up."""
     scores = np.zeros((2, count))
     mine = np.arange(count)[part]
-    # The last rows have the most masks. They go first, and the rest then fit in the same memory.
-    for start in reversed(range(0, len(mine), size)):
-        numbers = mine[start : start + size]
+    parts = math.ceil(len(mine) / size)
+    for first in range(parts):  # each takes rows from all over, and so as many masks as the others
+        numbers = mine[first::parts]
         scores[:, numbers] = score(numbers)
     return scores
 
@@ -1069,14 +1058,20 @@ def sample(weights: Weights, config: Config, canvas: Sequence[int], seed: int) -
     _check_ids(config, np.array(canvas))
     tokens = np.array(canvas, np.int32)
     rng = np.random.default_rng(seed)
-    xp = kernels.array_module(weights["embedding"])
     mix = full_mix(config, weights)
+    narrow = for_products(weights)
+    graphs = None if isinstance(weights["embedding"], np.ndarray) else kernels.Graphs()
+
+    def guess(band: int, tokens: Array, t: Array, place: Array) -> Array:
+        w = select_band(narrow, band)
+        x = _pick(forward(w, config, tokens, t, mix), place)
+        return kernels.matmul(x, w["embedding"][:-1].T, wide=True)[0]
+
     for place in rng.permutation(np.flatnonzero(tokens == config.mask_id)):
         k = int((tokens == config.mask_id).sum())
-        w = for_products(select_band(weights, _band_of(config, k, len(tokens))))
-        t = xp.full(1, k / len(tokens), np.float32)
-        x = forward(w, config, xp.asarray(tokens[None]), t, mix)[:, place]
-        logits = kernels.to_host(kernels.matmul(x, w["embedding"][:-1].T, wide=True))[0]
+        t = np.full(1, k / len(tokens), np.float32)
+        args = _band_of(config, k, len(tokens)), tokens[None], t, np.full(1, place, np.int32)
+        logits = kernels.to_host(graphs.replay(guess, *args) if graphs else guess(*args))
         if np.isnan(logits).any():
             raise FloatingPointError("the model's logits are not finite")
         tokens[place] = np.argmax(logits + rng.gumbel(size=len(logits)))  # a draw from the softmax
@@ -1331,25 +1326,70 @@ def micro_batches(
 _Taken: TypeAlias = np.ndarray | tuple[np.ndarray, np.ndarray]  # rows, or rows and `given`
 
 
-def score_any(
-    weights: Weights,
-    config: Config,
-    taken: _Taken,
-    numbers: np.ndarray,
-    count: int,
-    seed: int,
-    chunk: int = CHUNK,
-) -> np.ndarray:
-    """`score_text` for any config. Of (rows, given), it estimates -log p(the rest | given)."""
-    rows, given = taken if isinstance(taken, tuple) else (taken, np.zeros(taken.shape, bool))
-    L = rows.shape[1]
-    _require(L == config.seq_len or rows is not taken, "rows must be `seq_len` long: pad them")
-    n = _in_blocks(config, ~given).sum(2)
-    fractions, keys = _climbing(numbers, count, seed, L)
-    noise = _block_noise(config, keys, given, np.ceil(fractions[:, None] * n))
-    mix = _mix(config, _positions(config, weights, L, doubled=config.block_size > 0))
-    losses = _row_losses(weights, config, rows, noise, mix, chunk, _hide_any)
-    return np.stack([n.sum(1) * losses, (~given & (rows != config.mask_id)).sum(1)])
+class Scorer:
+    """`score_text` for any config. Of (rows, given), it estimates -log p(the rest | given).
+
+    It starts `size` rows at a time, and waits for the GPU only when all are started, so the CPU
+    masks some while the GPU scores others. Small batches want `graphs` too, as a step does."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: Config,
+        size: int,
+        chunk: int = CHUNK,
+        graphs: kernels.Graphs | None = None,
+    ) -> None:
+        self.config = config
+        self.size = size
+        self.graphs = graphs
+        self.xp = kernels.array_module(weights["embedding"])
+        self.positions = functools.cache(functools.partial(_positions, config, weights))
+
+        def terms(band: int, length: int, lengths: Array, *batch: Array) -> Array:
+            mix = _mix(config, self.positions(length, config.block_size > 0), lengths)
+            w = for_products(select_band(weights, band))
+            return loss_terms(w, config, Batch(*batch), mix, chunk)
+
+        self._terms = terms
+
+    def __call__(
+        self,
+        taken: _Taken,
+        numbers: np.ndarray,
+        count: int | np.ndarray,
+        seed: int,
+        lengths: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """With `lengths` (B,), the rest of each row is given, and is padding that no token sees."""
+        config = self.config
+        rows, given = taken if isinstance(taken, tuple) else (taken, np.zeros(taken.shape, bool))
+        B, L = rows.shape
+        _require(L == config.seq_len or rows is not taken, "rows must be `seq_len` long: pad them")
+        self.positions(L, config.block_size > 0)  # a graph could not record their making
+        n = _in_blocks(config, ~given).sum(2)
+        fractions, keys = _climbing(numbers, count, seed, L)
+        counts = np.ceil(fractions[:, None] * n).astype(int)
+        k = counts.sum(1)
+        real = L if lengths is None else lengths
+        bands = _band_of(config, k.clip(1), real)
+
+        started = []
+        for band in np.unique(bands).tolist():
+            theirs = np.flatnonzero(bands == band)
+            parts = math.ceil(len(theirs) / self.size)
+            for some in (theirs[first::parts] for first in range(parts)):
+                noise = _block_noise(config, keys[some], given[some], counts[some])
+                batch = _hide_any(config, rows[some], noise._replace(t=(k / real)[some]))
+                if self.graphs:
+                    batch = _rounded_up(batch)
+                    terms = self.graphs.replay(self._terms, band, L, None, *batch).copy()
+                else:
+                    padded = None if lengths is None else self.xp.asarray(lengths[some], np.int32)
+                    terms = self._terms(band, L, padded, *map(self.xp.asarray, batch))
+                started.append((some[_rows_of_terms(batch)], terms))
+        losses = sum(np.bincount(owners, kernels.to_host(terms), B) for owners, terms in started)
+        return np.stack([n.sum(1) * losses, (~given & (rows != config.mask_id)).sum(1)])
 
 
 def score_rows(
@@ -1363,46 +1403,53 @@ def score_rows(
     chunk: int = CHUNK,
     part: slice = slice(None),
 ) -> np.ndarray:
-    """`score_any` for all rows 0..count, which `take(numbers)` gives, as in `score_part`."""
+    """A `Scorer`'s results for all rows 0..count, which `take(numbers)` gives: see `score_part`."""
+    scorer = Scorer(weights, config, micro_batch_size, chunk)
 
     def score(numbers: np.ndarray) -> np.ndarray:
-        return score_any(weights, config, take(numbers), numbers, count, seed, chunk)
+        return scorer(take(numbers), numbers, count, seed)
 
-    return score_part(score, count, micro_batch_size, part)
+    return score_part(score, count, 8 * micro_batch_size, part)
 
 
 def log_likelihood(
     weights: Weights,
     config: Config,
-    rows: ArrayLike,
-    given: ArrayLike,
+    rows: Iterable[ArrayLike],
+    given: Iterable[ArrayLike],
     *,
     samples: int = 128,
     seed: int = 0,
 ) -> np.ndarray:
-    """For each of the rows (B, L), an estimate of the lower bound on log p(the rest | given), in
-    nats. L is `seq_len` at most. One unknown token needs one pass, and is exact."""
-    rows = np.asarray(rows).astype(int)
-    given = np.asarray(given, bool)
-    fits = rows.ndim == 2 and rows.shape == given.shape and rows.shape[1] <= config.seq_len
-    _require(fits, "`rows` and `given` must both be (B, `seq_len` at most)")
+    """For each row, an estimate of the lower bound on log p(the rest | given), in nats. Rows may
+    have any lengths up to `seq_len`. One unknown token needs one pass, and is exact."""
     _require(samples > 0, "`samples` must be 1 or more")
-    to_whole_blocks = (0, 0), (0, -rows.shape[1] % (config.block_size or 1))
-    rows = np.pad(rows, to_whole_blocks, constant_values=config.mask_id)
-    given = np.pad(given, to_whole_blocks, constant_values=True)
+    pairs = [(np.asarray(x), np.asarray(y, bool)) for x, y in zip(rows, given, strict=True)]
+    fits = all(x.ndim == 1 and x.shape == y.shape and len(x) <= config.seq_len for x, y in pairs)
+    _require(fits, "`rows` and `given` must both be (B, `seq_len` at most)")
+    tokens = 4096 if isinstance(weights["embedding"], np.ndarray) else 65_536  # at a time
 
-    def bound(row: np.ndarray, known: np.ndarray) -> float:
-        def copies(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return np.tile(row, (len(numbers), 1)), np.tile(known, (len(numbers), 1))
+    # Neighbours in length go together, each as `samples` copies, and padded to the longest.
+    waiting = sorted(range(len(pairs)), key=lambda i: -len(pairs[i][0]))
+    bounds = np.zeros(len(pairs))
+    while waiting:
+        L = len(pairs[waiting[0]][0])
+        L += -L % (config.block_size or 1)
+        group = waiting[: max(1, tokens // (L * samples))]
+        del waiting[: len(group)]
+        ids = np.full((len(group), L), config.mask_id)
+        known = np.ones(ids.shape, bool)
+        lengths = np.array([len(pairs[i][0]) for i in group])
+        for place, i in enumerate(group):
+            ids[place, : lengths[place]], known[place, : lengths[place]] = pairs[i]
 
-        count = samples if _in_blocks(config, ~known[None]).sum(2).max() > 1 else 1
-        at_a_time = 1 + 4096 // len(row)
-        nats, _ = score_rows(
-            weights, config, copies, count, seed=seed, micro_batch_size=at_a_time, chunk=2048
-        )
-        return -nats.mean()
-
-    return np.array([bound(row, known) for row, known in zip(rows, given, strict=True)])
+        counts = np.where(_in_blocks(config, ~known).sum(2).max(1) > 1, samples, 1)
+        owners, numbers = np.nonzero(np.arange(samples) < counts[:, None])
+        real = None if config.block_size else lengths[owners]  # a block sees no later one anyway
+        scorer = Scorer(weights, config, 1 + tokens // L, chunk=4096)
+        nats, _ = scorer((ids[owners], known[owners]), numbers, counts[owners], seed, real)
+        bounds[group] = -np.bincount(owners, nats) / counts
+    return bounds
 
 
 def logits(weights: Weights, config: Config, tokens: np.ndarray) -> np.ndarray:
@@ -1800,8 +1847,9 @@ def _certainty(logits: Array, tokens: Array) -> Array:
 
 
 # An order scores holes by their logits (N, V) and their drawn tokens (N,). The highest go first.
-ORDERS: dict[str, Callable[[Array, Array], Array] | None] = {
-    "random": None,  # which needs no look at the model
+ORDERS: dict[Any, Callable[[Array, Array], Array] | None] = {
+    "random": None,  # these two need no look at the model: see `_fronts`
+    "fronts": None,
     "confidence": kernels.selective_log_softmax,
     "margin": _margin,
     "entropy": _certainty,
@@ -1810,12 +1858,13 @@ ORDERS: dict[str, Callable[[Array, Array], Array] | None] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Checked):
-    """By default one hole is filled a step, in a random order: the model's own distribution."""
+    """By default one hole is filled a step, in a random order: the model's own distribution. With
+    fewer `steps` than holes, the default order is fronts."""
 
     seed: int = setting("of the noise", 0, least=0, most=2**64 - 1)
     steps: int | None = setting("passes through the model (default: one a hole)", None)
-    order: str = setting(
-        "of the holes (default: random; eval confidence)", "random", choices=ORDERS
+    order: str | None = setting(
+        "of the holes (default: random; fronts with --steps; eval confidence)", None, choices=ORDERS
     )
     threshold: float | None = setting("fill all holes this sure at once", None, least=1e-9, most=1)
     temperature: float = setting("0 is greedy (default: 1; eval 0)", 1.0, least=0)
@@ -1841,7 +1890,7 @@ class Sampling(Checked):
         _require(self.order == "confidence" or not self.threshold, "`threshold` is by confidence")
         _require(not (self.guidance and self.speculate), "`guidance` takes no `speculate`")
         _require(self.end is not None or not self.end_bias, "`end_bias` needs an `end` token")
-        is_random = self.temperature > 0 or self.order == "random"
+        is_random = self.temperature > 0 or self.order in (None, "random")
         all_alike = f"`best_of` has nothing to choose from at `temperature` 0 by {self.order}"
         _require(is_random or self.best_of == 1, all_alike)
 
@@ -1890,7 +1939,7 @@ class _View(NamedTuple):
 
     canvas: Array
     steps_left: Array  # for a hole that *waits* to be filled now, the steps that are left. Else 0
-    rank: Array  # in the random order: the highest goes first
+    rank: Array  # in an order that needs no look at the model: the highest goes first
     stop: Array  # the end token where that would end the text, and else no token
     given: Array  # 1 for the prompt's tokens
     real: Array  # 0 for padding
@@ -1936,26 +1985,20 @@ class _State:
         self.is_forced = False
 
     def load(self, batch: _Canvases, forced: np.ndarray | None) -> None:
-        """`forced` tokens (B, W) are taken in the place of draws, and their scores are kept."""
+        """`forced` tokens (B, W), unless they are masks, are taken in the place of draws. `scores`
+        then keeps the log-probability that each had in the pass that filled its hole."""
         spare_row = (0, 1), (0, 0)
         canvas = np.pad(batch.ids, spare_row)
-        keys = np.pad(batch.keys, spare_row)
         real = np.pad(batch.real, spare_row, constant_values=True)
         given = real & (canvas != self.config.mask_id)
         stop = np.full(canvas.shape, -2)
         if self.how.end is not None:
             stop[_after_the_prompt(canvas, real, self.config.mask_id)] = self.how.end
-        whole = _View(
-            canvas=canvas,
-            steps_left=np.zeros_like(canvas),
-            rank=canvas.shape[1] - keys.argsort(1).argsort(1),
-            stop=stop,
-            given=given,
-            real=real,
-            at=np.arange(canvas.size).reshape(canvas.shape),
-        )
+        zeros = np.zeros_like(canvas)  # each stage sets its steps and its ranks
+        at = np.arange(canvas.size).reshape(canvas.shape)
+        whole = _View(canvas, zeros, zeros, stop, given, real, at)
         self.planes[...] = self.xp.asarray(np.array(whole, np.int32))
-        self.keys[...] = self.xp.asarray(keys)
+        self.keys[:-1] = self.xp.asarray(batch.keys)
         for array in self.tokens, self.scores, self.draft_counts, self.pages:
             array.fill(0)
         self.is_forced = forced is not None
@@ -1969,11 +2012,7 @@ class _State:
         if self.how.speculate:
             view = self._speculate(view, plan, paging)
         else:
-            tokens, scores = self._guess(view, plan, paging)
-            if self.is_forced:
-                earlier = self.scores.take(view.at)
-                self.scores.ravel()[view.at] = np.where(view.steps_left, scores, earlier)
-            view = self._keep(view, tokens, scores, plan.most)
+            view = self._keep(view, *self._guess(view, plan, paging), plan.most)
         self.whole.canvas.ravel()[view.at] = view.canvas
         self.whole.steps_left.ravel()[view.at] = view.steps_left
 
@@ -2005,18 +2044,21 @@ class _State:
             x = (x + how.guidance * away).astype(x.dtype)
 
         table = self.bands[0]["embedding"][:-1][: how.candidates]
-        order = ORDERS[how.order]
+        order = ORDERS.get(how.order)
         chunk = max(1, 2**24 // len(table))  # rows of logits at a time
         for start in range(0, len(x), chunk):
             part = places.ravel()[start : start + chunk]
             logits = kernels.matmul(x[start : start + chunk], table.T, wide=True)
             if self.bias is not None:
                 logits += self.bias
+            at = view.at.take(part)
+            new = kernels.draw(logits, self.keys.take(at), how.temperature, how.top_k, how.top_p)
             if self.is_forced:
-                new = self.tokens.take(view.at.take(part))
-            else:
-                keys = self.keys.take(view.at.take(part))
-                new = kernels.draw(logits, keys, how.temperature, how.top_k, how.top_p)
+                forced = self.tokens.take(at)
+                new = np.where(forced == config.mask_id, new, forced)
+                log_p = kernels.selective_log_softmax(logits, new)
+                waits = view.steps_left.take(part)
+                self.scores.ravel()[at] = np.where(waits, log_p, self.scores.take(at))
             tokens.ravel()[part] = new
             if order:  # minus infinity is kept for places that do not wait
                 scores.ravel()[part] = np.maximum(order(logits, new), -1e38)
@@ -2200,6 +2242,17 @@ def _next_stage(
     return starts, width, now
 
 
+def _fronts(holes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The step in which each hole is filled. Holes of one step are drawn as if they had nothing to
+    do with each other. That costs little if they are far apart, and each has a known neighbour. So
+    cut the holes into stretches, and write all of those at once, each from its left:
+
+        12 holes in 4 steps     T o ░ ░ ░ ░ ░ ░ ░ ░ ░ ░ ░ ░
+                                    0 1 2 3 0 1 2 3 0 1 2 3
+    """
+    return (holes.cumsum(1) - 1) % steps[:, None].clip(1)
+
+
 def _round_up(count: int) -> int:
     """To a power of two, so that shapes recur."""
     return 1 << int(count - 1).bit_length()
@@ -2239,6 +2292,8 @@ def _passes(
     todo = batch.ids == config.mask_id
     given = batch.real & ~todo
     steps_left = np.full(B, how.steps or W)
+    in_fronts = how.order == "fronts" if how.order else steps_left[:, None] < todo.sum(1)[:, None]
+    shuffled = batch.keys.argsort(1).argsort(1)
     cached = 0  # blocks
     while todo.any():
         starts, width, now = _next_stage(config, how, batch, todo)
@@ -2256,6 +2311,8 @@ def _passes(
         steps_left -= steps
         todo &= ~now
         state.whole.steps_left[:-1] = state.xp.asarray(now * steps[:, None])
+        turns = np.where(in_fronts, _fronts(now, steps), shuffled)
+        state.whole.rank[:-1] = state.xp.asarray(W - turns)
         most = math.ceil((waiting / steps.clip(1)).max())
 
         # A row's band follows from the masks in its view: those that wait, and those that stay.
@@ -2270,7 +2327,7 @@ def _passes(
             bands = _band_of(config, waiting[:, None] + stay, lengths)
             band = min(bands[waiting > 0].tolist())  # the most masked rows go first
             rows = np.flatnonzero((waiting > 0) & (bands == band).all(1))
-            asked = waiting.max() if ORDERS[how.order] else most * (1 + how.speculate)
+            asked = waiting.max() if ORDERS.get(how.order) else most * (1 + how.speculate)
             plan = _Plan(width, most, min(_round_up(asked), width), drafts, tuple(band), padded)
             for _ in range(np.clip(waiting.max() // most, 1, 32) if sends_ahead else 1):
                 run(plan, rows, starts)
@@ -2325,15 +2382,7 @@ class Sampler:
         _require(batch_size >= 1, "`batch_size` must be 1 or more")
         rows = [np.array(canvas) for canvas in canvases]
         numbers = range(len(rows)) if numbers is None else numbers
-        self._refresh()
-
-        # Neighbours in length share a batch, so little is padding. The longest go first, and the
-        # others then fit in the memory that those have used.
-        unfinished = [i for i, row in enumerate(rows) if self.config.mask_id in row]
-        unfinished.sort(key=lambda i: -len(rows[i]))
-        at_a_time = max(1, batch_size // how.best_of)
-        for start in range(0, len(unfinished), at_a_time):
-            indices = unfinished[start : start + at_a_time]
+        for indices in self._in_batches(rows, max(1, batch_size // how.best_of)):
             batch = self._batch(rows, numbers, indices, how)
             if how.best_of > 1:
                 filled = _best_of(self, batch, how, batch_size, tally, trace)
@@ -2343,6 +2392,45 @@ class Sampler:
                 rows[i] = ids[: len(rows[i])].copy()
             progress(len(indices))
         return rows
+
+    def log_likelihood(
+        self,
+        canvases: Sequence[ArrayLike],
+        texts: Sequence[ArrayLike],
+        how: Sampling,
+        numbers: Sequence[int],
+        batch_size: int = 64,
+    ) -> np.ndarray:
+        """Exactly, the log of the chance that `complete` makes each canvas into its text (Turok et
+        al., 2026). It takes the sampler's own passes, reveals the true tokens where that would
+        draw, and adds up their log-probabilities. A random order is the one that this seed draws.
+
+        That is at temperature 1, and with no stop at an end token."""
+        one_path = "the `order` confidence, or a `threshold`, goes by the token that was drawn"
+        _require(how.order != "confidence", f"{one_path}, and has no exact likelihood")
+        how = Sampling(seed=how.seed, order=how.order, steps=how.steps, candidates=how.candidates)
+        rows = [np.array(canvas) for canvas in canvases]
+        wholes = [np.array(text) for text in texts]
+        totals = np.zeros(len(rows))
+        for indices in self._in_batches(rows, batch_size):
+            batch, filled = (self._batch(x, numbers, indices, how) for x in (rows, wholes))
+            totals[indices] = self._replay(batch, filled.ids, how, Counter())
+        return totals
+
+    def _replay(
+        self, batch: _Canvases, filled: np.ndarray, how: Sampling, tally: Counter[str]
+    ) -> np.ndarray:
+        """log p of filling the batch so. A mask in `filled` is drawn, and does not count."""
+        *_, state = self._start(batch, how, tally, forced=filled)
+        return kernels.to_host(state.scores)[:-1].sum(1, float, where=batch.ids != filled)
+
+    def _in_batches(self, rows: list[np.ndarray], size: int) -> list[list[int]]:
+        """The indices of the rows that have holes. Neighbours in length share a batch, so little is
+        padding. The longest go first, and the others then fit in the memory that those used."""
+        self._refresh()
+        unfinished = [i for i, row in enumerate(rows) if self.config.mask_id in row]
+        unfinished.sort(key=lambda i: -len(rows[i]))
+        return [unfinished[start : start + size] for start in range(0, len(unfinished), size)]
 
     def _refresh(self) -> None:
         """Graphs hold addresses, so new values must go into the old arrays."""
@@ -2403,7 +2491,7 @@ class Sampler:
             pages = int(table.max()) + 1 + B * how.speculate
 
         # Only graphs make a state worth keeping, and the two limits bound the memory.
-        key = B, W, pages, forced is None, ORDERS[how.order], replace(how, seed=0, best_of=1)
+        key = B, W, pages, forced is None, ORDERS.get(how.order), replace(how, seed=0, best_of=1)
         is_full = len(self._states) >= 24 and key not in self._states
         if not self._graphs or is_full or self._graphs.recordings > 512:
             self._forget()
@@ -2462,7 +2550,7 @@ def generate(
 # ---- The best of several, by pseudo-likelihood ---------------------------------------------------
 #
 # This adds `best_of`, above the sampler. A candidate is the same canvas with other noise, and it is
-# scored through the `forced` tokens of `_State.load`.
+# scored by `Sampler._replay`.
 
 
 def _best_of(
@@ -2499,21 +2587,19 @@ def _pseudo_likelihoods(
     others. Deal the written places round into eight groups, hide one group at a time, and add up
     the log-probabilities of the hidden tokens.
 
-    To score a group is to fill it in one step, with the draws forced: a token's confidence is then
-    its log-probability. So windows, bands and blocks need no code of their own."""
+    To score a group is to replay one step that fills it. So windows, bands and blocks need no code
+    of their own."""
     mask = sampler.config.mask_id
     own = np.arange(filled.shape[1]) < batch.lengths[:, None]  # without the rest of a last block
     written = own & (batch.ids == mask)
     ends = (filled == how.end) & _after_the_prompt(batch.ids, batch.real, mask)
     written &= ends.cumsum(1) == ends  # what follows the first end is no part of the text
     groups = (written.cumsum(1) - 1) % 8
-    in_one_step = Sampling(steps=1, order="confidence", no_cache=how.no_cache)
+    in_one_step = Sampling(steps=1, no_cache=how.no_cache)
     total = np.zeros(len(filled))
     for group in np.unique(groups[written]):
-        hidden = written & (groups == group)
-        check = batch._replace(ids=np.where(hidden, mask, filled))
-        *_, state = sampler._start(check, in_one_step, tally, forced=filled)
-        total += kernels.to_host(state.scores)[:-1].sum(1, float, where=hidden)
+        check = batch._replace(ids=np.where(written & (groups == group), mask, filled))
+        total += sampler._replay(check, filled, in_one_step, tally)
     return total
 
 

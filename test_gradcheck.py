@@ -2321,7 +2321,7 @@ MODELS = {  # each option of `Config` must be on in one of these
 
 def check_every_option(models):
     options = {name for name in vars(SMALLEST) if hasattr(mdlm.Config, name)}  # have a default
-    missing = options - {name for config in models for name in mdlm._options(config)}
+    missing = options - {name for config in models for name in mdlm.options(config)}
     assert not missing, f"no model case for {sorted(missing)}"
     yield "options of Config", len(options), 0.0
 

@@ -109,20 +109,30 @@ class FlatMDLM(LM):
     def fill(self, canvases: list[list[int]], **how: object) -> list[np.ndarray]:
         return self.model.fill(canvases, batch_size=self.batch_size, **self.how | how)
 
-    def score(self, context: list[int], text: list[int]) -> float:
-        """The lower bound on log p(text | context). A long text goes half a row at a time."""
+    def score(self, sides: list[tuple[list[int], list[int]]]) -> list[float]:
+        """The lower bound on log p(text | context), for each (context, text). A long text goes
+        half a row at a time."""
         L = self.config.seq_len
-        size = L if len(text) < L else L // 2
-        total = 0.0
-        for start in range(0, len(text), size):
-            piece = text[start : start + size]
-            row = (context + text[:start] + piece)[-L:]
-            given = np.arange(len(row)) < len(row) - len(piece)
+        owners = []
+        rows = []
+        given = []
+        for number, (context, text) in enumerate(sides):
+            size = L if len(text) < L else L // 2
+            for start in range(0, len(text), size):
+                piece = text[start : start + size]
+                row = (context + text[: start + size])[-L:]
+                owners.append(number)
+                rows.append(row)
+                given.append(np.arange(len(row)) < len(row) - len(piece))
+
+        totals = np.zeros(len(sides))
+        for start in tqdm(range(0, len(rows), 256), delay=1):
+            part = slice(start, start + 256)
             bounds = mdlm.log_likelihood(
-                self.model.weights, self.config, [row], [given], samples=self.samples
+                self.model.weights, self.config, rows[part], given[part], samples=self.samples
             )
-            total += float(bounds[0])
-        return total
+            np.add.at(totals, owners[part], bounds)
+        return totals.tolist()
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Also whether greedy decoding writes that continuation."""
@@ -130,13 +140,12 @@ class FlatMDLM(LM):
         canvases = [prompt + [self.config.mask_id] * len(answer) for prompt, answer in sides]
         greedy = self.fill(canvases, temperature=0, best_of=1)
         return [
-            (self.score(prompt, answer), ids.tolist() == prompt + answer)
-            for (prompt, answer), ids in zip(tqdm(sides, delay=1), greedy, strict=True)
+            (bound, ids.tolist() == prompt + answer)
+            for (prompt, answer), bound, ids in zip(sides, self.score(sides), greedy, strict=True)
         ]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        texts = [self.encode(request.args[0]) for request in requests]
-        return [self.score([self.tokenizer.end], text) for text in tqdm(texts, delay=1)]
+        return self.score([([self.tokenizer.end], self.encode(x.args[0])) for x in requests])
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """Requests with equal options go together. Each has noise of its own, so repeats differ."""
