@@ -1078,7 +1078,8 @@ def _parts(record: object, how: Reading) -> _Json:
 
 
 def _is_whole(parts: _Json) -> bool:
-    """A chat must be a list, since a file of a program's translations may have "messages" too."""
+    """Whether the record has a text, a pair or a chat. Other JSON, such as a program's translated
+    texts, can have a field "messages" too. So that counts as a chat only if it is a list."""
     is_pair = "prompt" in parts and "response" in parts
     return "text" in parts or is_pair or isinstance(parts.get("chat"), list)
 
@@ -1305,7 +1306,8 @@ def read_prompts(name: str, field: str | None = None) -> list[str | list[_Turn]]
     prompts: list[str | list[_Turn]] = []
     with _reading(file):
         if _kind(file) in _RECORDS:
-            # A response, or a text, needs no other field beside it. So a prompt is read as one.
+            # `_parts` takes a prompt only beside a response, which these records need not have. So
+            # we ask for the prompt's field as a part that may stand alone: a response, or a text.
             how = Reading(response_field=field) if field else Reading(text_field="prompt")
             for where, record in _records(file, how):
                 with _at(where):
@@ -2190,7 +2192,7 @@ def _split_pairs(
 class Curriculum:
     """The rows of every step of a run.
 
-    Instruction shards give none of them until 25/85 of the run, and a share that rises to
+    Instruction shards give none of them until 25/85 of the run, and a fraction that rises to
     `sft_share` at 65/85. From `long_from_step`, a step has half as many rows of twice the length.
     Such a run draws long rows from its start, and cuts them in two until then. So it has one
     shuffle, and an epoch sees each token once.

@@ -552,7 +552,8 @@ def adaln_norm_backward(
 
 # ---- SwiGLU: y = (silu(x @ Wgate) * (x @ Wup)) @ Wdown -------------------------------------------
 #
-# The transformer's MLP (Shazeer, 2020). x is (..., D), w_gate_up (D, 2F) and w_down (F, D).
+# The transformer's MLP (Shazeer, 2020). x is (..., D), w_gate_up (D, 2F) and w_down (F, D). In this
+# section the *gate* is x @ Wgate, and not the one at the end of a branch.
 
 
 def _sigmoid(x: Array) -> Array:
@@ -595,7 +596,8 @@ def swiglu_backward_numpy(
 #     2.56 ms   `textbook_matmul`, and a second kernel for silu(gate) * up. With cuBLAS, 0.96
 #     1.54      Programs start in order. If that order goes along y's rows (`_own_corner`), those
 #               that run together share their rows of x, which then come from the cache.
-#     1.22      Larger tiles fetch less, for as long as the sums fit in the registers.
+#     1.22      Larger tiles fetch less, for as long as the sums fit in the *registers*: the few
+#               hundred numbers that each thread holds in the chip, and can use at no cost.
 #     1.06      A *tensor descriptor* (`_Tiled`) takes the place of a tile of addresses and a mask.
 #               The chip's copy engine fetches a tile by its corner, and pads it with zeros.
 #     0.78      *Fusion*: a program makes the same tile of both products, and finishes them before
@@ -1048,6 +1050,9 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 #               range. A program walks again, with the peak, only if a total is too large or too
 #               small to trust. It also takes 128 queries, which gains nothing with the peak (1.42).
 #
+# Other tiles are no faster, on Triton 3.6 or 3.8. Nor is Triton's `warp_specialize`, which gives
+# loading and arithmetic warps of their own: where it compiles, it is a fifth slower or more.
+#
 # For the backward it also keeps lse = m + log(total), the log-sum-exp of each query's scores. From
 # that one number, any p is exp(score - lse).
 #
@@ -1469,8 +1474,8 @@ def _softmax_error_kernel(
     at = tl.minimum(col, tiles - 1) * N + tl.minimum(row, N - 1)
     tile_peaks = tl.load(peaks + at)
     peak = tl.max(tile_peaks, 1, keep_dims=True)
-    shares = _load(totals + at, col < tiles) * tl.exp(tile_peaks - peak)
-    total = tl.sum(shares, 1, keep_dims=True)
+    parts = _load(totals + at, col < tiles) * tl.exp(tile_peaks - peak)
+    total = tl.sum(parts, 1, keep_dims=True)
     if tl.max(peak - tile_peaks) > 0:  # bring all of a row's tiles to its one peak
         for tile in range(tiles):
             ids = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -2242,7 +2247,7 @@ def radix_select(
     one for each row. If that is on the GPU, `most` is the largest that it can hold. A tie goes to
     the lower place, -0 equals +0, and NaN is above infinity.
 
-    A `wide` block has 1,024 threads and a narrow one 128. They give the same result.
+    A `wide` program has 1,024 threads and a narrow one 128. They give the same result.
     """
     N, size = _sizes("NV", x)
     least = 0
@@ -2548,7 +2553,7 @@ def _pack(own: np.ndarray, entries: np.ndarray, count: int, ranges: np.ndarray) 
 
 # ---- Merging attention over parts of the keys ----------------------------------------------------
 #
-# A part's share of the whole softmax is exp(its lse - the whole lse). A part in which a query sees
+# A part's weight in the whole softmax is exp(its lse - the whole lse). A part in which a query sees
 # no key has output 0 and lse minus infinity. Split decoding and ring attention both end this way.
 #
 # This adds `merge_attention`, which takes the lse that the core's `attention` returns.
@@ -2560,7 +2565,7 @@ def _merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
     return np.einsum("bhlp,pblhe->blhe", _exp_minus(lses, lse), outs), lse
 
 
-# The twin writes out the shares. The kernel reads each part once: an online softmax over the parts.
+# The twin writes out the weights. The kernel reads each part once: an online softmax over the parts.
 @_jit
 def _merge_attention_kernel(
     outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,
@@ -2581,9 +2586,9 @@ def _merge_attention_kernel(
         lse = _load(lses + first + at, row < N)
         new_peak = tl.maximum(peak, lse)
         shrink = tl.exp(peak - new_peak)
-        share = tl.exp(lse - new_peak)
-        mixed = mixed * shrink + share * _load(outs + (first + row) * E + col, row < N)
-        total = total * shrink + share
+        weight = tl.exp(lse - new_peak)
+        mixed = mixed * shrink + weight * _load(outs + (first + row) * E + col, row < N)
+        total = total * shrink + weight
         peak = new_peak
         first += N
     tl.store(merged + row * E + col, mixed / tl.where(total == 0, 1.0, total), row < N)
@@ -2662,19 +2667,19 @@ def _decode_attention_kernel(
     q = _rotated_queries(heads, gain, rope + row * E, row < L, E, EPS)
     q = (q * E**-0.5).to(pages.dtype.element_ty)
 
-    # Each query sees the keys start..stop. This program takes its share of all that any sees.
+    # Each query sees the keys start..stop. This program takes its stretch of all that any sees.
     span = spans + 2 * tl.minimum(row, L - 1)
     start = tl.load(span)
     stop = tl.load(span + 1)
     first = tl.min(start)
     last = tl.max(stop)
-    share = tl.cdiv(last - first, 64 * tl.num_programs(2)) * 64
-    own_first = first + split * share
+    stretch = tl.cdiv(last - first, 64 * tl.num_programs(2)) * 64
+    own_first = first + split * stretch
 
     peak = tl.full((16, 1), -1e30, tl.float32)
     total = tl.zeros((16, 1), tl.float32)
     mixed = tl.zeros((16, E), tl.float32)
-    for corner in range(own_first, tl.minimum(own_first + share, last), 64):
+    for corner in range(own_first, tl.minimum(own_first + stretch, last), 64):
         key = corner + tl.arange(0, 64)
         page = tl.load(tables + seq * WIDTH + key // PAGE, key < last, other=0).to(tl.int64)
         slot = page * PAGE + key % PAGE
@@ -3002,7 +3007,7 @@ def grouped_matmul(
     return _launch_grouped(x, w, ends, relu2=relu2, wide=wide, decode=decode)
 
 
-# dw sums over a group's rows, and one group may have them all. So several programs share out
+# dw sums over a group's rows, and one group may have them all. So several programs deal out
 # those rows, and each stores a part (split-K).
 @_jit
 def _grouped_dw_kernel(
@@ -3463,7 +3468,8 @@ def _cublas_fp8_gemm(x: Fp8, w: Fp8, y: Array, beta: float) -> None:
             sizes = map(ctypes.c_int64, [cols, rows, max(cols, _stride(array))])
             return ctypes.c_void_p(array.data.ptr), describe("MatrixLayout", kind, *sizes)
 
-        # Fast sums keep about 14 bits, which is plenty for a few terms that end in bfloat16.
+        # Fast sums keep about 14 bits, which is plenty for a few terms that end in bfloat16. Longer
+        # ones gain no time, and are 1% off at 2,048 terms that do not cancel.
         is_short = x.shape[-1] <= 512 and y.dtype != np.float32
         product = describe("MatmulDesc", _SUMS_IN_FLOAT32, _CUDA_TYPES["float32"])
         for name, value in (
@@ -3970,7 +3976,7 @@ def rehearse(
     graphs: Graphs, function: Callable[..., object], *args: object, rank: int = 0, size: int = 1
 ) -> None:
     """Compiles the kernels of `graphs.replay(function, *args)`, and runs none. Of `size` processes,
-    each compiles its share, and later finds the others' in Triton's cache on the disk.
+    each compiles its part, and later finds the others' in Triton's cache on the disk.
 
     A kernel that a thread fails to build is left to its first launch, which builds it or raises.
     Before Python 3.11.8, parsing in several threads at once can fail by chance."""

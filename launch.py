@@ -89,8 +89,8 @@ class Settings(mdlm.Checked):
     adamw_lr: float = mdlm.setting("for all other weights", least=0)
     weight_decay: float = mdlm.setting("for matrices only", least=0)
     warmup_steps: int = mdlm.setting("over which the rates rise", least=0)
-    cooldown: float = mdlm.setting("last share, in which rates fall; 0: a cosine", least=0, most=1)
-    bell: float = mdlm.setting("masked shares follow Beta(X, X); 1: uniform", least=1e-3, most=1000)
+    cooldown: float = mdlm.setting("last part, in which rates fall; 0: a cosine", least=0, most=1)
+    bell: float = mdlm.setting("masked fractions follow Beta(X, X); 1: flat", least=1e-3, most=1000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -331,8 +331,9 @@ class _Sums:
         band = mdlm.select_band(weights, 0)
         shared = {name: w.shape for name, w in band.items() if name in weights}
         layer = {name: w.shape[1:] for name, w in band.items() if name not in shared}
-        self.flat = np.zeros_like(band["embedding"], shape=sum(w.size for w in band.values()))
-        self.loss = np.zeros_like(self.flat, shape=())
+        xp = kernels.array_module(band["embedding"])
+        self.flat = xp.zeros(sum(w.size for w in band.values()), band["embedding"].dtype)
+        self.loss = xp.zeros((), self.flat.dtype)
         edge = sum(map(math.prod, shared.values()))
         self.shared = self.flat[:edge]
         self.layers = self.flat[edge:].reshape(config.layers_per_block, -1)
@@ -1209,7 +1210,7 @@ class _SideBySide(_Overlapping):
 @dataclass(frozen=True, kw_only=True)
 class _AllSettings(Settings):
     tilt: float = mdlm.setting(
-        "weigh rows by (2 * masked share)^X (default: 0.5 with no bell, else 0)", least=0, most=9
+        "weigh rows by (2 * masked fraction)^X (default: 0.5 with no bell, else 0)", least=0, most=9
     )
     fp8: bool = mdlm.setting("8-bit operands in the large products", False)
     threads: int = mdlm.setting("of a lone CPU process; 0: its cores, to 8", 0, least=0, most=256)
@@ -1317,7 +1318,7 @@ class Trainer(_SideBySide):
         self.scratch = contextlib.nullcontext  # its validation is a graph too
         self.sample = functools.partial(_one_sample, model)
         self._is_small = self._sums.flat.size <= 1 << 25
-        if self._graphs and self._is_small:
+        if self._graphs and self._is_small:  # at width 2048, streams save 0.4% and cost 2.4 GiB
             self._lanes = kernels.Streams(6)
 
     def _settings_for(self, said: _Values, shape: tuple[int, ...], is_pairs: bool) -> _AllSettings:
@@ -1411,7 +1412,7 @@ class Trainer(_SideBySide):
         return self._all_but_a_large_last(batches) if self.ranks.size > 1 else batches
 
     def _rehearse(self, graphs: kernels.Graphs, batch: mdlm.Batch) -> None:
-        """Compiles a step's kernels side by side, and shares that work out over the ranks."""
+        """Compiles a step's kernels side by side, and deals that work out over the ranks."""
 
         def step(rates: _Array, *batch: _Array) -> None:
             self._add_gradients(self._sums, self.band, self._mix, *batch)
@@ -1984,7 +1985,7 @@ class _Flags(Flags):
     response_field: str = _flag("train eval", "likewise (default: response, or completion)")
     separator: str = _flag(_READS, "text that ends a document, and is dropped")
     split: str = _flag("eval", "what to score", "val", choices=["val", "all", "test"])
-    sft_share: float = _flag("train", "final share of instruction rows", 0.08, least=0, most=1)
+    sft_share: float = _flag("train", "final fraction of instruction rows", 0.08, least=0, most=1)
     long_context_from: float = _flag(
         "train", "when rows double (default: 1; base .88)", least=0, most=1
     )
@@ -2032,20 +2033,20 @@ class _Flag(NamedTuple):
 
 
 _NO_FLAGS = "said rope_theta norm_eps qk_norm scale_embedding candidates end allowed".split()
-_GROUPS = {  # in the help, of the core's flags
-    **dict.fromkeys(["preset", "depth", "plain", "device", "log_interval", "eval_interval"], "Run"),
+_GROUPS = {  # the headings in the help, each before the first of its flags that the core declares
+    "preset": "Run",
     "data": "Data",
-    **dict.fromkeys(["checkpoint_dir", "checkpoint_interval", "resume"], "Saving"),
-    **dict.fromkeys(["nproc", "share_gpu"], "Ranks"),
+    "checkpoint_dir": "Saving",
+    "nproc": "Ranks",
     "prompt": "Sampling",
 }
-_OWN_MODES = {  # of the flags that differ in these from the rest of their class
-    **dict.fromkeys(["preset", "depth"], _STEPS),
-    **dict.fromkeys(["device", "seed", "batch_size", "seq_len"], _MODELS),
-    **dict.fromkeys(["nproc", "share_gpu", "micro_batch_size", "cce_chunk_size"], _BATCHES),
-    **dict.fromkeys(["total_steps", "warmup_steps", "cooldown"], "train"),
-    "data": _READS,
-    "prompt": "train sample",
+_OWN_MODES = {  # for the flags that have other modes than the rest of their dataclass
+    _STEPS: "preset depth",
+    _MODELS: "device seed batch_size seq_len",
+    _BATCHES: "nproc share_gpu micro_batch_size cce_chunk_size",
+    _READS: "data",
+    "train": "total_steps warmup_steps cooldown",
+    "train sample": "prompt",
 }
 _ALIASES = {"data": ["--data_dir"], "nproc": ["--nproc_per_node"]}
 
@@ -2053,6 +2054,7 @@ _ALIASES = {"data": ["--data_dir"], "nproc": ["--nproc_per_node"]}
 @functools.cache
 def _all_flags() -> dict[str, _Flag]:
     flags: dict[str, _Flag] = {}
+    modes_of = {name: modes for modes, names in _OWN_MODES.items() for name in names.split()}
     for kind, modes, group in [
         (_Flags, "train", ""),
         (_AllSettings, _STEPS, "Training"),
@@ -2062,7 +2064,7 @@ def _all_flags() -> dict[str, _Flag]:
         for declared in fields(kind):
             name = declared.name
             group = declared.metadata.get("group") or _GROUPS.get(name, group)
-            own_modes = declared.metadata.get("modes") or _OWN_MODES.get(name, modes)
+            own_modes = declared.metadata.get("modes") or modes_of.get(name, modes)
             if name not in _NO_FLAGS:
                 flags.setdefault(name, _Flag(declared, own_modes.split(), group))
     return flags
@@ -2647,7 +2649,7 @@ def _exact_match(
     how: mdlm.Sampling,
     batch_size: int,
 ) -> float:
-    """The share of answers that are their response. A pair that does not fit has no right one."""
+    """The fraction of answers that are their response. A pair that does not fit has no right one."""
     mine = range(ranks.rank, len(pairs), ranks.size)
     canvases = [_question(model, pairs, number) for number in mine]
     samples, _ = _write(model, flags, ranks, canvases, how, batch_size, mine)
@@ -3065,7 +3067,7 @@ def _as_connection(link: socket.socket) -> Connection:
 
 def _bench(flags: _Flags, ranks: _Ranks) -> _Values:
     """Whole steps, from masking to the update, on random tokens. The weights are randomised, since
-    zero gates give zero gradients, and a GPU multiplies zeros faster."""
+    the branches' gates start at zero, and a GPU multiplies zeros faster."""
     preset = flags.preset or ("tiny" if flags.device == "cpu" else "base")
     vocabulary = {"vocab_size": 49_152 if preset == "base" else 258}
     config = _preset_config(preset, vocabulary | flags.sizes(), flags.device)

@@ -55,7 +55,7 @@ class Sizes:
     kv_heads: int  # G of its keys and values,
     head_dim: int  # and E numbers in each head
     mlp_dim: int  # F, the MLP's width
-    layers_per_block: int  # the layers in the stack
+    layers_per_block: int  # the layers. "Block" is the name that stored files have for the stack
 
     @property
     def mask_id(self) -> int:
@@ -696,7 +696,7 @@ def forward(
     mods = mods.reshape(-1, 6, *c.shape) + weights["ada_bias"]
     y = kernels.embed(weights["embedding"], tokens)
     factor = math.sqrt(config.dim) if config.scale_embedding else 1
-    terms = _Sum(np.zeros_like(y), y, np.full_like(c, factor))
+    terms = _Sum(np.zeros_like(y), y, np.full_like(c, factor))  # x = 0 + factor * the embedding
     for index, mod in enumerate(mods):
         w = _layer_weights(config, weights, index)
         is_last = index == config.layers_per_block - 1
@@ -760,7 +760,7 @@ class Batch(NamedTuple):
     """Noisy rows, and the M masks at which they are scored. Lists of places are padded with -1."""
 
     tokens: Array  # (B, L)
-    t: Array  # (B,) the share of each row that is masked
+    t: Array  # (B,) the fraction of each row that is masked
     order: Array  # (B * L,) all places, sorted by token
     places: Array  # (S, W) the masks, and
     owners: Array  # (S,) their rows: see `Wanted`
@@ -991,7 +991,7 @@ def _rows_of_terms(batch: Batch) -> np.ndarray:
 
 
 def _climbing(numbers: np.ndarray, count: Array, seed: int, length: int) -> tuple[Array, Array]:
-    """For these of `count` rows: the share that is to be masked, and the keys of their places."""
+    """For these of `count` rows: the fraction to mask, and the keys of their places."""
     fractions = (numbers + np.random.default_rng([seed, 4]).random()) / count
     return fractions, _keys([(seed, 5, number) for number in numbers.tolist()], length)
 
@@ -1134,9 +1134,9 @@ def _apart(config: Config, name: str, w: Array) -> Weights:
 
 
 def adamw_factors(config: Config) -> dict[str, float]:
-    """The weights that get only a share of AdamW's rate. AdamW moves every element by about its
+    """The weights that get only a part of AdamW's rate. AdamW moves every element by about its
     rate, and a product adds D of those up. time1, time2 and ada are three such products in a row,
-    so at the embedding's rate a wide model's gates would swing wildly. Theirs falls as 1 / D."""
+    so at the embedding's rate a wide model's AdaLN would swing wildly. Theirs falls as 1 / D."""
     slow = [name for name, w in _whole_table(config).items() if w.optimizer == "adamw, slow"]
     return dict.fromkeys(slow, min(1, 64 / config.dim))
 
@@ -1215,9 +1215,9 @@ def _pair_or_block_noise(
 
 def _tilted(config: Config, noise: Noise, given: np.ndarray, tilt: float) -> Noise:
     """Loss weighting, the bell's rival: few masks give a noisy gradient, so it is weighted by
-    (2 * the masked share)^tilt. The reported loss is not."""
-    share = _in_blocks(config, noise.masked).sum(2) / _in_blocks(config, ~given).sum(2).clip(1)
-    return noise._replace(shares=_times(config, noise.shares, (2 * share) ** tilt))
+    (2 * the masked fraction)^tilt. The reported loss is not."""
+    fraction = _in_blocks(config, noise.masked).sum(2) / _in_blocks(config, ~given).sum(2).clip(1)
+    return noise._replace(shares=_times(config, noise.shares, (2 * fraction) ** tilt))
 
 
 def _hide_any(
@@ -1268,8 +1268,8 @@ class Ring(NamedTuple):
 def _own_part(ring: Ring | None, length: int) -> slice:
     if ring is None:
         return slice(length)
-    share = length // ring.size
-    return slice(share * ring.rank, share * (ring.rank + 1))
+    part = length // ring.size
+    return slice(part * ring.rank, part * (ring.rank + 1))
 
 
 def micro_batches(
@@ -1473,7 +1473,7 @@ def logits(weights: Weights, config: Config, tokens: np.ndarray) -> np.ndarray:
 
 
 def _noise_levels(config: Config, w: Weights, tokens: Array, lengths: Array = None) -> Array:
-    """t for rows that are being filled in: the masked share of each row's real tokens."""
+    """t for rows that are being filled in: the masked fraction of each row's real tokens."""
     dtype = w["final_gain"].dtype
     if config.block_size:
         return np.ones_like(tokens, dtype, shape=len(tokens))
@@ -1646,14 +1646,14 @@ def _ring_mix(config: Config, weights: Weights, ring: Ring) -> Mix:
     _require(L % ring.size == 0, f"`context_parallel` must divide `seq_len` {L}")
     _require(not config.block_size, "`context_parallel` cannot split a `block_size`")
     _require(not config.conv_width, "`context_parallel` cannot split a `conv_width`")
-    share = L // ring.size
+    part = L // ring.size
     mine = _own_part(ring, L)
     rope = _rope(config, weights, np.arange(L)[mine])
     ranges = _key_ranges(config, L)[mine]
     hops = _Hops(ring.shift, [])
     for hop in range(ring.size):
-        first_key = (ring.rank - hop) % ring.size * share
-        mask = kernels.make_mask(ranges - first_key, share, rope) if config.window else None
+        first_key = (ring.rank - hop) % ring.size * part
+        mask = kernels.make_mask(ranges - first_key, part, rope) if config.window else None
         hops.masks.append(mask)
     op = Part(
         functools.partial(_ring_attention, hops), functools.partial(_ring_attention_backward, hops)
@@ -2305,7 +2305,7 @@ def _passes(
             run(_Plan(width), rows[firsts], np.full(B, cached * width))
             cached += 1
 
-        # The stage has a share of each row's steps, as it has of the holes.
+        # The stage gets the same fraction of each row's steps as it has of the holes.
         waiting = now.sum(1)
         steps = (steps_left * waiting // todo.sum(1).clip(1)).clip(1, waiting)
         steps_left -= steps
@@ -2722,8 +2722,8 @@ def check_llama(settings: dict[str, Any]) -> dict[str, Any]:
 def from_llama(
     tensors: Weights, settings: dict[str, Any], seq_len: int = 2048
 ) -> tuple[Config, Weights]:
-    """Our layer is Llama's with gates, so they start open, and t changes nothing yet. `settings` is
-    config.json. The mask is one more id. A missing tensor raises KeyError."""
+    """Our layer is Llama's with a gate on each branch. Those start open, and t changes nothing yet.
+    `settings` is config.json. The mask is one more id. A missing tensor raises KeyError."""
     settings = check_llama(settings)
     theirs = {name.removeprefix("model.").removesuffix(".weight"): x for name, x in tensors.items()}
     tied = "embed_tokens" if "embed_tokens" in theirs else "lm_head"  # either name may be saved
@@ -2753,7 +2753,7 @@ def from_llama(
     _refuse_the_rest(transposed, "^(embed_tokens|lm_head|norm)$|inv_freq$")
     band["ada"] = np.zeros((layers, 6, D, D), np.float32)
     band["ada_bias"] = np.zeros((layers, 6, 1, D), np.float32)
-    band["ada_bias"][:, [2, 5]] = 1  # the two gates
+    band["ada_bias"][:, [2, 5]] = 1  # the two branches' gates
     time1, time2 = np.random.default_rng(0).standard_normal((2, D, D), np.float32) / math.sqrt(D)
     shared = {
         "embedding": np.vstack([table, table.mean(0)]),

@@ -31,9 +31,9 @@ _Matmul: TypeAlias = Callable[[_Array, _Array], _Array]  # for stacks: on a GPU,
 
 
 def schedule(step: int, total: int, warmup: int, cooldown: float = 0.0) -> float:
-    """The share of the full rate: a straight rise, then half a cosine down to a tenth.
+    """The factor on the full rate: a straight rise, then half a cosine down to a tenth.
 
-    With a `cooldown` it stays level after the rise, and falls straight to zero over that last share
+    With a `cooldown` it stays level after the rise, and falls straight to zero over that last part
     of the run. Zero comes just after the last step, so that every step learns.
     """
     if not 0 <= cooldown <= 1:
@@ -212,8 +212,7 @@ def _rounds_matrix(G: _Array, rounds: list[int], gram: _Matmul) -> _Array:
 def _normalise(x: _Array, norm: float) -> _Array:
     norms = np.linalg.norm(np.linalg.norm(x, axis=2), axis=1)  # in two goes, which suits a GPU
     dtype = x.dtype if isinstance(x, np.ndarray) else np.float16  # three more bits than bfloat16
-    y = np.empty_like(x, dtype, order="C")
-    return np.multiply(x, (norm / (norms + 1e-12))[:, None, None], out=y)
+    return (x * (norm / (norms + 1e-12))[:, None, None]).astype(dtype, order="C")
 
 
 def newton_schulz(
@@ -274,7 +273,7 @@ def muon_step(
     orthogonalise: Callable[[_Array], _Array] = newton_schulz,
 ) -> None:
     """The last two axes of a weight are a matrix (in, out), and any others stack such matrices.
-    Another `orthogonalise` can bring faster products, or share the stack out over GPUs."""
+    Another `orthogonalise` can bring faster products, or deal the stack out over GPUs."""
     _check_shapes(weights, grads)
     by_shape: dict[tuple[int, int], _Arrays] = {}  # matrices of one shape go as one stack
     for name, w in weights.items():

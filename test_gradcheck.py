@@ -150,7 +150,7 @@ def check(forward, backward, *inputs):
 
 
 def compare(name, got, want, sizes, bound):
-    """The worst error, as a share of `sizes`. If that is over the bound, it names the element."""
+    """The worst error, as a fraction of `sizes`. If that is over the bound, it names the element."""
     require(np.shape(got) == want.shape, f"{name} has shape {np.shape(got)}, not {want.shape}")
     got = np.asarray(got, np.float64)
     with np.errstate(all="ignore"):
@@ -183,7 +183,7 @@ def check_stop_gradient():
 
 def check_kernel(kernel_op, twin, *inputs, bound=None):
     """Holds an op that calls `kernels.launch` to its twin: on a GPU, or else in Triton's
-    interpreter. Raises AssertionError, or returns the worst error, as a share of the output's
+    interpreter. Raises AssertionError, or returns the worst error, as a fraction of the output's
     largest element. Give it sizes that are no multiples of the tile's.
 
     The inputs are NumPy arrays. Those in float64 reach the kernel as float32, and so do bfloat16
@@ -249,7 +249,7 @@ def in_kernel_type(x):
 
 
 def within(bound, name, got, want):
-    """One row of the table: what, how many elements, and the worst error as a share of the
+    """One row of the table: what, how many elements, and the worst error as a fraction of the
     tensor's largest element."""
     want = np.asarray(want, np.float64)
     assert want.any(), "the reference is all zero, so it would pass a dead gradient"
@@ -742,7 +742,7 @@ def check_fast_is_plain():
 
 
 def check_new_model():
-    """Its gates are shut, so its layers do nothing: a token's state is the same in any row, and at
+    """Its branches' gates are shut, so its layers do nothing: a token's state is the same in any row, and at
     any noise level. This is why the checks stir the weights."""
     weights = mdlm.select_band(mdlm.init_weights(SMALLEST, 0), 0)
     tokens = np.array([[0, 1, 2, 3, 4, 5], [0, 6, 6, 6, 6, 6]])

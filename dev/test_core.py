@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import (
     MICRO,
@@ -25,6 +26,9 @@ from conftest import (
     tensors,
     wait_for,
 )
+
+import kernels
+import mdlm
 
 LINE = "# ==== The core ends here"
 CUT = "kernels.py mdlm.py data.py launch.py test_gradcheck.py".split()
@@ -254,7 +258,12 @@ def test_the_programs_of_the_exercises_run_in_the_copy():
         run([program], program=[sys.executable, "-E", "-c"], cwd="core").stdout
         for program in re.findall(r"```python\n(.*?)```", page, re.S)
     )
-    assert float(loss) > 0 and int(mask_id) == 257
+    config = mdlm.Config(**mdlm.PRESETS["tiny"] | {"vocab_size": 3, "seq_len": 3})
+    weights = mdlm.init_weights(config, seed=0, randomise=True)
+    weights["embedding"] *= 10
+    p = kernels.softmax(mdlm.logits(weights, config, np.array([[2, 1, 2]]))[0])
+    assert float(loss) == pytest.approx(-np.log(p[0, 0] * p[2, 1]) / 2, rel=1e-5)
+    assert int(mask_id) == 257
 
 
 def test_launch_uses_no_private_name_of_another_file():

@@ -14,6 +14,7 @@ from conftest import (
     ROOT,
     assert_same_tensors,
     finish,
+    metrics,
     ok,
     random_ids,
     run,
@@ -372,3 +373,48 @@ def test_a_copy_of_a_model_that_has_written():
     model = open_model("cuda")
     written = model.write("Line", length=8)
     assert copy.deepcopy(model).write("Line", length=8) == written
+
+
+def test_the_lessons_gradients_on_cupys_arrays():
+    config = sized(vocab_size=50, seq_len=32, dim=64, head_dim=16, mlp_dim=64)
+    w = mdlm.select_band(mdlm.init_weights(config, 0, randomise=True), 0)
+    rows = random_ids((8, 32))
+    batch = rows, mdlm.plain_mask(rows, np.random.default_rng(0))
+    _, want = mdlm.plain_loss_and_grads(w, config, *batch)
+    on_gpu = {name: kernels.cp.asarray(x) for name, x in w.items()}
+    _, got = mdlm.plain_loss_and_grads(on_gpu, config, *map(kernels.cp.asarray, batch))
+    for name, grad in got.items():
+        assert grad.dtype == np.float32
+        within(BFLOAT16_BOUND / 4, name, grad.get(), want[name])  # TF32 has three more bits
+
+
+@pytest.mark.parametrize("ranks", ["", "--nproc 8 --share_gpu"])
+def test_the_lesson_trains_on_cupys_arrays_as_on_numpys(ranks):
+    flags = TINY, "--plain --kv_heads 1 --total_steps 20 --batch_size 8 --prompt Line"
+    gpu, cpu = ok(*flags, ranks), ok(*flags, "--device cpu")
+    assert gpu["val_nelbo"] == pytest.approx(cpu["val_nelbo"], abs=0.01)
+    assert ranks or content(ok(*flags)) == content(gpu)
+    assert launch.load(gpu["checkpoint"]).write("Line", length=4)[0].answer
+
+
+@pytest.mark.parametrize("kind", [{}, {"diff_blocks_num": 3}, {"window": 9}, {"block_size": 8}])
+def test_bounds_and_exact_likelihoods_match_the_cpu(kind):
+    pairs = (
+        [f"Line {n}" * (n % 4) for n in range(20)],
+        [": the fox"[: 1 + n % 9] for n in range(20)],
+    )
+    gpu, cpu = (open_model(x, **kind) for x in ("cuda", "cpu"))
+    for how in {"samples": 16}, {"steps": 3}, {"order": "random"}:
+        got, want = (model.log_likelihood(*pairs, **how) for model in (gpu, cpu))
+        assert got == pytest.approx(want, rel=4e-3), how
+
+
+@pytest.mark.parametrize("kind", ["", "--diff_blocks_num 3", "--block_size 8 --experts 3"])
+def test_a_validation_in_graphs_is_the_plain_one_and_leaves_the_steps_alone(kind):
+    flags = TINY, "--total_steps 30", kind
+    often, once = ok(*flags, "--eval_interval 10 --checkpoint_dir a"), ok(*flags)
+    assert_same_tensors(often, once, 0)
+    model = launch.load("a")
+    rows = launch.data.Rows(launch.data.open_corpus("text.txt").val, 64, 258, seed=0)
+    want = mdlm.nelbo(mdlm.score_rows(model.weights, model.config, rows.take, 64 * 32))
+    assert [metrics("a")[-1][x] for x in ("val_nelbo", "val_stderr")] == pytest.approx(want, 1e-3)

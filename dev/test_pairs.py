@@ -200,7 +200,7 @@ def test_one_unknown_token_takes_one_pass_and_is_exact(kind, monkeypatch):
     monkeypatch.setattr(mdlm, "forward", lambda *a: passes.append(len(a[2])) or forward(*a))
     logp = mdlm.log_likelihood(weights, config, rows, given)
     assert np.exp(logp).sum() == pytest.approx(1, abs=1e-5) and logp.std() > 0.1
-    assert passes == [1] * 6
+    assert passes == [6]
     assert mdlm.log_likelihood(weights, config, rows[:1], [[True] * 3]).tolist() == [0]
     with pytest.raises(ValueError, match="seq_len"):
         mdlm.log_likelihood(weights, config, [[1] * 7], [[False] * 7])

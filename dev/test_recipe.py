@@ -107,3 +107,14 @@ def test_a_flag_that_a_checkpoint_lacks_gets_todays_default():
     assert resumed["seed"] == 4 and all(
         resumed[x] == default[x] for x in ("cooldown", "bell", "tilt")
     )
+
+
+def test_who_takes_which_weight():
+    """test_gradcheck.py holds the optimizers to the tables. This holds the tables to the docs."""
+    config = mdlm.Config(vocab_size=9, **mdlm.PRESETS["tiny"])
+    weights = mdlm.select_band(mdlm.init_weights(config, 0), 0)
+    muon, matrices, vectors = map(set, mdlm.optimizer_groups(config, weights))
+    assert muon == {"q", "k", "v", "out", "gate", "up", "down"}
+    assert matrices == {"embedding", "time1", "time2", "ada"}
+    assert vectors == {"final_gain", "mix_gain", "qk_gain", "mlp_gain", "ada_bias"}
+    assert mdlm.adamw_factors(config) == dict.fromkeys(["time1", "time2", "band0.ada"], 0.5)

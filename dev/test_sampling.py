@@ -14,6 +14,7 @@ from conftest import MICRO, finish, ok, random_ids, refused, run, start
 
 import data
 import kernels
+import launch
 import mdlm
 import test_gradcheck as checks
 
@@ -282,11 +283,19 @@ def test_infilling(trained):
     assert ok(*flags, "--num_samples 1")["ids"] == result["ids"][:1]
 
 
-def test_each_sampling_flag_changes_the_result(trained):
-    flags = "|--steps 3|--order confidence|--threshold 0.2|--temperature 0|--top_k 2|--top_p 0.5"
-    flags += "|--order margin|--order entropy|--span 3|--prompt L|--prompt L --guidance 2"
-    results = {str(ok(SAMPLE, trained, flag)["ids"]) for flag in flags.split("|")}
-    assert len(results) == 12
+def test_each_sampling_flag_is_the_librarys_argument_and_changes_the_result(trained):
+    hows = {"steps": 3, "threshold": 0.2, "temperature": 0, "top_k": 2, "top_p": 0.5, "span": 3}
+    hows = [{}, {"guidance": 2}, *({name: x} for name, x in hows.items())]
+    hows += [{"order": order} for order in mdlm.ORDERS if order != "random"]
+    model, results = launch.load(trained), set()
+    for how in hows:
+        flags = [f"--{name}={x}" for name, x in how.items()]
+        got = ok(
+            "--mode sample --prompt L --length 15 --num_samples 3 --checkpoint", trained, flags
+        )
+        assert got["ids"] == [x.ids for x in model.write("L", length=15, num_samples=3, **how)]
+        results.add(str(got["ids"]))
+    assert len(results) == len(hows)
 
 
 def test_the_mask_and_padding_ids_are_never_drawn(trained):

@@ -93,7 +93,7 @@ def test_our_logits_on_cupydiffs_checkpoint_are_its_own():
     arrays, _ = data.load_checkpoint(shared_file("cupydiff/model_step_2500.safetensors"))
     expected = safetensors.numpy.load_file(shared_file("cupydiff/expected.safetensors"))
     config, weights = mdlm.from_cupydiff(arrays)
-    assert dataclasses.astuple(config)[:15] == (97, 2048, 32, 4, 2, 16, 48, 3, 2, 0, 0, 0, 0, 0, 2)
+    assert dataclasses.astuple(config)[:15] == (97, 2048, 32, 4, 2, 16, 48, 2, 3, 0, 0, 0, 0, 0, 2)
     for band in range(3):
         tokens, t, logits = (expected[f"block{band}.{key}"] for key in ("tokens", "t", "logits"))
         w = mdlm.select_band(weights, band)
