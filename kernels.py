@@ -2565,7 +2565,7 @@ def _merge_attention_numpy(outs: Array, lses: Array) -> tuple[Array, Array]:
     return np.einsum("bhlp,pblhe->blhe", _exp_minus(lses, lse), outs), lse
 
 
-# The twin writes out the weights. The kernel reads each part once: an online softmax over the parts.
+# The twin writes out the weights. The kernel reads each part once, in an online softmax.
 @_jit
 def _merge_attention_kernel(
     outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,

@@ -2649,7 +2649,7 @@ def _exact_match(
     how: mdlm.Sampling,
     batch_size: int,
 ) -> float:
-    """The fraction of answers that are their response. A pair that does not fit has no right one."""
+    """The fraction of answers that are their response. A pair that does not fit has none."""
     mine = range(ranks.rank, len(pairs), ranks.size)
     canvases = [_question(model, pairs, number) for number in mine]
     samples, _ = _write(model, flags, ranks, canvases, how, batch_size, mine)

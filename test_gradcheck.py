@@ -150,7 +150,7 @@ def check(forward, backward, *inputs):
 
 
 def compare(name, got, want, sizes, bound):
-    """The worst error, as a fraction of `sizes`. If that is over the bound, it names the element."""
+    """The worst error, as a fraction of `sizes`. One that is over the bound is named."""
     require(np.shape(got) == want.shape, f"{name} has shape {np.shape(got)}, not {want.shape}")
     got = np.asarray(got, np.float64)
     with np.errstate(all="ignore"):
@@ -742,8 +742,8 @@ def check_fast_is_plain():
 
 
 def check_new_model():
-    """Its branches' gates are shut, so its layers do nothing: a token's state is the same in any row, and at
-    any noise level. This is why the checks stir the weights."""
+    """Its branches' gates are shut, so its layers do nothing: a token's state is the same in any
+    row, and at any noise level. This is why the checks stir the weights."""
     weights = mdlm.select_band(mdlm.init_weights(SMALLEST, 0), 0)
     tokens = np.array([[0, 1, 2, 3, 4, 5], [0, 6, 6, 6, 6, 6]])
     states, _ = mdlm.plain_forward(weights, SMALLEST, tokens, np.array([0.1, 0.9]))
