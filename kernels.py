@@ -704,21 +704,25 @@ def _swiglu_backward_kernel(
     top, left = _own_corner(dy.block_shape[0], w_down.block_shape[0], PATCH)
     dact = _product(dy, w_down, top, left, D).to(dy.dtype)
 
-    # Only the tile's start needs 64 bits. Offsets from there take half as many registers.
-    start = top.to(tl.int64) * F
-    row = tl.arange(0, dact.shape[0])[:, None]
-    col = left + tl.arange(0, dact.shape[1])[None, :]
-    inside = (row < N - top) & (col < F)
-    gate = _load(gates + start + (row * F + col), inside)
-    act = _load(acts + start + (row * F + col), inside)
+    # Two programs fit on one of the chip's processors only while each needs few registers. So the
+    # tile is finished one half at a time, and only its start gets an offset of 64 bits.
+    halves = tl.split(dact.reshape(dact.shape[0], 2, dact.shape[1] // 2).permute(0, 2, 1))
+    for half in tl.static_range(2):
+        dact = halves[half]
+        start = top.to(tl.int64) * F
+        row = tl.arange(0, dact.shape[0])[:, None]
+        col = left + half * dact.shape[1] + tl.arange(0, dact.shape[1])[None, :]
+        inside = (row < N - top) & (col < F)
+        gate = _load(gates + start + (row * F + col), inside)
+        act = _load(acts + start + (row * F + col), inside)
 
-    sigmoid = _fast_sigmoid(gate)
-    inv_size = tl.rsqrt(gate * gate)
-    inv_gate = gate * inv_size * inv_size  # with no division
-    dgate = dgate_up + 2 * start + (row * 2 * F + col)
-    dup = dgate + F
-    tl.store(dup, dact * gate * sigmoid, inside)
-    tl.store(dgate, dact * act * (inv_gate + 1 - sigmoid), inside)
+        sigmoid = _fast_sigmoid(gate)
+        inv_size = tl.rsqrt(gate * gate)
+        inv_gate = gate * inv_size * inv_size  # with no division
+        dgate = dgate_up + 2 * start + (row * 2 * F + col)
+        dup = dgate + F
+        tl.store(dup, dact * gate * sigmoid, inside)
+        tl.store(dgate, dact * act * (inv_gate + 1 - sigmoid), inside)
 
 
 def swiglu_backward(
