@@ -1043,16 +1043,16 @@ def textbook_attention(q: Array, k: Array, v: Array) -> Array:
 
 # ---- Attention, tuned ----------------------------------------------------------------------------
 #
-# The kernel is the textbook one with four changes. Beside each is the time for 64 rows of `base` on
-# an H100 (python dev/kernel_steps.py).
+# The kernel is the textbook one with four changes. Beside each is the time that is left, for 64
+# rows of `base` on an H100 (python dev/kernel_steps.py).
 #
-#     1.76 ms   `textbook_attention`
-#     1.55      Scores are in powers of two. The chip has exp2, and log2(e) joins 1 / sqrt(E).
-#     1.45      Keys are tested against the end only if the last tile is not full.
-#     1.40      Tensor descriptors, as in SwiGLU.
-#     1.19      No peak. Any m will do, and with normalised heads m = 0 nearly always stays in
-#               range. A program walks again, with the peak, only if a total is too large or too
-#               small to trust. It also takes 128 queries, which gains nothing with the peak (1.42).
+#     100%    `textbook_attention`
+#      88     Scores are in powers of two. The chip has exp2, and log2(e) joins 1 / sqrt(E).
+#      82     Keys are tested against the end only if the last tile is not full.
+#      80     Tensor descriptors, as in SwiGLU.
+#      68     No peak. Any m will do, and with normalised heads m = 0 nearly always stays in range.
+#             A program walks again, with the peak, only if a total is too large or too small to
+#             trust. It also takes 128 queries, which would gain nothing with the peak.
 #
 # Other tiles are no faster, on Triton 3.6 or 3.8. Nor is Triton's `warp_specialize`, which gives
 # loading and arithmetic warps of their own: where it compiles, it is a fifth slower or more.

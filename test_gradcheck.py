@@ -1223,6 +1223,7 @@ def maths():
 TEXT = "".join(f"{n} + {n} = {2 * n}, naïvely\n" for n in range(30))
 RUN = "--preset tiny --seq_len 12 --dim 72 --heads 2 --head_dim 4 --mlp_dim 8 --total_steps 40"
 RUN += " --batch_size 6 --micro_batch_size 2 --seed 3 --log_interval 1 --device cpu"
+RUN += " --eval_interval 25 --checkpoint_interval 15"
 
 
 def train_by_hand(weights, config, recipe, rows):
@@ -1289,7 +1290,11 @@ def check_run(flags):
         require(done.returncode == 0, done.stderr)
         arrays, info = data.read_checkpoint(folder / "step_40.safetensors")
         lines = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+        saved = [file.stem for file in data.checkpoints(folder)]
 
+    require(saved == ["step_40", "step_30", "step_15"], f"it saved {saved}")
+    validated = re.findall(r"step (\d+): validation", done.stderr)
+    require(validated == ["25", "40"], f"it validated after the steps {validated}")
     config = mdlm.Config(**info["config"])
     ids = np.array(list(TEXT.encode()))
     parts = np.split(ids, [len(ids) - len(ids) // 10])  # the last tenth is held out

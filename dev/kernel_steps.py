@@ -1,5 +1,5 @@
 """From each textbook kernel to the tuned one, a change at a time, at the shapes of a `base` step.
-The comments in kernels.py quote these times. Needs a GPU.
+The comments in kernels.py quote these times, or their ratios. Needs a GPU.
 
     python dev/kernel_steps.py
 """

@@ -1,11 +1,13 @@
 """Draws the pictures in docs/. Needs matplotlib.
 
     python dev/plot.py speed flat-mdlm=1618000 PyTorch=1287000 --out speed.png
+    python dev/plot.py orders docs/orders.json --out orders.png
     python dev/plot.py sudoku result.json --out sudoku.png
     python dev/plot.py writing examples/shakespeare.safetensors --out writing.gif
 
-`speed` takes tokens a second, and `sudoku` the output of `examples/sudoku.py --json`. `writing`
-films the README's first command. examples/compare.py draws the losses.
+`speed` takes tokens a second, `orders` each model's `exact_nll` by order and tokens a pass, and
+`sudoku` the output of `examples/sudoku.py --json`. `writing` films the README's first command.
+examples/compare.py draws the losses.
 """
 
 import argparse
@@ -32,8 +34,23 @@ def speed(pairs):
     axes.invert_yaxis()
 
 
+def orders(files):
+    (file,) = files
+    models = json.loads(Path(file).read_text())
+    _, panels = plt.subplots(1, len(models), figsize=(9, 3), squeeze=False)
+    for axes, (title, by_order) in zip(panels[0], models.items(), strict=True):
+        axes.axhline(by_order["random"]["1"], color="0.6", linestyle=":")
+        for order, colour in ("margin", "C3"), ("random", "0.4"), ("fronts", "C0"):
+            x, losses = list(map(int, by_order[order])), list(by_order[order].values())
+            axes.semilogx(x, losses, "o-", color=colour, base=2)
+            axes.annotate(f"  {order}", (x[-1], losses[-1]), color=colour, va="center")
+        axes.set(title=title, xlabel="tokens a pass", xlim=(0.85, 70))
+        axes.set_xticks([1, 2, 4, 8, 16, 32], [1, 2, 4, 8, 16, 32])
+    panels[0, 0].set_ylabel("exact loss, nats a token")
+
+
 def writing(files, out):
-    """A frame for every other pass. What is new since the frame before is in colour."""
+    """A frame for each pass. What is new since the frame before is in colour."""
     sys.path.insert(0, str(Path(__file__).parent.parent))
     import launch
     import mdlm
@@ -41,9 +58,9 @@ def writing(files, out):
     model = launch.load(*files, device="cpu")
     mask = model.config.mask_id
     canvas = np.array([*b"ROMEO:", *[mask] * 200])
-    how = mdlm.Sampling(temperature=0.7, end=model.tokenizer.end)
+    how = mdlm.Sampling(steps=50, temperature=0.7, end=model.tokenizer.end)
     passes = mdlm.generate(model.weights, model.config, canvas[None], how)
-    stages = [canvas, *(rows[0] for rows in passes)][::2]
+    stages = [canvas, *(rows[0] for rows in passes)]
     lines = model.tokenizer.decode(stages[-1]).split("\n")  # each letter keeps its final place
     cells = [(8 + 11 * x, 8 + 24 * y) for y, line in enumerate(lines) for x in range(len(line) + 1)]
     font = ImageFont.truetype(findfont("monospace"), 18)
@@ -56,7 +73,7 @@ def writing(files, out):
                 pen.rectangle((x + 1, y + 3, x + 9, y + 19), fill="gainsboro")
             elif chr(token).isprintable():
                 pen.text((x, y), chr(token), "black" if old == token else "crimson", font)
-    pauses = [50] * (len(frames) - 1) + [3000]
+    pauses = [120] * (len(frames) - 1) + [3000]
     frames[0].save(out, save_all=True, append_images=frames[1:], duration=pauses, loop=0)
 
 
@@ -87,7 +104,7 @@ def sudoku(files, shown=5):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("kind", choices=["speed", "sudoku", "writing"])
+    parser.add_argument("kind", choices=["speed", "orders", "sudoku", "writing"])
     parser.add_argument("inputs", nargs="+")
     parser.add_argument("--out", required=True)
     args = parser.parse_args()

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import MICRO, ROOT, assert_same_tensors, ok, run
 
@@ -146,11 +147,39 @@ def test_the_installed_command_trains_on_several_ranks(source):
     assert beside.returncode == 0, beside.stderr
 
 
-def test_the_pictures_are_drawn(trained):
-    image = pytest.importorskip("matplotlib.image")
+def drawn(kind, *inputs, suffix="png"):
+    image = pytest.importorskip("PIL.Image")
+    plot = [sys.executable, str(ROOT / "dev/plot.py")]
+    done = run(kind, *inputs, f"--out {kind}.{suffix}", program=plot)
+    assert done.returncode == 0, done.stderr
+    return image.open(f"{kind}.{suffix}")
+
+
+def pixels_of(picture, colour):
+    return (np.array(picture.convert("RGB")) == colour).all(2)
+
+
+def test_the_pictures_show_their_numbers(trained):
+    pytest.importorskip("matplotlib")
+    blue, grey = (31, 119, 180), (179, 179, 179)
+    bars = drawn("speed", "a=9", "b=3")
+    lengths = [pixels_of(bars, colour).sum(1).max() for colour in (blue, grey)]
+    assert lengths[0] / lengths[1] == pytest.approx(3, rel=0.02)
+
+    losses = {"random": {1: 2, 8: 3}, "fronts": {1: 1, 8: 1}, "margin": {1: 4, 8: 5}}
+    Path("orders.json").write_text(json.dumps({"a": losses}))
+    curves = drawn("orders", "orders.json")
+    colours = (214, 39, 40), (102, 102, 102), blue
+    tops = [np.median(np.nonzero(pixels_of(curves, colour))[0]) for colour in colours]
+    assert tops == sorted(tops)
+
     Path("grids.json").write_text(json.dumps({"stages": [[0] * 36, [1] * 36]}))
-    files = ("writing", trained), ("sudoku", "grids.json")
-    for kind, *inputs in [*files, ("speed", "a=9", "b=3")]:
-        plot = [sys.executable, str(ROOT / "dev/plot.py")]
-        done = run(kind, inputs, f"--out {kind}.png", program=plot)
-        assert done.returncode == 0 and image.imread(f"{kind}.png").std() > 0.05, done.stderr
+    grids = drawn("sudoku", "grids.json")
+    blanks = np.nonzero(pixels_of(grids, (222, 222, 222)))[1]
+    assert 0.4 < np.percentile(blanks, 95) / grids.width < 0.6  # three grids of five are blank
+
+    film, holes = drawn("writing", trained, suffix="gif"), []
+    for frame in range(film.n_frames):
+        film.seek(frame)
+        holes.append(pixels_of(film, (220, 220, 220)).sum() // (9 * 17))
+    assert holes[0] > 190 and holes[-1] < 5 and len(holes) > 30

@@ -254,7 +254,7 @@ def test_the_programs_of_the_exercises_run_in_the_copy():
     copy_core("core")
     Path("examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs/learning.md").read_text("utf-8")
-    loss, mask_id = (
+    loss, mask_id, masks = (
         run([program], program=[sys.executable, "-E", "-c"], cwd="core").stdout
         for program in re.findall(r"```python\n(.*?)```", page, re.S)
     )
@@ -263,7 +263,7 @@ def test_the_programs_of_the_exercises_run_in_the_copy():
     weights["embedding"] *= 10
     p = kernels.softmax(mdlm.logits(weights, config, np.array([[2, 1, 2]]))[0])
     assert float(loss) == pytest.approx(-np.log(p[0, 0] * p[2, 1]) / 2, rel=1e-5)
-    assert int(mask_id) == 257
+    assert (int(mask_id), int(masks)) == (257, 32 * 257)
 
 
 def test_launch_uses_no_private_name_of_another_file():

@@ -46,6 +46,17 @@ def test_the_lesson_is_short_and_has_nothing_but_the_method():
     assert re.findall(r"band|Config|_require|setting|option", code) == []
 
 
+def test_the_readme_has_the_three_sizes():
+    files = [
+        (ROOT / f"{x}.py").read_text("utf-8") for x in "mdlm kernels optim data launch".split()
+    ]
+    lesson = files[0].partition("# ==== The lesson ends")[0].count("\n")
+    core = sum(source.partition("# ==== The core ends")[0].count("\n") for source in files)
+    said = re.findall(r"\| ([\d,]+) \| [TA]", (ROOT / "README.md").read_text("utf-8"))
+    sizes = lesson, core, sum(source.count("\n") for source in files)
+    assert [int(x.replace(",", "")) for x in said] == pytest.approx(sizes, rel=0.02)
+
+
 def test_the_lessons_masks_are_uniform():
     masked = mdlm.plain_mask(np.zeros((8000, 4)), np.random.default_rng(0))
     assert np.bincount(masked.sum(1)) / 8000 == pytest.approx([0, *[0.25] * 4], abs=0.02)

@@ -220,7 +220,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
         puzzles = np.array([fresh_puzzle(size, rng, args.clues) for _ in range(200)])
 
     solved = {name: solved_share(model, puzzles, order=name) for name in mdlm.ORDERS}
-    solved["left_to_right"] = solved_share(model, puzzles, span=1)
+    solved["left_to_right"] = solved.pop("fronts")  # which it is, with one cell a pass
     if args.best_of:
         start = time.perf_counter()
         solved["best_of"] = solved_share(
