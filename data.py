@@ -1607,7 +1607,8 @@ class _Reader:
             turns, places = _answers(parts)
             self._look_for_spellings(str(turns))
             # A chat is held out whole, so all its pairs go by all that it asks, or by all it has.
-            sides = str([turn for turn in turns if turn["role"] != "assistant"]), str(turns)
+            said = [(turn["role"], turn.get("content")) for turn in turns]
+            sides = str([words for words in said if words[0] != "assistant"]), str(said)
             for place in places:
                 ids = _encode_chat(turns[:place], turns[place], self.tokenizer)
                 prompt, response = (np.array(side, self._dtype) for side in ids)

@@ -268,3 +268,17 @@ def test_the_sample_splits_to_tune_on():
     assert texts(scored(folder / "test.jsonl", info_of(lone)).val) == texts(lone.val) != []
     assert repeats.val and not dict(texts(repeats.train)).keys() & dict(texts(repeats.val))
     assert len({answer for _, answer in texts(ordered.train)}) == 12
+
+
+def test_a_chats_split_ignores_the_order_of_its_keys_and_keys_that_the_model_never_sees():
+    held_out = []
+    for more, sort_keys in ({}, False), ({}, True), ({"id": 7}, False):
+        chats = (
+            [{"role": "user", "content": f"{n}?"} | more, {"role": "assistant", "content": "Yes"}]
+            for n in range(99)
+        )
+        lines = [json.dumps({"messages": chat}, sort_keys=sort_keys) + "\n" for chat in chats]
+        Path("chats.jsonl").write_text("".join(lines))
+        (shard,) = data.open_corpus("chats.jsonl").val
+        held_out.append(shard.tokens().tolist())
+    assert held_out[0] == held_out[1] == held_out[2]
