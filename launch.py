@@ -11,8 +11,15 @@ Read the lesson at the top of mdlm.py first. The core of this file is a whole tr
     Ranks           how several processes share a step, and how they are started
     `plain_main`    the command line, which hands the loop its data, its trainer and its ranks
 
-Begin at `PlainTrainer.step` and `Run.train`. The core needs numpy, safetensors, ml_dtypes and
-threadpoolctl. On GPUs it also needs CuPy 14.2, Triton 3.6 or later, and NCCL.
+Begin at `PlainTrainer.step`, where "plain" means with no extension. These are a step's calls:
+
+    Run.train -> PlainTrainer.step -> _mask             -> mdlm.text_noise, mdlm.hide
+                                      _add_gradients    -> mdlm.loss_and_grads
+                                      _sum_over_ranks   -> Ranks.sum
+                                      _update, _move    -> optim.clipping, muon_step, adamw_step
+
+The core needs numpy, safetensors, ml_dtypes and threadpoolctl. On GPUs it also needs CuPy 14.2,
+Triton 3.6 or later, and NCCL.
 
 Below the core's line, unless this copy was cut there, are the library and the full command,
 which runs the same loop.
@@ -106,7 +113,7 @@ RUNS = {  # of each preset
 
 def recipe(config: mdlm.Config, device: str, total_steps: int, batch_size: int) -> _Values:
     """The `Settings` of a run from fresh weights. The rates suit any width: a step of Muon has the
-    same effect at all, and `mdlm.adamw_factors` scales AdamW's."""
+    same effect at each, and `mdlm.adamw_factors` scales AdamW's."""
     return {
         "total_steps": total_steps,
         "batch_size": batch_size,
@@ -137,7 +144,7 @@ def _default_preset(is_text: bool, device: str) -> str:
 
 
 def _sizes(preset: str, said: _Values) -> _Values:
-    """The preset's, under those that a `depth` stands for, under those that are named."""
+    """The preset's sizes. A `depth` overrides those, and sizes that are named override both."""
     sizes = mdlm.PRESETS[preset] | (mdlm.sizes_at_depth(said["depth"]) if said.get("depth") else {})
     sizes["kv_heads"] = said.get("heads", sizes["heads"])
     return sizes | _fields_of(mdlm.Config, said)
@@ -189,7 +196,7 @@ class PlainTrainer:
         self._sums = _Sums(config, weights)
         self.grads = self._sums.grads  # named as `mdlm.select_band` names
         self.grad_norm = self._xp.zeros((), np.float32)  # before clipping
-        self._real = 1.0  # this rank's real tokens, over all places of the step. Padding is not
+        self._real = 1.0  # this rank's tokens that are no padding / all ranks' places
 
     def step(self, rows: np.ndarray) -> _Array:
         """One step, on this rank's slice (B, L) of its rows. Returns their nats for each token."""
@@ -616,7 +623,7 @@ class Ranks:
         return x
 
     def together(self, work: Callable[..., _T], *args: object) -> _T:
-        """work(*args), which changes no weight. The full command's ranks can all stop in here."""
+        """Just work(*args). The full command overrides this, to let all ranks stop at one step."""
         return work(*args)
 
     def _sum_through_rank_0(self, x: np.ndarray) -> None:
@@ -806,7 +813,7 @@ def _plain_run(flags: Flags, corpus: data.PlainCorpus, ranks: Ranks) -> None:
     _require(holes > 0 and (prompt or not flags.prompt), "`prompt` needs text, and room in a row")
     canvas = prompt + [config.mask_id] * holes
 
-    # The last two say that the full command's extras were not in use.
+    # The core has no `tilt` and no long stage. It stores that, for the full command to resume.
     kept = vars(settings) | {
         "preset": preset,
         "plain": flags.plain,
@@ -2071,8 +2078,8 @@ def _all_flags() -> dict[str, _Flag]:
 
 
 def _run_settings(flags: _Flags, model: Model, defaults: _Values) -> _AllSettings:
-    """The recipe, under the mode's `defaults`, under what is said. With `start_step`, trained
-    weights are a run that goes on, and get a fresh run's rates."""
+    """What is said overrides the mode's `defaults`, and those the recipe. With `start_step`,
+    trained weights are a run that goes on, and get a fresh run's rates."""
     return _settings(
         model,
         _over(defaults, flags.of(_AllSettings)),

@@ -155,7 +155,7 @@ def plain_sample(weights: Weights, sizes: Sizes, canvas: Sequence[int], seed: in
 
 def plain_forward(weights: Weights, sizes: Sizes, tokens: Array, t: Array) -> tuple[Array, _Saved]:
     """From tokens (B, L) and noise levels (B,) to each token's final state (B, L, D)."""
-    x = weights["embedding"][tokens] * math.sqrt(sizes.dim)  # the table is small, for the logits
+    x = weights["embedding"][tokens] * math.sqrt(sizes.dim)  # its numbers start out small
     c, timed = _time_embedding(weights, t.astype(x.dtype))
     layers = []
     for index in range(sizes.layers_per_block):
@@ -474,7 +474,7 @@ def for_products(weights: Weights) -> Weights:
     return weights | {name: kernels.for_products(weights[name]) for name in large}
 
 
-# ---- Only masked tokens are scored, so the last layer skips the rest: half its work --------------
+# ---- Only masked tokens are scored, so the last layer skips the rest: up to half its work --------
 #
 # Rows have different numbers of masks, and arrays are rectangles. So each row's masks are cut into
 # groups of W, and the S groups of a batch pass through that layer as short sequences. The other
@@ -617,7 +617,7 @@ def _rope(config: Config, weights: Weights, positions: np.ndarray) -> Array:
 def full_mix(config: Config, weights: Weights) -> Mix:
     """The lesson's: every token sees every token, in rows of up to `seq_len`."""
     lacking = set(options(config)) - {"rope_theta", "norm_eps", "qk_norm", "scale_embedding"}
-    _require(not lacking, f"the plain model has no {sorted(lacking)}: use `make_mix`")
+    _require(not lacking, f"the core has no {sorted(lacking)}: use the whole file's `make_mix`")
     rope = _rope(config, weights, np.arange(config.seq_len))
     return Mix(_attention(config, rope, _ALL_TO_ALL, _PRODUCT), _MLP, _head_backward)
 
@@ -820,8 +820,8 @@ def loss_and_grads(
 #          row 0       row 4  2   6  7  3    5       row 1
 #
 # Rows come in mirrored *couples*, one as far from the top as the other from the bottom. So every
-# couple masks the same number of tokens. GPUs that get whole couples then have equal work, and the
-# same shapes in every step.
+# couple masks the same number of tokens: L + 1, with one band. GPUs that get whole couples then
+# have equal work, and the same shapes in every step.
 #
 # The reported loss weights each row by its slice's width. That undoes the bell (importance
 # sampling), so it is still the bound, or with several bands this band's part of it. The gradient

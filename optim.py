@@ -287,7 +287,7 @@ def muon_step(
 
         directions = orthogonalise(stack)
 
-        # U V^T keeps a vector's length, which a widening matrix spreads thin. Make up for that.
+        # U V^T keeps a vector's length, so with more outputs each is smaller. Make up for that.
         stretch = math.sqrt(max(1, fan_out / fan_in))
         for name, direction in _views(directions, alike).items():
             _elementwise(_descend, alike[name], direction, stretch, lr, decay)

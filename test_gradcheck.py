@@ -784,7 +784,7 @@ def check_nothing_unchecked(but=None):
 
 GRADIENTS = [  # a check's name, its function, and that function's arguments
     ("the lesson, grouped heads", check_lesson, SMALLEST),
-    ("the lesson, plain heads", check_lesson, sized(heads=2, diff_blocks_num=1)),
+    ("the lesson, plain heads", check_lesson, sized(heads=2, layers_per_block=3)),
     ("the lesson, its sampler", check_sampler),
     ("planted: a slip in the sampler", caught, with_a_slip_in_the_sampler),
     ("the fast path is the plain one", check_fast_is_plain),

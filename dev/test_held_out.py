@@ -1,6 +1,7 @@
 """What is named as held out is never trained on, and what was trained on is never scored."""
 
 import json
+from pathlib import Path
 import random
 import shutil
 

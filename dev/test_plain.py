@@ -110,7 +110,7 @@ SELF_CONDITIONING = [
 ]  # fmt: skip
 NO_NEW_WEIGHT = [("t=k / rows.shape[1]", "t=k"), (").mean(keepdims=True)", ").sum(keepdims=True)")]
 IDEAS = {
-    "first values": (FIRST_VALUES, {"the gradient of": ("dv + dv0", "dv")}),
+    "first values": (FIRST_VALUES, {"the gradient of": ("dv0 + w[", "w[")}),
     "untied": (
         UNTIED,
         {
