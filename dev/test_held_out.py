@@ -1,9 +1,9 @@
 """What is named as held out is never trained on, and what was trained on is never scored."""
 
 import json
-from pathlib import Path
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
