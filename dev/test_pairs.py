@@ -227,7 +227,7 @@ def test_sudoku_trains_once_and_reads_puzzles():
     flags = "--checkpoint_dir a --json --puzzles p.txt"
     first, second = example("sudoku.py", flags, "--steps 2"), example("sudoku.py", flags)
     assert first.stdout == second.stdout and "NELBO" not in second.stderr, first.stderr
-    orders = [*mdlm.ORDERS, "left_to_right"]
+    orders = ["left_to_right" if name == "fronts" else name for name in mdlm.ORDERS]
     assert json.loads(first.stdout)["solved"] == dict.fromkeys(orders, 0.5)
     assert json.loads(example("sudoku.py", flags, "--best_of 2").stdout)["solved"]["best_of"] == 0.5
     assert "holds a run of 2 --steps" in example("sudoku.py", flags, "--steps 3").stderr
