@@ -1226,9 +1226,9 @@ RUN += " --batch_size 6 --micro_batch_size 2 --seed 3 --log_interval 1 --device 
 RUN += " --eval_interval 25 --checkpoint_interval 15"
 
 
-def train_by_hand(weights, config, recipe, rows):
-    """Moves the weights, and yields what each step should log."""
-    sums = {}  # for each array that an optimizer moves: its steps, and its two running averages
+def train_by_hand(weights, sums, config, recipe, rows):
+    """Moves the weights, and yields what each step should log. For each array that an optimizer
+    moves, `sums` gets the number of its next step, and its two running averages."""
     B = recipe["batch_size"]
     for step in range(recipe["total_steps"]):
         band = step % config.diff_blocks_num
@@ -1248,12 +1248,14 @@ def train_by_hand(weights, config, recipe, rows):
                 own = name if name in weights else f"band{band}.{name}"
                 grad = group_grads[name] / max(norm, 1)
                 n, mean, square = sums.get(own, (1, 0, 0))
-                mean = (0.95 * mean + grad) if kind == "muon" else (0.9 * mean + 0.1 * grad)
+                beta = 0.95 if kind == "muon" else 0.9
+                mean = beta * mean + (1 - beta) * grad
                 square = 0.95 * square + 0.05 * grad**2
                 sums[own] = n + 1, mean, square
                 if kind == "muon":
                     rate = recipe["muon_lr"]
-                    move = np.array([optim.plain_newton_schulz(m) for m in grad + 0.95 * mean])
+                    ahead = beta * mean + (1 - beta) * grad
+                    move = np.array([optim.plain_newton_schulz(m) for m in ahead])
                     move *= max(1, x.shape[-1] / x.shape[-2]) ** 0.5
                 else:
                     rate = recipe["adamw_lr"] * mdlm.adamw_factors(config).get(own, 1)
@@ -1301,7 +1303,8 @@ def check_run(flags):
     train, held_out = (data.Rows([as_shard(x)], config.seq_len, 258, seed=3) for x in parts)
     start = mdlm.init_weights(config, seed=3)
     weights = {name: w.astype(float) for name, w in start.items()}
-    steps = list(train_by_hand(weights, config, launch.recipe(config, "cpu", 40, 6), train))
+    sums = {}
+    steps = list(train_by_hand(weights, sums, config, launch.recipe(config, "cpu", 40, 6), train))
     require(max(step["grad_norm"] for step in steps) > 1, "no step is clipped")
     for key in steps[0]:
         yield within(1e-3, f"each step's {key}", [x[key] for x in lines], [x[key] for x in steps])
@@ -1309,6 +1312,10 @@ def check_run(flags):
         error = np.linalg.norm(arrays[name] - weights[name]) / np.linalg.norm(weights[name] - w)
         require(error < 2e-3, f"{name} is off by {error:.2g} of the way that it should have moved")
         yield name, w.size, error
+    for name, (_, mean, _) in sums.items():  # or a resume would take other steps
+        stored = arrays.get(f"{name}.momentum", arrays.get(f"{name}.mean", 0))
+        error = np.linalg.norm(stored - mean) / np.linalg.norm(mean)
+        require(error < 2e-3, f"the stored average of {name}'s gradients is off by {error:.2g}")
 
     trained = {name: arrays[name].astype(float) for name in start}
     bound, error = validate_by_hand(trained, config, held_out.take(range(64 * 6)))
