@@ -1707,7 +1707,7 @@ class Pairs:
         self,
         shards: list[Shard],
         tokenizer: Tokenizer,
-        length: int = 2**62,
+        length: int | None = None,
         block_size: int = 0,
         seed: int = 0,
         marked: bool = False,
@@ -1719,6 +1719,9 @@ class Pairs:
         self._ids = np.where(is_separator, tokenizer.end, ids) if marked else ids[~is_separator]
         prompts = pairs["prompt"] + 1 if marked else pairs["prompt"]
         sizes = prompts + pairs["answer"]
+        if length is None:
+            length = int(sizes.max())
+            length += -length % (block_size or 1)
         is_kept = pairs["span"] > 1  # of the others, the shard has only the end
         fits = is_kept & (sizes <= length)
         spans = np.where(is_kept, sizes, 1)
@@ -1727,10 +1730,6 @@ class Pairs:
         self.answers = pairs["answer"][fits]
         self.left_out = len(pairs) - len(self)
 
-        if length == 2**62:
-            length = int(sizes.max())
-            if block_size:
-                length = math.ceil(length / block_size) * block_size
         self._length = length
         self._block_size = block_size or length
         self._seed = seed

@@ -72,7 +72,6 @@ if _HAS_TRITON:
 
 Array: TypeAlias = Any  # a NumPy or a CuPy array
 _Function = TypeVar("_Function")
-_Count = TypeVar("_Count", int, np.ndarray)
 
 _EPS = 1e-6  # keeps the norm of a zero vector away from zero
 _LOG2_E = math.log2(math.e)  # the chip has exp2, and exp(x) = exp2(x * log2(e))
@@ -122,7 +121,7 @@ def _flat(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _cdiv(a: _Count, b: int) -> _Count:
+def _cdiv(a: int, b: int) -> int:
     """a / b, rounded up: how many tiles of b cover a."""
     return (a + b - 1) // b
 
@@ -200,6 +199,12 @@ def _load(address: _Tile, mask: _Tile) -> _Tile:
     return tl.load(address, mask, other=0.0).to(tl.float32)
 
 
+@_jit
+def _own_rows(ROWS: tl.constexpr) -> _Tile:
+    """The first line of `_embed_kernel`, with which many others begin too: (ROWS, 1)."""
+    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
 # Backward, many rows add to one. Sorted by id, the rows of each id form a *run*, and one program
 # can sum it. But half of a diffusion model's input is one id, the mask, and that one run would keep
 # the whole chip waiting. So a first kernel sums every *piece* of 128 sorted rows. The second takes
@@ -210,17 +215,15 @@ def _load(address: _Tile, mask: _Tile) -> _Tile:
 #                                 rows     piece     piece    rows
 @_jit
 def _sum_rows(
-    x: _Pointer, order: _Pointer, start: int, stop: int,
-    D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> _Tile:  # fmt: skip
-    """Adds up x[order[start:stop]], or x[start:stop] if there is no order, into ROWS rows."""
-    col = tl.arange(0, COLS)[None, :]
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for first in range(start, stop, ROWS):
+    x: _Pointer, order: _Pointer, start: int, stop: int, col: _Tile, D: int, ROWS: tl.constexpr
+) -> _Tile:
+    """Adds up these columns of x[order[start:stop]], or of x[start:stop] if there is no order."""
+    total = tl.zeros((ROWS, col.shape[0]), tl.float32)
+    for first in tl.range(start, stop, ROWS, num_stages=3):  # loads run three iterations ahead
         at = first + tl.arange(0, ROWS)[:, None]
         row = at if order is None else tl.load(order + at, at < stop, other=0)
         total += _load(x + row.to(tl.int64) * D + col, (at < stop) & (col < D))
-    return total
+    return tl.sum(total, 0)
 
 
 @_jit
@@ -231,8 +234,8 @@ def _embed_pieces_kernel(
     piece = tl.program_id(0)
     col = tl.arange(0, COLS)
     start = piece * PIECE
-    total = _sum_rows(dy, order, start, tl.minimum(start + PIECE, N), D, ROWS, COLS)
-    tl.store(pieces + piece.to(tl.int64) * D + col, tl.sum(total, 0), col < D)
+    total = _sum_rows(dy, order, start, tl.minimum(start + PIECE, N), col, D, ROWS)
+    tl.store(pieces + piece.to(tl.int64) * D + col, total, col < D)
 
 
 @_jit
@@ -245,15 +248,15 @@ def _embed_backward_kernel(
     stop = tl.load(runs + token + 1)
     first_piece = tl.cdiv(start, PIECE)
     stop_piece = stop // PIECE
-    total = _sum_rows(dy, order, start, tl.minimum(first_piece * PIECE, stop), D, ROWS, COLS)
-    if first_piece <= stop_piece:  # or else the whole run lay inside one piece, and is done
-        total += _sum_rows(pieces, None, first_piece, stop_piece, D, ROWS, COLS)
-        total += _sum_rows(dy, order, stop_piece * PIECE, stop, D, ROWS, COLS)
-
     col = tl.arange(0, COLS)
+    total = _sum_rows(dy, order, start, tl.minimum(first_piece * PIECE, stop), col, D, ROWS)
+    if first_piece <= stop_piece:  # or else the whole run lay inside one piece, and is done
+        total += _sum_rows(pieces, None, first_piece, stop_piece, col, D, ROWS)
+        total += _sum_rows(dy, order, stop_piece * PIECE, stop, col, D, ROWS)
+
     address = dtable + token.to(tl.int64) * D + col
     used = (start < stop) & (col < D)
-    tl.store(address, tl.load(address, used) + tl.sum(total, 0), used)
+    tl.store(address, tl.load(address, used) + total, used)
 
 
 def _runs(ascending: Array, count: int) -> Array:
@@ -407,6 +410,12 @@ def adaln_backward_numpy(
     return dx, dgain, dscale, dshift
 
 
+@_jit
+def _inv_rms(x: _Tile, D: tl.constexpr, EPS: tl.constexpr) -> _Tile:
+    """1 / `_rms`, of rows that have D numbers and then zeros."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
+
+
 # The twin passes over the activations seven times. The kernel reads two arrays and writes two.
 @_jit
 def _adaln_norm_kernel(
@@ -422,7 +431,7 @@ def _adaln_norm_kernel(
     inside = (token < L) & (col < D)
 
     x = _load(xs + at, inside) + _load(gates + at_seq, col < D) * _load(branches + at, inside)
-    unit = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
+    unit = x * _inv_rms(x, D, EPS)
     factor = _load(gain + col, col < D) * (1 + _load(scales + at_seq, col < D))
     tl.store(sums + at, x, inside)
     tl.store(hs + at, unit * factor + _load(shifts + at_seq, col < D), inside)
@@ -453,12 +462,8 @@ def adaln_norm(
 def _sum_parts_kernel(
     parts: _Pointer, sums: _Pointer, N: int, D: int, ROWS: tl.constexpr, COLS: tl.constexpr
 ) -> None:
-    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for first in tl.range(0, N, ROWS, num_stages=3):  # loads run three iterations ahead
-        row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
-        total += _load(parts + row * D + col, (row < N) & (col < D))
-    tl.store(sums + col, tl.sum(total, 0, keep_dims=True), col < D)
+    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)
+    tl.store(sums + col, _sum_rows(parts, None, 0, N, col, D, ROWS), col < D)
 
 
 def _sum_parts(parts: Array) -> Array:
@@ -468,6 +473,13 @@ def _sum_parts(parts: Array) -> Array:
     rows, cols = (4, 512) if D > 8192 else (256, 8)  # enough programs to fill the chip
     launch(_sum_parts_kernel, [_cdiv(D, cols)], parts, sums, len(parts), D, rows, cols)
     return sums
+
+
+@_jit
+def _back_through_rms(dunit: _Tile, unit: _Tile, inv_rms: _Tile, D: tl.constexpr) -> _Tile:
+    """`_rmsnorm_backward_numpy`, for unit = x * inv_rms."""
+    along = tl.sum(dunit * unit, 1, keep_dims=True) / D
+    return inv_rms * (dunit - unit * along)
 
 
 # One pass, where the twin makes over a dozen. A program walks over SPAN tokens, ROWS at a time.
@@ -497,11 +509,9 @@ def _adaln_norm_backward_kernel(
         dx = _load(dsums + at, inside)
         dh = _load(dhs + at, inside)
 
-        inv_rms = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + EPS)
+        inv_rms = _inv_rms(x, D, EPS)
         unit = x * inv_rms
-        dunit = dh * (gain * (1 + scale))
-        along = tl.sum(dunit * unit, 1, keep_dims=True) / D
-        dx += inv_rms * (dunit - unit * along)
+        dx += _back_through_rms(dh * (gain * (1 + scale)), unit, inv_rms, D)
         tl.store(dxs + at, dx, inside)
         tl.store(dbranches + at, dx * gate, inside)
         dgate += dx * branch
@@ -818,36 +828,41 @@ def qk_norm_rope_backward_numpy(
     return np.concatenate([dq, dk, dv], axis=2), dgains
 
 
-# The twin makes a dozen passes, and the kernel one read and one write. A program takes ROWS tokens
-# through all query heads, or all key heads, so it loads their angles once. It holds a head as two
-# halves, a and b.
 @_jit
-def _halves(address: _Tile, inside: _Tile, E: tl.constexpr) -> tuple[_Tile, _Tile]:
-    return _load(address, inside), _load(address + E // 2, inside)
+def _angles(rope: _Tile, inside: _Tile, E: tl.constexpr) -> tuple[_Tile, _Tile]:
+    """From the addresses of some rows of the table to the twin's two factors, (ROWS, E) each."""
+    cos_sin = _load(rope + tl.arange(0, E)[None, :], inside)
+    sin_cos = _partners(cos_sin)
+    is_a = tl.arange(0, E)[None, :] < E // 2
+    return tl.where(is_a, cos_sin, sin_cos), tl.where(is_a, -sin_cos, cos_sin)
 
 
+@_jit
+def _partners(x: _Tile) -> _Tile:
+    """The twin's `np.roll`: it swaps the halves of each row."""
+    return tl.flip(x.reshape(x.shape[0], 2, x.shape[1] // 2), 1).reshape(x.shape)
+
+
+# The twin makes a dozen passes, and the kernel one read and one write. A program takes ROWS tokens
+# through all query heads, or all key heads, so it loads their angles once.
 @_jit
 def _qk_norm_rope_kernel(
     qkv: _Pointer, gains: _Pointer, rope: _Pointer, qk: _Pointer, N: int, L: int,
     H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = _own_rows(ROWS)
     side = tl.program_id(1)  # 0 takes the heads 0..H, the queries. 1 takes H..H + G, the keys
-    col = tl.arange(0, E // 2)[None, :]
-    inside = row < N
-    cos, sin = _halves(rope + row % L * E + col, inside, E)
+    col = tl.arange(0, E)[None, :]
+    cos, sin = _angles(rope + row % L * E, row < N, E)
     if gains is not None:  # which is settled when the kernel is compiled
-        gain_a, gain_b = _halves(gains + side * E + col, col < E, E)
+        gain = _load(gains + side * E + col, row < N)
 
-    for head in range(side * H, H + side * G):
-        a, b = _halves(qkv + (row * (H + 2 * G) + head) * E + col, inside, E)
+    for head in tl.range(side * H, H + side * G, num_stages=3):
+        x = _load(qkv + (row * (H + 2 * G) + head) * E + col, row < N)
         if gains is not None:
-            inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
-            a = a * inv_rms * gain_a
-            b = b * inv_rms * gain_b
-        out = qk + (row * (H + G) + head) * E + col
-        tl.store(out, a * cos - b * sin, inside)
-        tl.store(out + E // 2, b * cos + a * sin, inside)
+            x *= _inv_rms(x, E, EPS) * gain
+        y = x * cos + _partners(x) * sin
+        tl.store(qk + (row * (H + G) + head) * E + col, y, row < N)
 
 
 def _head_size(size: int) -> int:
@@ -880,39 +895,26 @@ def _qk_norm_rope_backward_kernel(
     dqkv: _Pointer, qkv: _Pointer, gains: _Pointer, rope: _Pointer, parts: _Pointer, N: int, L: int,
     H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = _own_rows(ROWS)
     side = tl.program_id(1)
-    col = tl.arange(0, E // 2)[None, :]
-    inside = row < N
-    cos, sin = _halves(rope + row % L * E + col, inside, E)
+    col = tl.arange(0, E)[None, :]
+    cos, sin = _angles(rope + row % L * E, row < N, E)
     if gains is not None:
-        gain_a, gain_b = _halves(gains + side * E + col, col < E, E)
+        gain = _load(gains + side * E + col, row < N)
 
-    dgain_a = tl.zeros((ROWS, E // 2), tl.float32)
-    dgain_b = tl.zeros((ROWS, E // 2), tl.float32)
-    for head in range(side * H, H + side * G):
+    dgain = tl.zeros((ROWS, E), tl.float32)
+    for head in tl.range(side * H, H + side * G, num_stages=3):
         at = (row * (H + 2 * G) + head) * E + col
-        drotated_a, drotated_b = _halves(dqkv + at, inside, E)
-        da = drotated_a * cos + drotated_b * sin
-        db = drotated_b * cos - drotated_a * sin
+        dy = _load(dqkv + at, row < N)
+        dx = dy * cos - _partners(dy) * sin
         if gains is not None:
-            a, b = _halves(qkv + at, inside, E)
-            inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / E + EPS)
-            a *= inv_rms
-            b *= inv_rms
-            dgain_a += da * a
-            dgain_b += db * b
-            da *= gain_a
-            db *= gain_b
-            along = tl.sum(da * a + db * b, 1, keep_dims=True) / E
-            da = inv_rms * (da - a * along)
-            db = inv_rms * (db - b * along)
-        tl.store(dqkv + at, da, inside)
-        tl.store(dqkv + at + E // 2, db, inside)
-
-    part = parts + (tl.program_id(0) * 2 + side) * E + col
-    tl.store(part, tl.sum(dgain_a, 0, keep_dims=True))
-    tl.store(part + E // 2, tl.sum(dgain_b, 0, keep_dims=True))
+            x = _load(qkv + at, row < N)
+            inv_rms = _inv_rms(x, E, EPS)
+            unit = x * inv_rms
+            dgain += dx * unit
+            dx = _back_through_rms(dx * gain, unit, inv_rms, E)
+        tl.store(dqkv + at, dx, row < N)
+    tl.store(parts + (tl.program_id(0) * 2 + side) * E + col, tl.sum(dgain, 0, keep_dims=True))
 
 
 def qk_norm_rope_backward(
@@ -1427,7 +1429,7 @@ def head_backward_numpy(dloss: Array, x: Array, table: Array, targets: Array) ->
 # happened are passed over a second time, to bring all their tiles to one peak.
 
 # Any other `loss` is a function from logits (N, V) and targets (N,) to the losses and the error.
-_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
 @_jit
@@ -1465,7 +1467,7 @@ def _softmax_error_kernel(
     totals: _Pointer, losses: _Pointer, inv_totals: _Pointer, N: int, V: int, tiles: int,
     D: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = _own_rows(ROWS)
     col = tl.arange(0, COLS)[None, :]  # through x's D columns, and then through the tiles
     exps = all_exps + row * tl.cdiv(V, 64) * 64
 
@@ -1518,7 +1520,7 @@ def _softmax_error(x: Array, table: Array, targets: Array) -> tuple[Array, Array
     return loss, error, inv_total
 
 
-def _error(x: Array, table: Array, targets: Array, loss: _Loss | None) -> tuple[Array, ...]:
+def _error(x: Array, table: Array, targets: Array, loss: Loss | None) -> tuple[Array, ...]:
     """`_softmax_error`, on any device and for any loss."""
     if loss is None and _on_gpu(x):
         return _softmax_error(x, table, targets)
@@ -1548,7 +1550,7 @@ def _chunks(x: Array, targets: Array, most: int) -> list[slice]:
 
 
 def chunked_linear_loss(
-    x: Array, table: Array, targets: Array, chunk: int, loss: _Loss | None = None
+    x: Array, table: Array, targets: Array, chunk: int, loss: Loss | None = None
 ) -> Array:
     """The head's losses without their gradients, `chunk` rows at a time."""
     _sizes("ND VD", x, table)
@@ -1564,7 +1566,7 @@ def chunked_linear_loss_backward(
     table: Array,
     targets: Array,
     chunk: int,
-    loss: _Loss | None = None,
+    loss: Loss | None = None,
     add_to: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """Returns the losses, and the gradients of x and table, with at most `chunk` rows of logits in
@@ -2052,6 +2054,12 @@ from numpy.typing import ArrayLike
 # which goes into the head as `loss=`, and the sampler, which wants a drawn token's log-probability.
 
 
+@_jit
+def _load_logits(logits: _Pointer, col: _Tile, V: int) -> _Tile:
+    """Part of a row. Past its end is minus infinity, which has no probability."""
+    return tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+
+
 # The twins pass over the logits a dozen times. Here a program reads its row once for the loss, by
 # the online softmax, and if there is a dloss once more, from the cache, for the gradient.
 @_jit
@@ -2065,8 +2073,7 @@ def _cross_entropy_kernel(
     peak = -1e30
     total = 0.0
     for first in range(0, V, COLS):
-        col = first + tl.arange(0, COLS)
-        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+        x = _load_logits(logits, first + tl.arange(0, COLS), V)
         new_peak = tl.maximum(peak, tl.max(x))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
         peak = new_peak
@@ -2076,7 +2083,7 @@ def _cross_entropy_kernel(
     if dlosses is not None:
         for first in range(0, V, COLS):
             col = first + tl.arange(0, COLS)
-            p = tl.exp(_load(logits + col, col < V) - peak) / total
+            p = tl.exp(_load_logits(logits, col, V) - peak) / total
             error = p - (col == target)
             tl.store(dlogits + row * V + col, error * tl.load(dlosses + row), col < V)
 
@@ -2125,122 +2132,92 @@ def _radix_select_numpy(x: Array, k: Array, most: int) -> Array:
 
 
 # The twin sorts. But a float's bits can be made an unsigned *key* that orders as the float does.
-# Count the keys by their top byte, and the counts tell the top byte of the k-th largest. Drop all
-# below it, and go on to the next byte. What survives four bytes is the answer, in its first order,
-# apart from too many ties with the k-th.
+# Count the keys by their top byte, and the counts tell the top byte of the k-th largest. Among
+# those that begin so, count by the next byte, and so on. With k = 3, and digits for bytes:
 #
-# Counting is dear, so the kernel thins the row first: deal it into k or more piles, and the k-th
-# largest number is at least the smallest of their tops.
-#
-# One program takes a row. Its tiles are (32, WARPS), so that each column is one warp, whose 32
-# threads work together cheaply. Each warp has its own stretch of the row, and its own list of the
-# places that survive there. The warps meet only to add up their counts. With k = 3, and digits for
-# bytes:
-#
-#     survivors              prefix   need
+#     keys                   prefix   need
 #     72  15  79  91  75              3       counts by first digit: one 9 is in, and then come 7s
-#     72      79  91  75     7        2       counts of the 7s by second digit: 79 is in, then 75
-#             79  91  75     75       1       all above the prefix, and the first that equals it
+#     72      79      75     7        2       counts of the 7s by second digit: 79 is in, then 75
+#                     75     75       1       the answer: all above 75, and the first that equals it
+#
+# Counting is dear, so a program first thins its row to a short list of places. Deal the row into k
+# or more piles, and the k-th largest number is at least the smallest of their tops.
 @_jit
 def _radix_key(x: _Pointer, place: _Tile, inside: _Tile) -> _Tile:
     value = _load(x + place, inside)
     bits = value.to(tl.uint32, bitcast=True)
     key = tl.where(value < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)  # negatives order backwards
     key = tl.where(value != value, 0xFFFFFFFF, key)  # NaN
-    return tl.where(inside, key, 0)
+    return tl.where(inside, key, 0)  # which is below every number's
 
 
 @_jit
-def _survivors(x: _Pointer, lists: _Tile, first: int, count: _Tile) -> tuple[_Tile, _Tile, _Tile]:
-    """The next 32 places of each list, their keys, and which of them exist."""
-    at = first + tl.arange(0, 32)[:, None]
-    exists = at < count
-    place = tl.load(lists + at, exists, other=0)
-    return place, _radix_key(x, place, exists), exists
-
-
-@_jit
-def _append(lists: _Tile, count: _Tile, place: _Tile, keep: _Tile) -> _Tile:
-    """Adds the places that are kept to each list, and returns the lists' new lengths."""
-    tl.store(lists + count + tl.cumsum(keep.to(tl.int32), 0) - 1, place, keep)
-    return count + tl.sum(keep.to(tl.int32), 0, keep_dims=True)
+def _append(places: _Pointer, count: int, place: _Tile, keep: _Tile) -> int:
+    """Adds the places that are kept to a list, and returns its new length."""
+    tl.store(places + count + tl.cumsum(keep.to(tl.int32)) - 1, place, keep)
+    return count + tl.sum(keep.to(tl.int32))
 
 
 @_jit
 def _thin(
-    x: _Pointer, lists: _Tile, start: _Tile, stretch: int, size: int, most: int,
-    PILES: tl.constexpr, WARPS: tl.constexpr,
-) -> _Tile:  # fmt: skip
-    """Lists the places that may be among the largest, and returns how many each warp has."""
-    lane = tl.arange(0, 32)[:, None]
-    tops = tl.zeros((32, WARPS), tl.uint32)
-    length = stretch if most <= PILES else 0  # with too few piles the floor stays 0, and all pass
-    for first in tl.range(0, length, 32, loop_unroll_factor=8):
-        place = start + first + lane
+    x: _Pointer, places: _Pointer, size: int, most: int, PILES: tl.constexpr, COLS: tl.constexpr
+) -> int:
+    """Lists the places that may be among the `most` largest, and returns how many they are."""
+    tops = tl.zeros((COLS,), tl.uint32)
+    for first in range(0, size if most <= PILES else 0, COLS):  # with too few piles, all pass
+        place = first + tl.arange(0, COLS)
         tops = tl.maximum(tops, _radix_key(x, place, place < size))
-    floor = tl.min(tl.max(tops.T.reshape(WARPS * 32 // PILES, PILES), 0))
+    floor = tl.min(tl.max(tops.reshape(COLS // PILES, PILES), 0))
 
-    count = tl.zeros((1, WARPS), tl.int32)
-    for first in tl.range(0, stretch, 32, loop_unroll_factor=8):
-        place = start + first + lane
+    count = 0
+    for first in range(0, size, COLS):
+        place = first + tl.arange(0, COLS)
         passes = (place < size) & (_radix_key(x, place, place < size) >= floor)
-        count = _append(lists, count, place, passes)
+        count = _append(places, count, place, passes)
     return count
 
 
 @_jit
+def _listed(x: _Pointer, places: _Pointer, at: _Tile, count: int) -> tuple[_Tile, _Tile]:
+    """Some places of the list, and their keys."""
+    place = tl.load(places + at, at < count, other=0)
+    return place, _radix_key(x, place, at < count)
+
+
+@_jit
 def _radix_select_kernel(
-    xs: _Pointer, stride: int, ks: _Pointer, scratch: _Pointer, all_picks: _Pointer,
-    size: int, most: int, PILES: tl.constexpr, WARPS: tl.constexpr,
+    xs: _Pointer, stride: int, ks: _Pointer, lists: _Pointer, all_picks: _Pointer,
+    size: int, most: int, PILES: tl.constexpr, COLS: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     x = xs + row * stride
-    picks = all_picks + row * most
-    k = tl.load(ks + row)
-    stretch = tl.cdiv(size, WARPS * 32) * 32
-    start = tl.arange(0, WARPS)[None, :] * stretch
-    lists = scratch + row * size + start
-    count = _thin(x, lists, start, stretch, size, most, PILES, WARPS)
+    places = lists + row * size
+    count = _thin(x, places, size, most, PILES, COLS)
+    tl.debug_barrier()  # the list is written
 
-    prefix = tl.zeros((), tl.uint32)  # the bytes of the k-th key that are known
-    ties = tl.zeros((1, WARPS), tl.int32)  # how many survivors begin with just those
-    need = k  # and how many of those ties are wanted
-    for level in range(4):
-        tl.debug_barrier()  # the lists are written
-        shift = 24 - 8 * level
-        longest = tl.max(count)
+    k = tl.load(ks + row)
+    prefix = tl.zeros((), tl.uint32)  # the bytes of the k-th key that are known,
+    need = k  # and how many of the keys that begin with those are wanted
+    for shift in range(24, -8, -8):
         counts = tl.zeros((256,), tl.int32)
-        for first in range(0, longest, 32):
-            place, key, exists = _survivors(x, lists, first, count)
-            is_tied = exists & (key >> shift >> 8 == prefix)
-            counts += tl.histogram((key >> shift & 255).to(tl.int32).ravel(), 256, is_tied.ravel())
+        for first in range(0, count, THREADS):
+            place, key = _listed(x, places, first + tl.arange(0, THREADS), count)
+            begins_so = key >> shift >> 8 == prefix
+            counts += tl.histogram((key >> shift & 255).to(tl.int32), 256, begins_so)
         byte = tl.sum((tl.cumsum(counts, reverse=True) >= need).to(tl.int32)) - 1
         prefix = prefix << 8 | byte.to(tl.uint32)
         need -= tl.sum(tl.where(tl.arange(0, 256) > byte, counts, 0))
 
-        kept = tl.zeros((1, WARPS), tl.int32)
-        ties = tl.zeros((1, WARPS), tl.int32)
-        for first in range(0, longest, 32):
-            place, key, exists = _survivors(x, lists, first, count)
-            tl.debug_barrier()  # the lists are read before they are overwritten
-            kept = _append(lists, kept, place, exists & (key >> shift >= prefix))
-            ties += tl.sum((exists & (key >> shift == prefix)).to(tl.int32), 0, keep_dims=True)
-        count = kept
-
-    # Earlier warps get their ties in first. Each then writes its picks after those of the others.
-    tl.debug_barrier()
-    ties_before = tl.cumsum(ties, 1) - ties
-    allowed = tl.minimum(tl.maximum(need - ties_before, 0), ties)
-    own_picks = count - ties + allowed
-    filled = tl.cumsum(own_picks, 1) - own_picks
-    for first in range(0, tl.max(count), 32):
-        place, key, exists = _survivors(x, lists, first, count)
-        tied = (exists & (key == prefix)).to(tl.int32)
-        keep = exists & ((tied == 0) | (tl.cumsum(tied, 0) <= allowed))
+    picks = all_picks + row * most
+    filled = 0
+    for first in range(0, count, THREADS):
+        place, key = _listed(x, places, first + tl.arange(0, THREADS), count)
+        ties = (key == prefix).to(tl.int32)
+        keep = (key > prefix) | (key == prefix) & (tl.cumsum(ties) <= need)
         filled = _append(picks, filled, place, keep)
-        allowed -= tl.sum(tied, 0, keep_dims=True)
-    for first in range(k, most, 32):
-        slot = first + tl.arange(0, 32)
+        need -= tl.sum(ties)
+    for first in range(k, most, THREADS):
+        slot = first + tl.arange(0, THREADS)
         tl.store(picks + slot, -1, slot < most)
 
 
@@ -2268,14 +2245,15 @@ def radix_select(
         return _radix_select_numpy(x, ks, most)
 
     if wide is None:
-        wide = size >= 8192 or (size > 1024 and most > 128)  # as measured on an H100
-    warps = 32 if wide else 4
-    piles = min(triton.next_power_of_2(max(most, 32)), warps * 32)
-    scratch = _empty((N, size), np.int32)
+        wide = size >= 8192 and N < 256  # too few long rows to fill the chip with narrow programs
+    threads = 1024 if wide else 128
+    cols = 8 * threads
+    piles = min(triton.next_power_of_2(max(most, 32)), cols)
+    lists = _empty((N, size), np.int32)
     picks = _empty((N, most), np.int32)
     launch(
         _radix_select_kernel, [N],
-        *_view(x), ks, scratch, picks, size, most, piles, warps, num_warps=warps,
+        *_view(x), ks, lists, picks, size, most, piles, cols, threads, num_warps=threads // 32,
     )  # fmt: skip
     return picks
 
@@ -2318,7 +2296,7 @@ def _gumbel_max(
     winner = 0
     for first in range(0, V, COLS):
         col = first + tl.arange(0, COLS)
-        x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+        x = _load_logits(logits, col, V)
         bits = (_scramble_once(key ^ col.to(tl.uint64)) >> 12).to(tl.float64)
         noisy = x - temperature * tl.log(-tl.log((bits + 0.5) / 2.0**52))
         noisy = tl.where(x > floor, noisy, -float("inf"))
@@ -2350,8 +2328,7 @@ def _draw_kernel(
         likelier = 0.0
         total = 0.0
         for first in range(0, tl.where(top_p < 1, V, 0), COLS):
-            col = first + tl.arange(0, COLS)
-            x = tl.load(logits + col, col < V, other=-float("inf")).to(tl.float32)
+            x = _load_logits(logits, first + tl.arange(0, COLS), V)
             p = tl.exp((x - own) / temperature)
             likelier += tl.sum(tl.where(x > own, p, 0.0))
             total += tl.sum(p)
@@ -2503,32 +2480,32 @@ class Mask(NamedTuple):
         launch(masked, grid, lists, *args, **named)
 
 
-_TileLists: TypeAlias = Sequence[ArrayLike]  # for each tile of 64 queries, some tiles of 64 keys
-
-
-def make_mask(ranges: np.ndarray, keys: int, like: Array, tiles: _TileLists | None = None) -> Mask:
+def make_mask(
+    ranges: np.ndarray, keys: int, like: Array, tiles: Sequence[ArrayLike] | None = None
+) -> Mask:
     """ranges is (queries, 2, 2): query i sees start <= j < stop for both ranges in ranges[i].
     If `tiles` is given, a tile of queries t sees only the tiles of keys in tiles[t] as well.
     The mask is made on the device of the array `like`."""
     ranges = np.asarray(ranges).clip(0, keys)
-    meetings = []  # rows of (a tile of queries, a tile of keys, whether they need a test)
-    for own in range(_cdiv(len(ranges), 64)):
-        spans = ranges[64 * own : 64 * own + 64]
-        met = _tiles_met(spans, keys)
-        if tiles is not None:
-            met = np.intersect1d(met, tiles[own]).astype(int)
-        covers = (spans[..., :1] <= 64 * met) & (64 * met + 64 <= spans[..., 1:])  # (64, 2, met)
-        wholly_seen = covers.any(1).all(0)
-        meetings.append(np.stack([np.full_like(met, own), met, ~wholly_seen], axis=1))
-    query_tiles, key_tiles, tests = np.concatenate(meetings).T
-    by_query = _pack(query_tiles, 2 * key_tiles + tests, len(meetings), ranges)
-    by_key = _pack(key_tiles, 2 * query_tiles + tests, _cdiv(keys, 64), ranges)
+    padded = np.pad(ranges, ((0, -len(ranges) % 64), (0, 0), (0, 0)), "edge")
+    starts, stops = np.split(padded.reshape(-1, 64, 2, 2), 2, axis=3)
+
+    # The picture above, as two arrays. A tile of queries meets the keys from a range's lowest start
+    # to its highest stop, and wholly sees those from its highest start to its lowest stop.
+    left = np.arange(0, keys, 64)
+    met = ((starts.min(1) < left + 64) & (left < stops.max(1))).any(1)
+    wholly_seen = ((starts.max(1) <= left) & (left + 64 <= stops.min(1))).any(1)
+    if tiles is not None:
+        met &= [np.isin(left // 64, listed) for listed in tiles]
+
     xp = array_module(like)
+    by_query = xp.asarray(_pack(met, wholly_seen, padded))
+    by_key = xp.asarray(_pack(met.T, wholly_seen.T, padded))
     seen = functools.partial(_seen_numpy, ranges, keys, tiles)
-    return Mask((len(ranges), keys), ranges, seen, xp.asarray(by_query), xp.asarray(by_key))
+    return Mask((len(ranges), keys), ranges, seen, by_query, by_key)
 
 
-def _seen_numpy(ranges: np.ndarray, keys: int, tiles: _TileLists | None) -> np.ndarray:
+def _seen_numpy(ranges: np.ndarray, keys: int, tiles: Sequence[ArrayLike] | None) -> np.ndarray:
     key = np.arange(keys)
     starts, stops = np.split(ranges, 2, axis=2)
     seen: Array = ((starts <= key) & (key < stops)).any(1)  # (queries, keys)
@@ -2538,21 +2515,12 @@ def _seen_numpy(ranges: np.ndarray, keys: int, tiles: _TileLists | None) -> np.n
     return seen
 
 
-def _tiles_met(spans: np.ndarray, keys: int) -> np.ndarray:
-    """The tiles of keys that any span touches. Count +1 where one opens, and -1 where it closes."""
-    starts, stops = spans[spans[..., 0] < spans[..., 1]].T
-    changes = np.zeros(_cdiv(keys, 64) + 1, int)
-    np.add.at(changes, starts // 64, 1)
-    np.add.at(changes, _cdiv(stops, 64), -1)
-    return np.flatnonzero(changes.cumsum())
-
-
-def _pack(own: np.ndarray, entries: np.ndarray, count: int, ranges: np.ndarray) -> np.ndarray:
-    """`Mask.by_query` or `Mask.by_key`, for `count` programs. An entry is in its `own` list."""
-    order = np.argsort(own, kind="stable")
-    starts = count + 1 + np.searchsorted(own[order], np.arange(count + 1))
-    padded = np.pad(ranges.reshape(-1, 4), ((0, -len(ranges) % 64), (0, 0)))
-    return np.concatenate([starts, entries[order], padded.ravel()]).astype(np.int32)
+def _pack(met: np.ndarray, wholly_seen: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """`Mask.by_query` or `Mask.by_key`, with a list for each row of `met`."""
+    own, other = np.nonzero(met)
+    begins = len(met) + 1 + np.append(0, met.sum(1).cumsum())
+    entries = 2 * other + ~wholly_seen[own, other]
+    return np.concatenate([begins, entries, ranges.ravel()]).astype(np.int32)
 
 
 # ---- Merging attention over parts of the keys ----------------------------------------------------
@@ -2575,7 +2543,7 @@ def _merge_attention_kernel(
     outs: _Pointer, lses: _Pointer, merged: _Pointer, merged_lse: _Pointer,
     P: int, N: int, L: int, H: int, E: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]  # through (B, L, H)
+    row = _own_rows(ROWS)  # through (B, L, H)
     col = tl.arange(0, E)[None, :]
     seq = row // (L * H)
     token = row // H % L
@@ -2635,24 +2603,6 @@ def _decode_attention_numpy(
     return out
 
 
-@_jit
-def _rotated_queries(
-    heads: _Tile, gain: _Pointer, angles: _Tile, inside: _Tile, E: tl.constexpr, EPS: tl.constexpr
-) -> _Tile:
-    """QK-norm and RoPE. A product needs a head in one tile, so it is loaded twice: as it is, and
-    with its halves swapped, which puts each element's partner in the same place."""
-    col = tl.arange(0, E)[None, :]
-    partner = col ^ (E // 2)
-    q = _load(heads + col, inside)
-    swapped = _load(heads + partner, inside)
-    if gain is not None:
-        inv_rms = tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) / E + EPS)
-        q = q * inv_rms * tl.load(gain + col)
-        swapped = swapped * inv_rms * tl.load(gain + partner)
-    cos, sin = _halves(angles + col % (E // 2), inside, E)
-    return q * cos + tl.where(col < E // 2, -swapped, swapped) * sin
-
-
 # The twin copies the pages out, and the kernel reads them where they lie. So few queries would
 # leave most of the chip idle, so programs split the keys between them too (split-K, also called
 # flash decoding), and `merge_attention` joins their results.
@@ -2667,8 +2617,11 @@ def _decode_attention_kernel(
     row = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     split = tl.program_id(2)
     col = tl.arange(0, E)[None, :]
-    heads = qs + (seq * L + row) * stride + head * E
-    q = _rotated_queries(heads, gain, rope + row * E, row < L, E, EPS)
+    q = _load(qs + (seq * L + row) * stride + head * E + col, row < L)
+    cos, sin = _angles(rope + row * E, row < L, E)
+    if gain is not None:
+        q *= _inv_rms(q, E, EPS) * tl.load(gain + col)
+    q = q * cos + _partners(q) * sin
     q = (q * E**-0.5).to(pages.dtype.element_ty)
 
     # Each query sees the keys start..stop. This program takes its stretch of all that any sees.
@@ -2761,37 +2714,37 @@ def _causal_conv_backward_numpy(dy: Array, x: Array, taps: Array) -> tuple[Array
 
 # The twin copies x once for each tap. The kernel's W loads overlap, so all but one hit the cache.
 @_jit
-def _convolve(
-    x: _Pointer, taps: _Pointer, bias: _Pointer, L: int, D: tl.constexpr, W: tl.constexpr
-) -> tuple[_Tile, _Tile, _Tile]:
-    """This program's tile of y, 32 tokens by 64 channels, its offsets, and which are inside."""
-    token = tl.program_id(0) // tl.cdiv(D, 64) * 32 + tl.arange(0, 32)[:, None]
-    col = tl.program_id(0) % tl.cdiv(D, 64) * 64 + tl.arange(0, 64)[None, :]
-    seq = tl.program_id(1).to(tl.int64)
-    at = (seq * L + token) * D + col
-    inside = (token < L) & (col < D)
-    y = tl.zeros((32, 64), tl.float32)
-    for lag in tl.static_range(W):
-        y += _load(taps + lag * D + col, col < D) * _load(x + at - lag * D, inside & (token >= lag))
-    if bias is not None:
-        y += _load(bias + col, col < D)
-    return y, at, inside
-
-
-@_jit
-def _causal_conv_kernel(
-    x: _Pointer, taps: _Pointer, bias: _Pointer, out: _Pointer,
-    L: int, D: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr,
-) -> None:  # fmt: skip
-    y, at, inside = _convolve(x, taps, bias, L, D, W)
-    if SILU:
-        y *= _fast_sigmoid(y)
-    tl.store(out + at, y, inside)
+def _conv_tile(L: int, D: int) -> tuple[_Tile, _Tile, _Tile, _Tile]:
+    """This program's 32 tokens and 64 channels, their offsets, and which of those are inside."""
+    col = tl.program_id(0) * 64 + tl.arange(0, 64)[None, :]
+    token = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
+    seq = tl.program_id(2).to(tl.int64)
+    return token, col, (seq * L + token) * D + col, (token < L) & (col < D)
 
 
 def _conv_grid(x: Array) -> list[int]:
     B, L, D = x.shape
-    return [_cdiv(L, 32) * _cdiv(D, 64), B]
+    return [_cdiv(D, 64), _cdiv(L, 32), B]
+
+
+# The SiLU's input is never stored. So with a `dout`, this makes it again, and goes back through it.
+@_jit
+def _causal_conv_kernel(
+    x: _Pointer, taps: _Pointer, bias: _Pointer, out: _Pointer,
+    L: int, D: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr, dout: _Pointer = None,
+) -> None:  # fmt: skip
+    token, col, at, inside = _conv_tile(L, D)
+    y = tl.zeros(at.shape, tl.float32)
+    for lag in tl.static_range(W):
+        y += _load(taps + lag * D + col, col < D) * _load(x + at - lag * D, inside & (token >= lag))
+    if bias is not None:
+        y += _load(bias + col, col < D)
+    if dout is not None:
+        sigmoid = _fast_sigmoid(y)
+        y = _load(dout + at, inside) * sigmoid * (1 + y * (1 - sigmoid))
+    elif SILU:
+        y *= _fast_sigmoid(y)
+    tl.store(out + at, y, inside)
 
 
 def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: bool = False) -> Array:
@@ -2807,57 +2760,24 @@ def causal_conv(x: Array, taps: Array, bias: Array | None = None, with_silu: boo
     return y
 
 
-# Back through the SiLU. Its input was never stored, and is made again.
-@_jit
-def _conv_silu_backward_kernel(
-    dout: _Pointer, x: _Pointer, taps: _Pointer, bias: _Pointer, dy: _Pointer,
-    L: int, D: tl.constexpr, W: tl.constexpr,
-) -> None:  # fmt: skip
-    y, at, inside = _convolve(x, taps, bias, L, D, W)
-    sigmoid = _fast_sigmoid(y)
-    tl.store(dy + at, _load(dout + at, inside) * sigmoid * (1 + y * (1 - sigmoid)), inside)
-
-
-# The twin copies dy W times. Here a program walks along SPAN tokens, one at a time, with a sliding
-# window of the next W rows of dy in its registers. So it reads each row once.
-#
-# A kernel has tuples, but cannot assign to one element. So `t = t[1:] + (new,)` drops the first and
-# appends a new one, and W such iterations renew them all.
+# The same tiles, with W loads of dy. Each program stores its part of the sums over all tokens. It
+# is one warp, whose threads add up a tile without waiting for others.
 @_jit
 def _causal_conv_backward_kernel(
     dy: _Pointer, xs: _Pointer, taps: _Pointer, dxs: _Pointer, parts: _Pointer,
-    L: int, D: tl.constexpr, W: tl.constexpr, SPAN: tl.constexpr, COLS: tl.constexpr,
+    L: int, D: tl.constexpr, W: tl.constexpr,
 ) -> None:  # fmt: skip
-    span = tl.program_id(0) // tl.cdiv(D, COLS)
-    col = tl.program_id(0) % tl.cdiv(D, COLS) * COLS + tl.arange(0, COLS)
-    seq = tl.program_id(1).to(tl.int64)
-    at = (seq * L + span * SPAN) * D + col
-    left = L - span * SPAN  # tokens, from this span's first on
-
-    zeros = tl.zeros((COLS,), tl.float32)
-    dbias = zeros
-    dtaps = (zeros, zeros, zeros, zeros)[:W]
-    window = dtaps
-    weights = dtaps
+    token, col, at, inside = _conv_tile(L, D)
+    tile = tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    part = parts + tile * (W + 1) * D + col  # the taps', and then the bias's
+    x = _load(xs + at, inside)
+    dx = tl.zeros(at.shape, tl.float32)
     for lag in tl.static_range(W):
-        window = window[1:] + (_load(dy + at + lag * D, (lag < left) & (col < D)),)
-        weights = weights[1:] + (_load(taps + lag * D + col, col < D),)
-
-    for i in tl.range(SPAN, num_stages=3, loop_unroll_factor=2):
-        inside = (i < left) & (col < D)
-        x = _load(xs + at + i * D, inside)
-        dx = zeros
-        for lag in tl.static_range(W):
-            dx += window[lag] * weights[lag]
-            dtaps = dtaps[1:] + (dtaps[0] + window[lag] * x,)
-        dbias += window[0]
-        window = window[1:] + (_load(dy + at + (i + W) * D, (i + W < left) & (col < D)),)
-        tl.store(dxs + at + i * D, dx, inside)
-
-    part = parts + (seq * tl.cdiv(L, SPAN) + span) * (W + 1) * D + col  # the taps', then the bias's
-    for lag in tl.static_range(W):
-        tl.store(part + lag * D, dtaps[lag], col < D)
-    tl.store(part + W * D, dbias, col < D)
+        later = _load(dy + at + lag * D, inside & (token + lag < L))
+        dx += later * _load(taps + lag * D + col, col < D)
+        tl.store(part + lag * D, tl.sum(later * x, 0, keep_dims=True), col < D)
+    tl.store(part + W * D, tl.sum(_load(dy + at, inside), 0, keep_dims=True), col < D)
+    tl.store(dxs + at, dx, inside)
 
 
 def causal_conv_backward(
@@ -2872,13 +2792,12 @@ def causal_conv_backward(
     if with_silu:
         dout = dy
         dy = _empty_like(x)
-        launch(_conv_silu_backward_kernel, _conv_grid(x), dout, x, taps, bias, dy, L, D, W)
-    span = 64
-    cols = 512
+        launch(_causal_conv_kernel, _conv_grid(x), x, taps, bias, dy, L, D, W, with_silu, dout)
     dx = _empty_like(x)
-    parts = _empty((B * _cdiv(L, span), W + 1, D), np.float32)
-    grid = [_cdiv(L, span) * _cdiv(D, cols), B]
-    launch(_causal_conv_backward_kernel, grid, dy, x, taps, dx, parts, L, D, W, span, cols)
+    parts = _empty((B * _cdiv(L, 32), W + 1, D), np.float32)
+    launch(
+        _causal_conv_backward_kernel, _conv_grid(x), dy, x, taps, dx, parts, L, D, W, num_warps=1
+    )
     sums = _sum_parts(parts)
     return dx, sums[:W], sums[W]
 
@@ -3128,7 +3047,7 @@ def _combine_kernel(
     copies: _Pointer, slots: _Pointer, scores: _Pointer, ys: _Pointer,
     N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = _own_rows(ROWS)
     col = tl.arange(0, COLS)[None, :]
     y = tl.zeros((ROWS, COLS), tl.float32)
     for j in tl.static_range(K):
@@ -3154,7 +3073,7 @@ def _combine_backward_kernel(
     dcopies: _Pointer, dscores: _Pointer,
     N: int, K: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = _own_rows(ROWS)
     col = tl.arange(0, COLS)[None, :]
     dy = _load(dys + row * D + col, (row < N) & (col < D))
     for j in tl.static_range(K):
@@ -3299,8 +3218,13 @@ def _scale_for(x: Array, aim: float) -> Array:
     return np.maximum(power_of_two / aim, _LEAST_SCALE)
 
 
+def _small_float(name: str) -> np.dtype:
+    """One of the types that NumPy lacks. Importing them takes a while, so it waits until now."""
+    return getattr(import_module("ml_dtypes"), name)
+
+
 def _round_numpy(x: Array, kind: _Kind) -> Array:
-    return x.astype(getattr(import_module("ml_dtypes"), kind.name)).astype(x.dtype)
+    return x.astype(_small_float(kind.name)).astype(x.dtype)
 
 
 def _to_fp8_numpy(x: Array, kind: _Kind) -> Fp8:
@@ -3343,7 +3267,7 @@ def _note_peak(note: _Pointer, bits: _Tile) -> None:
 
 
 def _three_runs(
-    kernel: triton.JITFunction, shape: tuple[int, int], kind: _Kind, *args: object
+    kernel: triton.JITFunction, shape: tuple[int, int], kind: _Kind, *args: object, **named: object
 ) -> Array:
     """Has a kernel make codes of this shape, and returns their scale. `args` are its first."""
     N, D = shape
@@ -3353,8 +3277,7 @@ def _three_runs(
         """It returns at once if the run before kept its codes below the limit: never, for 0."""
         launch(
             kernel, [_cdiv(D, 128), _cdiv(rows, 64 * tiles)],
-            *args, notes[number - 1], notes[number], aim, limit,
-            TILES=tiles, ROWS=64, COLS=128, num_warps=8,
+            *args, notes[number - 1], notes[number], aim, limit, tiles, **named, num_warps=8,
         )  # fmt: skip
 
     run(1, min(N, _FIRST_ROWS), _AIM_OF_A_GUESS)
@@ -3381,11 +3304,11 @@ def _tiled_codes(x: Array, kind: _Kind, rows: int, cols: int) -> _Descriptor:
 
 
 @_jit
-def _own_tile(iteration: int, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[_Tile, _Tile]:
-    """The programs' tiles lie side by side, and each iteration moves them all down."""
+def _own_tile(iteration: int) -> tuple[_Tile, _Tile]:
+    """The programs' tiles of 64 x 128 lie side by side, and each iteration moves them all down."""
     down = iteration * tl.num_programs(1) + tl.program_id(1)
-    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    col = tl.program_id(0).to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    row = down.to(tl.int64) * 64 + tl.arange(0, 64)[:, None]
+    col = tl.program_id(0).to(tl.int64) * 128 + tl.arange(0, 128)[None, :]
     return row, col
 
 
@@ -3401,19 +3324,23 @@ def _store_by_columns(
 @_jit
 def _to_fp8_kernel(
     xs: _Pointer, stride: int, by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, D: int,
-    before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    before: _Pointer, note: _Pointer, aim: float, limit: float, TILES: tl.constexpr,
+    IS_GATE_UP: tl.constexpr = False,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
     for iteration in range(TILES):
-        row, col = _own_tile(iteration, ROWS, COLS)
+        row, col = _own_tile(iteration)
         inside = (row < N) & (col < D)
-        x = _load(xs + row * stride + col, inside)
+        at = xs + row * stride + col
+        x = _load(at, inside)
+        if IS_GATE_UP:  # for the next section: cast silu(gate) * up
+            x = x * tl.sigmoid(x) * _load(at + D, inside)
         scaled = x * (1 / scale)
         tl.store(by_rows + row * D + col, scaled, inside)
-        _store_by_columns(by_columns, scaled, row, col, padded, D)
+        if by_columns is not None:
+            _store_by_columns(by_columns, scaled, row, col, padded, D)
         _note_peak(note, _size_bits(x))
 
 
@@ -3576,25 +3503,6 @@ def _act_fp8_backward_numpy(dact: Array, gate_up: Array) -> Fp8:
     return to_fp8(np.concatenate([dgate, dup], axis=1), is_gradient=True)
 
 
-@_jit
-def _act_fp8_kernel(
-    gate_up: _Pointer, acts: _Pointer, N: int, F: int,
-    before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    is_done, scale = _next_scale(before, note, aim, limit)
-    if is_done:
-        return
-    for iteration in range(TILES):
-        row, col = _own_tile(iteration, ROWS, COLS)
-        inside = (row < N) & (col < F)
-        gate = _load(gate_up + row * 2 * F + col, inside)
-        up = _load(gate_up + row * 2 * F + col + F, inside)
-        act = gate * tl.sigmoid(gate) * up
-        tl.store(acts + row * F + col, act * (1 / scale), inside)
-        _note_peak(note, _size_bits(act))
-
-
 def _act_fp8(gate_up: Array) -> Fp8:
     if not _on_gpu(gate_up):
         return _act_fp8_numpy(gate_up)
@@ -3602,7 +3510,10 @@ def _act_fp8(gate_up: Array) -> Fp8:
     F = gate_up.shape[1] // 2
     _check_fp8(F)
     by_rows = _empty_codes(N, F)
-    scale = _three_runs(_act_fp8_kernel, (N, F), _E4M3, gate_up, _codes(by_rows, _E4M3), N, F)
+    scale = _three_runs(
+        _to_fp8_kernel, (N, F), _E4M3,
+        *_view(gate_up), _codes(by_rows, _E4M3), None, N, N, F, IS_GATE_UP=True,
+    )  # fmt: skip
     return Fp8((N, F), _E4M3, scale, by_rows, by_columns=None)
 
 
@@ -3618,14 +3529,13 @@ def swiglu_fp8(x: Array, w_gate_up: Fp8, w_down: Fp8) -> tuple[Array, _SwigluFp8
 def _act_fp8_backward_kernel(
     dacts: _Pointer, gate_up: _Pointer, act_columns: _Pointer, act_scale: _Pointer,
     by_rows: _Pointer, by_columns: _Pointer, N: int, padded: int, F: int,
-    before: _Pointer, note: _Pointer, aim: float, limit: float,
-    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    before: _Pointer, note: _Pointer, aim: float, limit: float, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     is_done, scale = _next_scale(before, note, aim, limit)
     if is_done:
         return
     for iteration in range(TILES):
-        row, col = _own_tile(iteration, ROWS, COLS)
+        row, col = _own_tile(iteration)
         inside = (row < N) & (col < F)
         at = row * 2 * F + col  # of the gate. Its up is F further on
         dact = _load(dacts + row * F + col, inside)
@@ -3718,16 +3628,6 @@ def _head_lse_fp8_kernel(
 
 
 @_jit
-def _merge_lses_kernel(
-    parts: _Pointer, lses: _Pointer, N: int, SPLITS: tl.constexpr, ROWS: tl.constexpr
-) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    part = _load(parts + tl.arange(0, SPLITS)[:, None] * N + row, row[None, :] < N)
-    peak = tl.max(part, 0)
-    tl.store(lses + row, peak + tl.log2(tl.sum(tl.exp2(part - peak), 0)), row < N)
-
-
-@_jit
 def _head_error_fp8_kernel(
     x: _Tiled, table: _Tiled, factors: _Pointer, lses: _Pointer, targets: _Pointer,
     dlosses: _Pointer, losses: _Pointer, by_rows: _Tiled, by_columns: _Tiled,
@@ -3780,8 +3680,7 @@ def _head_error_fp8(
         _head_lse_fp8_kernel, [_SPLITS, _cdiv(N, rows)],
         x_tiles, table_tiles, factors, parts, N, V, D, _SPLITS, **options,
     )  # fmt: skip
-    lses = _empty((N,), np.float32)
-    launch(_merge_lses_kernel, [_cdiv(N, 128)], parts, lses, N, _SPLITS, ROWS=128)
+    lses = _logsumexp(parts.T / _LOG2_E) * _LOG2_E  # so few numbers need no kernel of ours
 
     losses = np.full_like(lses, np.nan)  # a target outside the table has no loss
     error = Fp8((N, V), _E5M2, scale, _empty_codes(N, V), _empty_codes(V, N))
@@ -3818,9 +3717,10 @@ def head_fp8_backward(
 
 # ---- FP4: numbers of four bits, and their product. The model does not use it ---------------------
 #
-# A sign, two bits of exponent and one of mantissa (e2m1) give eight sizes. That is far too narrow
-# a range for a matrix, so every 32 numbers of a row share a *scale*, a power of two. This is the
-# Open Compute Project's MXFP4, which Blackwell's tensor cores multiply as it is.
+# A sign, two bits of exponent and one of mantissa (e2m1) give eight sizes: 0, 0.5, 1, 1.5, 2, 3, 4
+# and 6. That is far too narrow a range for a matrix, so every 32 numbers of a row share a *scale*,
+# a power of two. This is the Open Compute Project's MXFP4, which Blackwell's tensor cores multiply
+# as it is.
 #
 #     codes    (N, D / 2)    a byte has two numbers, the first in its low half: 8 * sign + size
 #     scales   (N, D / 32)   a byte s means 2^(s - 127), and 255 for a block that is not finite
@@ -3830,8 +3730,6 @@ def head_fp8_backward(
 #
 # This adds `to_fp4` and `matmul_fp4`, for programs of your own. They need only the core's `launch`.
 
-_FP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
-
 
 def _to_fp4_numpy(x: Array) -> tuple[Array, Array]:
     blocks = x.reshape(len(x), -1, 32).astype(np.float64)
@@ -3839,16 +3737,15 @@ def _to_fp4_numpy(x: Array) -> tuple[Array, Array]:
     is_finite = np.isfinite(largest)
     _, exponent = np.frexp(np.where(is_finite, largest, 0).clip(2.0**-125))  # 4 is 0.5 * 2^3
     scaled = np.where(is_finite[..., None], blocks, 0) / 2.0 ** (exponent[..., None] - 3)
-    even_first = np.array([0, 2, 4, 6, 1, 3, 5, 7])
-    distances = np.abs(np.abs(scaled)[..., None] - np.take(_FP4_SIZES, even_first))
-    codes = (8 * (scaled < 0) + even_first[distances.argmin(3)]).reshape(len(x), -1)
+    scaled = scaled.clip(-6, 6) + 0.0  # adding zero makes -0 into 0
+    codes = scaled.astype(_small_float("float4_e2m1fn")).view(np.uint8).reshape(len(x), -1)
     scales = np.where(is_finite, exponent - 3 + 127, 255)
-    return (codes[:, ::2] + 16 * codes[:, 1::2]).astype(np.uint8), scales.astype(np.uint8)
+    return codes[:, ::2] + 16 * codes[:, 1::2], scales.astype(np.uint8)
 
 
 def _from_fp4_numpy(codes: Array, scales: Array) -> Array:
     halves = np.stack([codes % 16, codes // 16], axis=2).reshape(len(codes), -1)
-    numbers = np.where(halves < 8, 1, -1) * np.take(_FP4_SIZES, halves % 8)
+    numbers = halves.view(_small_float("float4_e2m1fn")).astype(np.float64)
     return numbers * np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).repeat(32, axis=1)
 
 
@@ -3858,7 +3755,7 @@ def _from_fp4_numpy(codes: Array, scales: Array) -> Array:
 def _to_fp4_kernel(
     xs: _Pointer, codes: _Pointer, scales: _Pointer, blocks: int, ROWS: tl.constexpr
 ) -> None:
-    block = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    block = _own_rows(ROWS)
     x = _load(xs + block * 32 + tl.arange(0, 32)[None, :], block < blocks)
     exponent = tl.max((x.to(tl.int32, bitcast=True) >> 23) & 255, 1, keep_dims=True)
     is_finite = exponent < 255
@@ -3903,9 +3800,8 @@ def _matmul_fp4_kernel(
     x_codes: _Pointer, x_scales: _Pointer, w_codes: _Pointer, w_scales: _Pointer, y: _Pointer,
     N: int, D: tl.constexpr, F: int, T: tl.constexpr,
 ) -> None:  # fmt: skip
-    left = tl.program_id(0) % tl.cdiv(F, T) * T
-    top = (tl.program_id(0) // tl.cdiv(F, T)).to(tl.int64) * T
-    x_row = top + tl.arange(0, T)[:, None]
+    top, left = _own_corner(T, T, patch=16)
+    x_row = top.to(tl.int64) + tl.arange(0, T)[:, None]
     w_row = left.to(tl.int64) + tl.arange(0, T)[:, None]
     total = tl.zeros((T, T), tl.float32)
     for step in range(tl.cdiv(D, T)):
@@ -3928,7 +3824,7 @@ def matmul_fp4(x_codes: Array, x_scales: Array, w_codes: Array, w_scales: Array)
         return y.astype(np.float32)
     y = _empty((N, F), np.float32)
     launch(
-        _matmul_fp4_kernel, [_cdiv(N, 128) * _cdiv(F, 128)],
+        _matmul_fp4_kernel, [_cdiv(N, 128), _cdiv(F, 128)],
         x_codes, x_scales, w_codes, w_scales, y, N, 2 * width, F, T=128, num_warps=8, num_stages=2,
     )  # fmt: skip
     return y

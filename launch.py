@@ -58,7 +58,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -263,14 +263,13 @@ class PlainTrainer:
         settings = self.settings
         return optim.schedule(step, settings.total_steps, settings.warmup_steps, settings.cooldown)
 
-    def _call(self, function: Callable[..., None], *args: object) -> None:
+    def _call(self, function: Callable[..., Any], *args: object) -> Any:
         """function(*args), with NumPy's arrays copied to the device. A GPU runs a small kernel
         faster than Python can launch it. So it records the launches once, as a *CUDA graph*, and
         from then on replays them."""
         if self._graphs:
-            self._graphs.replay(function, *args)
-        else:
-            function(*(self._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
+            return self._graphs.replay(function, *args)
+        return function(*(self._xp.asarray(x) if isinstance(x, np.ndarray) else x for x in args))
 
     def whole_loss(self) -> float:
         """The last step's nats for each real token, over all ranks. This waits for the GPU."""
@@ -438,6 +437,15 @@ class Flags(mdlm.Checked):
         if self.plain:
             self.said.setdefault("diff_blocks_num", 1)  # whatever the preset has
 
+    def settled(self, preset: str, settings: Settings, ranks: int) -> Self:
+        """With the defaults that follow from the settings. The data's path becomes absolute, so
+        that run.json holds anywhere."""
+        uneven = f"{ranks} ranks cannot share {settings.batch_size} rows: change `batch_size`"
+        _require(settings.batch_size % ranks == 0, uneven)
+        interval = self.eval_interval or min(max(settings.total_steps // 5, 100), 2_500)
+        path = self.data and os.path.abspath(self.data)
+        return replace(self, preset=preset, eval_interval=interval, data=path)
+
 
 @dataclass
 class Run:
@@ -563,19 +571,6 @@ def _evaluate(
     scores = ranks.sum(ranks.together(mdlm.score_part, score_these, count, size, mine))
     _require(scores[1].any(), "the data holds nothing but the mask id: check `vocab_size`")
     return scores
-
-
-def _settled(flags: _SomeFlags, preset: str, settings: Settings, ranks: int) -> _SomeFlags:
-    """The flags, with the defaults that follow from the settings. The data's path becomes absolute,
-    so that run.json holds anywhere."""
-    uneven = f"{ranks} ranks cannot share {settings.batch_size} rows: change `batch_size`"
-    _require(settings.batch_size % ranks == 0, uneven)
-    interval = flags.eval_interval or min(max(settings.total_steps // 5, 100), 2_500)
-    path = flags.data and os.path.abspath(flags.data)
-    return replace(flags, preset=preset, eval_interval=interval, data=path)
-
-
-_SomeFlags = TypeVar("_SomeFlags", bound=Flags)
 
 
 def _check_same(file: str | Path, now: _Values, then: _Values) -> None:
@@ -796,7 +791,7 @@ def _plain_run(flags: Flags, corpus: data.PlainCorpus, ranks: Ranks) -> None:
     said = RUNS[preset] | _fields_of(Settings, flags.said)
     sized_for = "cpu" if flags.plain else device  # the lesson keeps too much for large batches
     settings = Settings(**recipe(config, sized_for, said["total_steps"], said["batch_size"]) | said)
-    flags = _settled(flags, preset, settings, ranks.size)
+    flags = flags.settled(preset, settings, ranks.size)
 
     xp = cp if device == "cuda" else np
     weights = {name: xp.asarray(w) for name, w in mdlm.init_weights(config, settings.seed).items()}
@@ -914,7 +909,6 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 _Prompt: TypeAlias = str | list[dict[str, str]]  # a text, or the turns of a chat
-_Loss: TypeAlias = Callable[[_Array, _Array], tuple[_Array, _Array]]  # like `kernels.cross_entropy`
 
 
 # ---- `Model`: weights on a device, and what can be done without changing them --------------------
@@ -1000,7 +994,7 @@ class Model:
         _check_values({"batch_size": batch_size})
         rows = [_ids("canvases", ids, self.config, axes=1) for ids in _list("canvases", canvases)]
         how = _sampling(self, sampling)
-        return self._sampler.complete(rows, how, numbers=range(len(rows)), batch_size=batch_size)
+        return self._sampler.complete(rows, how, batch_size=batch_size)
 
     def logits(self, tokens: ArrayLike) -> np.ndarray:
         """From ids (B, L), some of them masks, to the guesses at every place: (B, L, V - 1)."""
@@ -1024,8 +1018,9 @@ class Model:
         _check_values({"seed": seed})
         rows, given = _rows_to_score(self, prompts, responses)
         if order is None and steps is None:
-            how = {"samples": samples, "seed": seed}
-            return mdlm.log_likelihood(self.weights, self.config, rows, given, **how)
+            return mdlm.log_likelihood(
+                self.weights, self.config, rows, given, samples=samples, seed=seed
+            )
         sampling = _sampling(self, {"seed": seed, "order": order, "steps": steps})
         canvases = [np.where(y, x, self.config.mask_id) for x, y in zip(rows, given, strict=True)]
         return self._sampler.log_likelihood(canvases, rows, sampling, range(len(rows)))
@@ -1108,6 +1103,7 @@ def load(
 
 
 class _Overlapping(PlainTrainer):
+    _large: float = 32_768  # tokens
     _held_back: mdlm.Batch | None = None
 
     def _all_but_a_large_last(self, batches: Iterator[mdlm.Batch]) -> Iterator[mdlm.Batch]:
@@ -1115,7 +1111,7 @@ class _Overlapping(PlainTrainer):
         for batch in batches:
             yield last
             last = batch
-        if last.tokens.size >= 32_768:
+        if last.tokens.size >= self._large:
             self._held_back = last
         else:
             yield last
@@ -1290,7 +1286,7 @@ class Trainer(_SideBySide):
         model: Model,
         *,
         total_steps: int,
-        loss: _Loss = kernels.cross_entropy,
+        loss: kernels.Loss = kernels.cross_entropy,
         ranks: Ranks | None = None,
         pairs: bool | None = None,
         **settings: object,
@@ -1548,7 +1544,7 @@ def _checked_rows(
     ids = _ids("rows", rows, model.config, axes=2)
     B, L = ids.shape
     try:
-        config = _at_length(model.config, L)
+        config = replace(model.config, seq_len=L)
     except mdlm.SettingError as error:
         raise data.InputError(f"`rows` cannot be {L} tokens long: {error}") from None
     given = _truths("given", given, (B, L))
@@ -1571,11 +1567,6 @@ def _truths(name: str, values: ArrayLike | None, shape: tuple[int, int]) -> np.n
     fits = array.shape == shape and array.min() >= 0 and array.max() <= 1
     _require(fits, f"`{name}` must be true or false for each token, in the shape {shape}")
     return array.astype(bool, copy=False)
-
-
-@functools.lru_cache(16)
-def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
-    return replace(config, seq_len=length)
 
 
 def _are_pairs(model: Model, clean: _CleanRows) -> bool:
@@ -2204,7 +2195,7 @@ class _Job(Run):
         long_from: _Values = {"long_context_from": 75 / 85 if has_long_stage else 1}
         paths = {"tokenizer": _absolute(flags.tokenizer), "checkpoint": _absolute(flags.checkpoint)}
         flags = replace(flags, **long_from | _fields_of(_Flags, stored) | flags.of(_Flags) | paths)
-        flags = _settled(flags, preset, settings, ranks.groups)
+        flags = flags.settled(preset, settings, ranks.groups)
         if resumed:
             _check_unchanged(flags, settings, model, corpus, resumed)
         is_done = resumed and step == settings.total_steps
@@ -2400,19 +2391,20 @@ def _question(model: Model, pairs: data.Pairs, number: int) -> _Canvas:
     return _Canvas(ids, len(ids))
 
 
+def _with_special_tokens(flags: _Flags, tokenizer: data.Tokenizer | None) -> data.Tokenizer | None:
+    if not flags.special_tokens:
+        return tokenizer
+    return (tokenizer or data.Tokenizer()).with_special_tokens()  # which bytes refuse
+
+
 def _named_tokenizer(flags: _Flags) -> data.Tokenizer | None:
     return _with_special_tokens(flags, _tokenizer(flags.tokenizer or None))
 
 
-def _with_special_tokens(flags: _Flags, tokenizer: data.Tokenizer | None) -> data.Tokenizer | None:
-    return tokenizer.with_special_tokens() if tokenizer and flags.special_tokens else tokenizer
-
-
 def _read_checkpoint(flags: _Flags, name: str | Path | None = None) -> _Saved:
     """`name` is a run's own checkpoint. If that is the lesson's, so is the resumed run."""
-    saved = _read(name or flags.checkpoint, _named_tokenizer(flags), flags.plain or bool(name))
-    has_some = saved.tokenizer and saved.tokenizer.spec != "bytes"
-    _require(has_some or not flags.special_tokens, f"{saved.name} has no --special_tokens")
+    named = _tokenizer(flags.tokenizer or None)
+    saved = _read(name or flags.checkpoint, named, for_lesson=flags.plain or bool(name))
     return saved._replace(tokenizer=_with_special_tokens(flags, saved.tokenizer))
 
 
@@ -3083,7 +3075,7 @@ def _bench(flags: _Flags, ranks: _Ranks) -> _Values:
     rows = 64 * ranks.groups if preset == "base" else RUNS[preset]["batch_size"]
     endless = {"total_steps": 2**31, "warmup_steps": 2_000}  # the bench ends when it has its times
     settings = _run_settings(flags, model, endless | {"batch_size": rows})
-    flags = _settled(flags, preset, settings, ranks.groups)
+    flags = flags.settled(preset, settings, ranks.groups)
     trainer = _TimedTrainer(model, settings, ranks)
     ranks.say(f"{_describe(model, ranks)}\nbatch   {settings.batch_size} rows of random tokens")
 
@@ -3145,14 +3137,21 @@ class _OpWatcher:
         self.marks.append((name, event))
 
 
+def _watched(function: Callable[..., None], *args: object) -> _OpWatcher:
+    """Each replay of this returns the recording's watcher, whose events it has stamped anew."""
+    watcher = _OpWatcher()
+    sys.setprofile(watcher)
+    function(*args)
+    sys.setprofile(None)
+    return watcher
+
+
 class _TimedTrainer(Trainer):
     def __init__(self, model: Model, settings: _AllSettings, ranks: _Ranks) -> None:
         super().__init__(model, ranks=ranks, **vars(settings))
         self._rng = np.random.default_rng([settings.seed, ranks.group])
         self._shape = settings.batch_size // ranks.groups, model.config.seq_len
-        self._watching = False
-        self._watchers: dict[tuple[object, ...], _OpWatcher] = {}  # for each recording
-        self._called: list[_OpWatcher] = []
+        self._called: list[_OpWatcher] | None = None  # in a profile, the watcher of each replay
 
     def seconds_per_step(self, count: int) -> float:
         start = time.perf_counter()
@@ -3161,30 +3160,21 @@ class _TimedTrainer(Trainer):
         _stop_unless_finite(self.whole_loss(), float(self.grad_norm))
         return (time.perf_counter() - start) / max(count, 1)
 
-    def _call(self, function: Callable[..., None], *args: object) -> None:
-        if not self._watching:
+    def _call(self, function: Callable[..., Any], *args: object) -> None:
+        if self._called is None:
             super()._call(function, *args)
-            return
-        watcher = _OpWatcher()
-        sys.setprofile(watcher)
-        super()._call(function, *args)
-        sys.setprofile(None)
-        key = function, *(x.shape if isinstance(x, np.ndarray) else x for x in args)
-        if watcher.marks:  # in a replay no Python runs, and the recording's marks stand
-            self._watchers[key] = watcher
-        self._called.append(self._watchers[key])
+        else:
+            self._called.append(super()._call(_watched, function, *args))
 
     def profile(self) -> dict[str, float]:
         """Each op's milliseconds in a step, with the longest first."""
-        if self._graphs:
-            self._graphs.clear()
-        self._lanes = None  # ops that overlap have no times of their own
-        self._watching = True
+        self._lanes = None  # ops that overlap have no times of their own,
+        self._large = math.inf  # and a micro-batch that is held back would not be watched
         rounds = 8  # a hot chip's clock wanders, so take a mean
         steps = 4 * self.config.diff_blocks_num
         table: Any = Counter()
         for _ in range(rounds):
-            self._called.clear()
+            self._called = []
             self.seconds_per_step(steps)
             for watcher in self._called:
                 for (name, start), (_, stop) in itertools.pairwise(watcher.marks):
@@ -3328,8 +3318,6 @@ def _parse(argv: list[str]) -> _Flags:
             not (flags.prompts and flags.prompt), "--prompts takes the place of --prompt: give one"
         )
         _require(flags.prompts or not flags.prompt_field, "a field needs --prompts")
-    if flags.special_tokens and not (flags.checkpoint or flags.resume):
-        _require(flags.tokenizer not in (None, "bytes"), "--special_tokens needs a --tokenizer")
     if typed.keys() & {"top_k", "top_p"}:
         _require(typed.get("temperature") != 0, "--temperature 0 takes no --top_k or --top_p")
     _require(flags.separator != "", "--separator is empty: give the text that ends a document")

@@ -770,12 +770,11 @@ class Batch(NamedTuple):
     loss_shares: Array  # (M,) and in the loss that is reported
 
 
-_Loss: TypeAlias = Callable[[Array, Array], tuple[Array, Array]] | None  # as the head takes it
 CHUNK = 16_384  # rows of logits at a time
 
 
 def _head_backward(
-    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
+    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: kernels.Loss | None
 ) -> tuple[Array, Array]:
     """With its forward: from the masks' states (M, D) to their losses, and the gradient of x."""
     table, dtable = weights["embedding"][:-1], grads["embedding"][:-1]
@@ -793,7 +792,7 @@ def loss_and_grads(
     mix: Mix,
     chunk: int = CHUNK,
     layer_done: Callable[[int], object] | None = None,
-    loss: _Loss = None,
+    loss: kernels.Loss | None = None,
 ) -> Array:
     """`plain_loss_and_grads`: returns the loss, and adds its gradients to `grads`."""
     _check_grads(weights, grads)
@@ -977,7 +976,7 @@ def loss_terms(
     batch: Batch,
     mix: Mix,
     chunk: int = CHUNK,
-    loss: _Loss = None,
+    loss: kernels.Loss | None = None,
 ) -> Array:
     """The terms (M,) whose sum is the loss."""
     wanted = Wanted(batch.places, batch.owners)
@@ -1033,12 +1032,15 @@ def score_part(
     """(2, count): `score(numbers)` for one rank's `part` of the rows, `size` at a time. The other
     rows get zeros, so that the ranks' results add up."""
     scores = np.zeros((2, count))
-    mine = np.arange(count)[part]
-    parts = math.ceil(len(mine) / size)
-    for first in range(parts):  # each takes rows from all over, and so as many masks as the others
-        numbers = mine[first::parts]
+    for numbers in _dealt(np.arange(count)[part], size):
         scores[:, numbers] = score(numbers)
     return scores
+
+
+def _dealt(numbers: np.ndarray, most: int) -> list[np.ndarray]:
+    """In groups of `most` or fewer. Each takes rows from all over, and so about as many masks."""
+    count = math.ceil(len(numbers) / most)
+    return [numbers[first::count] for first in range(count)]
 
 
 def nelbo(scores: np.ndarray) -> tuple[float, float]:
@@ -1220,9 +1222,7 @@ def _tilted(config: Config, noise: Noise, given: np.ndarray, tilt: float) -> Noi
     return noise._replace(shares=_times(config, noise.shares, (2 * fraction) ** tilt))
 
 
-def _hide_any(
-    config: Config, rows: np.ndarray, noise: Noise, dtype: DTypeLike = np.float32
-) -> Batch:
+def _hide_any(config: Config, rows: np.ndarray, noise: Noise) -> Batch:
     """`hide`. A block model is also shown the clean row, and has one t: see its section below."""
     if config.block_size:
         masked, shares, loss_shares = (
@@ -1231,24 +1231,23 @@ def _hide_any(
         )
         noise = Noise(masked, np.ones(len(rows)), shares, loss_shares)
         rows = np.hstack([rows, rows])
-    return hide(config, rows, noise, dtype)
+    return hide(config, rows, noise)
 
 
 def _rounded_up(batch: Batch) -> Batch:
     """Where the number of masks varies, more padding lets a GPU replay what it has recorded. Spare
-    groups are dealt round, up to a multiple of an eighth of the most that there can be."""
+    groups are spread out, up to a multiple of an eighth of the most that there can be."""
     S, W = batch.places.shape
     spare = -S % (1 + batch.tokens.size // (8 * W))
-    owners = np.append(batch.owners, np.arange(spare, dtype=np.int32) % len(batch.tokens))
-    by_owner = owners.argsort(kind="stable")
-    places = np.pad(batch.places, ((0, spare), (0, 0)), constant_values=-1)[by_owner]
+    before = np.linspace(0, S, spare, endpoint=False, dtype=int)  # each joins that group's row
+    places = np.insert(batch.places, before, -1, axis=0)
 
     more = 0, -len(batch.scored) % (128 * (1 + batch.tokens.size // 2048))
     scored = np.pad(batch.scored, more, constant_values=-1)
     scored[scored >= 0] = np.flatnonzero(places >= 0)
     return batch._replace(
         places=places,
-        owners=owners[by_owner],
+        owners=np.insert(batch.owners, before, batch.owners[before]),
         scored=scored,
         targets=np.pad(batch.targets, more),
         shares=np.pad(batch.shares, more),
@@ -1376,9 +1375,7 @@ class Scorer:
 
         started = []
         for band in np.unique(bands).tolist():
-            theirs = np.flatnonzero(bands == band)
-            parts = math.ceil(len(theirs) / self.size)
-            for some in (theirs[first::parts] for first in range(parts)):
+            for some in _dealt(np.flatnonzero(bands == band), self.size):
                 noise = _block_noise(config, keys[some], given[some], counts[some])
                 batch = _hide_any(config, rows[some], noise._replace(t=(k / real)[some]))
                 if self.graphs:
@@ -1463,9 +1460,7 @@ def logits(weights: Weights, config: Config, tokens: np.ndarray) -> np.ndarray:
     result = np.empty((B, L, config.mask_id), np.float32)
     for band in np.unique(bands).tolist():
         w = for_products(select_band(weights, band))
-        rows = np.flatnonzero(bands == band)
-        at_a_time = math.ceil(4096 / L)
-        for some in np.split(rows, range(at_a_time, len(rows), at_a_time)):
+        for some in _dealt(np.flatnonzero(bands == band), math.ceil(4096 / L)):
             ids = xp.asarray(tokens[some], np.int32)
             states = forward(w, config, ids, _noise_levels(config, w, ids), mix)
             result[some] = kernels.to_host(kernels.matmul(states, w["embedding"][:-1].T, wide=True))
@@ -1801,7 +1796,7 @@ def _any_mlp_backward(
 
 
 def _any_head_backward(
-    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: _Loss
+    x: Array, weights: Weights, grads: Weights, batch: Batch, chunk: int, loss: kernels.Loss | None
 ) -> tuple[Array, Array]:
     if "fp8_table" not in weights or loss:
         return _head_backward(x, weights, grads, batch, chunk, loss)
@@ -2747,18 +2742,16 @@ def from_llama(
         qk_norm=is_qwen3,
         scale_embedding=False,
     )
-    layers = config.layers_per_block
     transposed = {name: x.T for name, x in theirs.items()}  # their matrices are (out, in)
-    band = _stacked(transposed, [f"layers.{i}." for i in range(layers)], _LLAMA_LAYER, config)
+    prefixes = [f"layers.{i}." for i in range(config.layers_per_block)]
+    band = _stacked(transposed, prefixes, _LLAMA_LAYER, config)
     _refuse_the_rest(transposed, "^(embed_tokens|lm_head|norm)$|inv_freq$")
-    band["ada"] = np.zeros((layers, 6, D, D), np.float32)
-    band["ada_bias"] = np.zeros((layers, 6, 1, D), np.float32)
-    band["ada_bias"][:, [2, 5]] = 1  # the two branches' gates
-    time1, time2 = np.random.default_rng(0).standard_normal((2, D, D), np.float32) / math.sqrt(D)
-    shared = {
-        "embedding": np.vstack([table, table.mean(0)]),
-        "time1": time1,
-        "time2": time2,
-        "final_gain": theirs["norm"].astype(np.float32),
-    }
-    return config, shared | {f"band0.{name}": band[name] for name in _band_table(config)}
+    weights = {f"band0.{name}": stack for name, stack in band.items()}
+    weights["embedding"] = np.vstack([table, table.mean(0)])
+    weights["final_gain"] = theirs["norm"].astype(np.float32)
+
+    # What tells of t starts as in a fresh model.
+    lacking = {name: w for name, w in _whole_table(config).items() if name not in weights}
+    weights |= _drawn(lacking, np.random.default_rng(0))
+    weights["band0.ada_bias"][:, [2, 5]] = 1  # the two branches' gates
+    return config, weights

@@ -164,17 +164,12 @@ def plain_newton_schulz(x: _Array) -> _Array:
 #
 #     P = (G + scale^2 B / 2C)^2 + scale^4 (A / C - (B / 2C)^2)
 #
-# and P y is the next X times scale^5 / C. Five rounds make scale^3125 / C^781 of it, so start at
-# the scale for which that is 1.
-
-_FIRST_SCALE = _C ** ((1 - 5**-5) / 4)
+# and P y is the next X times scale^5 / C. So choose the scales backward from the last, which is 1.
+# With n rounds to go, that gives C to the power of 1/5 + 1/25 + ... + 1/5^n.
 
 
 def _scale_before(round_number: int) -> float:
-    scale = _FIRST_SCALE
-    for _ in range(round_number):
-        scale = scale**5 / _C
-    return scale
+    return _C ** ((1 - 5.0 ** (round_number - 5)) / 4)
 
 
 def _diagonals(stack: _Array) -> _Array:
@@ -224,7 +219,7 @@ def newton_schulz(
     """`plain_newton_schulz` with both speed-ups, for a stack (matrices, rows, columns). kernels.py
     has faster functions to pass. Its `gram(x, z)` is x @ z.mT, where that is symmetric."""
     gram = gram or (lambda x, z: matmul(x, z.mT))
-    y = normalise(x, _FIRST_SCALE)
+    y = normalise(x, _scale_before(0))
 
     # Rounding errors pile up in the rounds without y, so G is made anew from y once on the way.
     _, rows, columns = x.shape

@@ -2566,7 +2566,7 @@ EXPERT_OPS = [
         conv_inputs,
         lambda *inputs: (K.causal_conv(*inputs),),
         conv_backward,
-        kernels="causal_conv conv_silu_backward causal_conv_backward sum_parts",
+        kernels="causal_conv causal_conv_backward sum_parts",
         cases="B=2 L=6 D=3 W=4 | B=1 L=1 D=1 W=2 | B=3 L=2 D=8 W=4 | B=2 L=128 D=128 W=4 plain=1"
         "| B=1 L=9 D=600 W=1 plain=1 | B=2 L=133 D=130 W=3",
         long=("B=1 L=64 D=128 W=4", {"x": 0}),
@@ -2740,7 +2740,7 @@ FP8_OPS = [
         swiglu_fp8_inputs,
         lambda *inputs: swiglu_fp8_both_ways(None, *inputs),
         swiglu_fp8_both_ways,
-        kernels="to_fp8 act_fp8 act_fp8_backward",
+        kernels="to_fp8 act_fp8_backward",
         cases="N=5 D=3 F=7 | N=1 D=16 F=16 | N=128 D=128 F=128 shut=9 | N=9 D=1024 F=144"
         "| N=300 D=16 F=32 late=14 | N=131 D=80 F=144",
         long=("N=64 D=64 F=128", {"x": 0}),
@@ -2753,7 +2753,7 @@ FP8_OPS = [
         head_fp8_inputs,
         lambda *inputs: head_fp8(None, *inputs)[:1],
         lambda *args: head_fp8(*args)[1:],
-        kernels="to_fp8 head_lse_fp8 merge_lses head_error_fp8",
+        kernels="to_fp8 head_lse_fp8 head_error_fp8",
         cases="N=7 V=5 D=3 chunk=3 | N=1 V=2 D=16 chunk=1 | N=128 V=256 D=128 chunk=128"
         "| N=40 V=300 D=64 chunk=40 spread=32 | N=3 V=4500 D=16 chunk=3"
         "| N=9 V=300 D=1024 chunk=9 | N=131 V=257 D=80 chunk=100",
@@ -2928,15 +2928,18 @@ OPS.extend(FP4_OPS)
 
 
 def check_fp4_is_the_standards():
-    """ml_dtypes has both of its types. Beyond 6 the standard saturates."""
+    """Each number goes to the nearest of the eight sizes, and a tie to the even code."""
     x = op_named("to_fp4").make("N=64 D=256 ties=1")["x"]
     codes, scales = K.to_fp4(x)
     scale = scales.view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
     largest = np.abs(x / scale).reshape(-1, 32).max(1)
     assert ((4 <= largest) & (largest < 8) | (largest == 0)).all()
     halves = np.stack([codes & 15, codes >> 4], axis=2).reshape(x.shape)
-    want = (x / scale).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype(float)
-    yield within(0, "the codes", halves.view(ml_dtypes.float4_e2m1fn), want)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    even_first = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+    nearest = even_first[np.abs(np.abs(x / scale)[..., None] - sizes[even_first]).argmin(2)]
+    want = np.sign(x) * sizes[nearest]
+    yield within(0, "the codes", halves, 8 * (x < 0) + nearest)
     yield within(0, "and back", K._from_fp4_numpy(codes, scales) / scale, want)
 
 

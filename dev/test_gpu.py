@@ -174,6 +174,12 @@ def test_the_profile_adds_up_to_the_step():
     assert total == pytest.approx(result["step_ms"], rel=0.05)
 
 
+@pytest.mark.parametrize("more", ["", "--context_parallel 2"])
+def test_the_profile_of_several_ranks_has_the_backward(more):
+    flags = "--mode bench --profile --preset tiny --seq_len 512 --batch_size 128 --bench_steps 3"
+    assert ok(flags, "--nproc 2 --share_gpu", more)["profile"]["attention_backward"] > 0
+
+
 def test_the_library_on_cupy_arrays():
     """With no launch.py: no graphs, the default stream, and CuPy's own matmul for Muon."""
     config, cp = sized(vocab_size=50, seq_len=32, dim=64, head_dim=16, mlp_dim=64), kernels.cp
