@@ -1,6 +1,6 @@
 """Draws the pictures in docs/. Needs matplotlib.
 
-    python dev/plot.py speed flat-mdlm=1618000 PyTorch=1287000 --out speed.png
+    python dev/plot.py speed flat-mdlm=1606000 PyTorch=1277000 --out speed.png
     python dev/plot.py orders docs/orders.json --out orders.png
     python dev/plot.py sudoku result.json --out sudoku.png
     python dev/plot.py writing examples/shakespeare.safetensors --out writing.gif
