@@ -1453,7 +1453,16 @@ def start_interpreter():
         result.dtype = K.tl.int1 if result.data.dtype == bool else result.dtype
         return result
 
+    def reduce(self, tiles, real=interpreter.ReduceOps.generic_reduce):
+        """`tl.flip` is made of a reduction by xor, which it would do element by element."""
+        if self.combine_fn is not K.tl.standard._xor_combine:
+            return real(self, tiles)
+        (tile,) = tiles
+        bits = np.bitwise_xor.reduce(tile.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(bits, tile.dtype)
+
     builder.binary_op = binary_op
+    interpreter.ReduceOps.generic_reduce = reduce
     for mend in MENDS:
         mend(interpreter)
 
