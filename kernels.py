@@ -2496,7 +2496,7 @@ def make_mask(
     met = ((starts.min(1) < left + 64) & (left < stops.max(1))).any(1)
     wholly_seen = ((starts.max(1) <= left) & (left + 64 <= stops.min(1))).any(1)
     if tiles is not None:
-        met &= [np.isin(left // 64, listed) for listed in tiles]
+        met &= [np.isin(left // 64, tiles[own]) for own in range(len(met))]
 
     xp = array_module(like)
     by_query = xp.asarray(_pack(met, wholly_seen, padded))

@@ -1544,7 +1544,7 @@ def _checked_rows(
     ids = _ids("rows", rows, model.config, axes=2)
     B, L = ids.shape
     try:
-        config = replace(model.config, seq_len=L)
+        config = _at_length(model.config, L)
     except mdlm.SettingError as error:
         raise data.InputError(f"`rows` cannot be {L} tokens long: {error}") from None
     given = _truths("given", given, (B, L))
@@ -1567,6 +1567,12 @@ def _truths(name: str, values: ArrayLike | None, shape: tuple[int, int]) -> np.n
     fits = array.shape == shape and array.min() >= 0 and array.max() <= 1
     _require(fits, f"`{name}` must be true or false for each token, in the shape {shape}")
     return array.astype(bool, copy=False)
+
+
+@functools.lru_cache(16)
+def _at_length(config: mdlm.Config, length: int) -> mdlm.Config:
+    """A new `Config` checks all its fields, which need not be done in every step."""
+    return replace(config, seq_len=length)
 
 
 def _are_pairs(model: Model, clean: _CleanRows) -> bool:

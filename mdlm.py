@@ -2742,16 +2742,18 @@ def from_llama(
         qk_norm=is_qwen3,
         scale_embedding=False,
     )
+    layers = config.layers_per_block
     transposed = {name: x.T for name, x in theirs.items()}  # their matrices are (out, in)
-    prefixes = [f"layers.{i}." for i in range(config.layers_per_block)]
-    band = _stacked(transposed, prefixes, _LLAMA_LAYER, config)
+    band = _stacked(transposed, [f"layers.{i}." for i in range(layers)], _LLAMA_LAYER, config)
     _refuse_the_rest(transposed, "^(embed_tokens|lm_head|norm)$|inv_freq$")
-    weights = {f"band0.{name}": stack for name, stack in band.items()}
-    weights["embedding"] = np.vstack([table, table.mean(0)])
-    weights["final_gain"] = theirs["norm"].astype(np.float32)
-
-    # What tells of t starts as in a fresh model.
-    lacking = {name: w for name, w in _whole_table(config).items() if name not in weights}
-    weights |= _drawn(lacking, np.random.default_rng(0))
-    weights["band0.ada_bias"][:, [2, 5]] = 1  # the two branches' gates
-    return config, weights
+    band["ada"] = np.zeros((layers, 6, D, D), np.float32)
+    band["ada_bias"] = np.zeros((layers, 6, 1, D), np.float32)
+    band["ada_bias"][:, [2, 5]] = 1  # the two branches' gates
+    time1, time2 = np.random.default_rng(0).standard_normal((2, D, D), np.float32) / math.sqrt(D)
+    shared = {
+        "embedding": np.vstack([table, table.mean(0)]),
+        "time1": time1,
+        "time2": time2,
+        "final_gain": theirs["norm"].astype(np.float32),
+    }
+    return config, shared | {f"band0.{name}": band[name] for name in _band_table(config)}

@@ -40,6 +40,14 @@ def test_the_block_mask_is_its_definition(window):
     assert (seen(config, 20, True) == wanted).all()
 
 
+def test_one_list_of_tiles_does_not_pass_for_every_tile_of_queries():
+    ranges = np.tile([[0, 192], [0, 0]], (192, 1, 1))
+    mask = kernels.make_mask(ranges, 192, ranges, tiles=[[0], [1], [2]])
+    assert mask.by_query[:7].tolist() == [4, 5, 6, 7, 0, 2, 4]
+    with pytest.raises(IndexError):
+        kernels.make_mask(ranges, 192, ranges, tiles=[[0]])
+
+
 def test_a_window_lists_only_the_tiles_that_it_meets():
     config = checks.sized(window=512)
     mask = kernels.make_mask(mdlm._key_ranges(config, 16_384), 16_384, np.zeros(1))
